@@ -1,0 +1,359 @@
+"""The lifetime of a call: from when to when its parameters have to be gathered.
+
+Autograd numbers nodes as forward creates them, and backward always runs the highest-numbered node
+that is ready. So a call *opens* when backward reaches a tensor that it produced, and *closes* when
+backward runs a node from before its start. Should backward come back, it is through another
+such tensor, which opens the call again. docs/how-it-works.md has the whole argument.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from zero3_ckpt._internals import autograd
+from zero3_ckpt._internals.autograd import Node
+from zero3_ckpt._tensors import find_tensors
+
+
+@dataclass(eq=False, slots=True)
+class Hold:
+    """One reason to keep a unit's parameters gathered. A unit is a module, or one borrowed parameter."""
+
+    unit: nn.Module
+    parameters: list[nn.Parameter]
+    for_backward: bool = False
+    yields: bool = False  # to the end of a user's GatheredParameters
+
+    def __repr__(self) -> str:
+        return f"<{'backward' if self.for_backward else 'forward'} of {type(self.unit).__name__}>"
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """One use of a unit, which made the nodes numbered from `start` up to `end`."""
+
+    unit: nn.Module
+    start: int
+    end: int = autograd.ACCUMULATOR_NUMBER
+    hold: Hold | None = None  # during forward
+    trained: list[nn.Parameter] = field(default_factory=list)  # those that no enclosing call holds too
+    uses: Counter[nn.Parameter] | None = None  # by all calls that wait for the same backward
+
+
+@dataclass(eq=False, slots=True)
+class Frame:
+    """A module whose forward is running: its own call, then one for each parameter that it borrows."""
+
+    module: nn.Module
+    start: int
+    replaying: Task | None  # the backward for which a non-reentrant checkpoint recomputes it
+    calls: list[Call] = field(default_factory=list)
+
+
+@dataclass(eq=False, slots=True)
+class Visit:
+    """An open call."""
+
+    hold: Hold
+    thread: int
+    gradients: dict[nn.Parameter, Tensor | None]  # this call's share of each, caught on its way
+    derivative: Call | None = None  # under create_graph, backward is itself a call
+    seen: set[int] = field(default_factory=set)
+    handles: list[Any] = field(default_factory=list)
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    """One run of autograd's engine. Reentrant checkpoints and cached losses nest them."""
+
+    visits: dict[Call, Visit] = field(default_factory=dict)
+    replayed: list[Hold] = field(default_factory=list)  # in the order of their recomputation
+    replayed_for: int | None = None  # the node that asked for it
+
+
+class Store(Protocol):
+    def parameters_of(self, unit: nn.Module) -> list[nn.Parameter]: ...
+    def holders(self, parameter: nn.Parameter) -> set[Any]: ...
+    def is_gathered(self, parameter: nn.Parameter) -> bool: ...
+    def stand_in(self, parameter: nn.Parameter) -> nn.Module: ...
+    def acquire(self, hold: Hold) -> None: ...
+    def release(self, hold: Hold) -> None: ...
+
+
+class Listener(Protocol):
+    def backward_began(self) -> None: ...
+    def backward_ended(self) -> None: ...
+    def backward_failed(self) -> None: ...
+    def may_split(self, parameter: nn.Parameter) -> bool: ...
+    def call_closed(self, parameters: list[nn.Parameter], gradients: dict[nn.Parameter, Tensor | None]) -> None: ...
+
+
+class Calls:
+    """All calls of one engine. Nothing is thread-local: on a GPU, backward runs on another thread."""
+
+    def __init__(self, store: Store, listener: Listener) -> None:
+        self._store, self._listener = store, listener
+        self.frames: list[Frame] = []
+        self._tasks: dict[int, Task] = {}
+        self._uses: Counter[nn.Parameter] = Counter()
+        self._failure_lock = threading.RLock()
+
+    # Forward
+
+    def enter(self, module: nn.Module) -> None:
+        task = self._task()
+        if task is None:
+            self.abandon_backward()
+        replaying = task if task is not None and autograd.in_non_reentrant_recomputation() else None
+        frame = Frame(module, autograd.next_number(), replaying)
+        self.frames.append(frame)
+        if parameters := self._store.parameters_of(module):
+            self._begin_call(frame, task, Hold(module, parameters))
+
+    def read(self, parameter: nn.Parameter) -> bool:
+        """The running module reads a parameter, maybe another module's. False if none is running."""
+        if not self.frames:
+            return False
+        frame, holders = self.frames[-1], self._store.holders(parameter)
+        for call in frame.calls:
+            if call.hold in holders:
+                return True
+        hold = Hold(self._store.stand_in(parameter), [parameter], yields=frame.replaying is None)
+        self._begin_call(frame, self._task(), hold)
+        return True
+
+    def leave(self, outputs: list[Tensor] | None, inputs: Any = None) -> None:
+        """Ends the running module's forward. `outputs` is None if it raised, as a checkpoint's early stop does."""
+        frame = self.frames.pop()
+        end = autograd.next_number()
+        is_simple = end - frame.start <= 1
+        calls, entries = frame.calls, []
+        if not is_simple and all(call.unit is not frame.module for call in calls):
+            if self._store.parameters_of(frame.module):  # it has gained external parameters
+                calls.append(Call(frame.module, frame.start))
+        if calls and outputs is not None:
+            entries = _nodes_since(frame.start, outputs)
+            if end != frame.start and not (is_simple and entries):
+                # Tensors also leave through a cache that was passed in, or an attribute such as `self.aux_loss`.
+                attributes = [value for name, value in vars(frame.module).items() if name != "_modules"]
+                entries += [n for n in _nodes_since(frame.start, find_tensors((inputs, attributes))) if n not in entries]
+            self._await_backward(frame, entries, is_simple)
+        saved_nothing = outputs is not None and is_simple and not entries
+        for hold in filter(None, (call.hold for call in calls)):
+            if frame.replaying is None:
+                self._store.release(hold)
+            elif saved_nothing and hold in frame.replaying.replayed:
+                frame.replaying.replayed.remove(hold)
+                self._store.release(hold)
+
+    def _begin_call(self, frame: Frame, task: Task | None, hold: Hold) -> None:
+        node = autograd.current_node() if task is not None else None
+        if task is not None and node is not None:
+            position = autograd.number(node)
+            self._close_passed(task, position)  # first, or it could release what is gathered next
+            if frame.replaying is not None and task.replayed_for != position:
+                self._release_replayed(task)
+                task.replayed_for = position
+        self._store.acquire(hold)
+        frame.calls.append(Call(hold.unit, autograd.next_number(), hold=hold))
+        if frame.replaying is not None:
+            # The checkpoint checks a frozen weight's shape after recomputing, and backward is about to need it.
+            frame.replaying.replayed.append(hold)
+
+    def _await_backward(self, frame: Frame, entries: list[Node], is_simple: bool) -> None:
+        if not entries:
+            return
+        for call in frame.calls:
+            if call.start >= 0:
+                call.end = autograd.next_number()
+            if call.hold is not None and frame.replaying is None:
+                holders = self._store.holders
+                call.trained = [p for p in call.hold.parameters if p.requires_grad and len(holders(p)) == 1]
+                call.uses = self._uses
+                self._uses.update(call.trained)
+        for node in entries:
+            self._open_at(node, frame.calls)
+        if is_simple and not any(p.requires_grad for call in frame.calls for p in self._store.parameters_of(call.unit)):
+            entries[0].register_hook(partial(self._passed_only_node, frame.start))
+
+    # Backward
+
+    def rescue(self, parameter: nn.Parameter) -> None:
+        """A gradient needs its parameter's full shape, even one that arrives outside every open call."""
+        task = self._task()
+        if task is not None and not self._store.is_gathered(parameter):
+            self._open(task, Call(self._store.stand_in(parameter), autograd.ACCUMULATOR_NUMBER))
+
+    def _open_at(self, node: Node, calls: list[Call]) -> None:
+        node.register_prehook(partial(self._reached, calls, autograd.number(node)))
+
+    def _reached(self, calls: list[Call], position: int, _: Any) -> None:
+        task = self._task()
+        if task is None:
+            return
+        self._close_passed(task, position)
+        for call in calls:
+            if position >= call.start:
+                visit = task.visits.get(call) or self._open(task, call)
+                if torch.is_grad_enabled():
+                    self._follow_derivative(call, visit)
+                elif visit.gradients:
+                    self._catch_gradients(call, visit)
+
+    def _passed_only_node(self, position: int, *_: Any) -> None:
+        """Frozen weights have no gradient to wait for, so they go at their last use."""
+        task = self._task()
+        if task is not None and not torch.is_grad_enabled():
+            self._close_passed(task, position - 1)
+
+    def _open(self, task: Task, call: Call) -> Visit:
+        if task.replayed and not self.frames and all(hold.unit is not call.unit for hold in task.replayed):
+            self._release_replayed(task)  # backward has left that region
+        hold = Hold(call.unit, self._store.parameters_of(call.unit), for_backward=True)
+        self._store.acquire(hold)
+        shared = [p for p in call.trained if call.uses and call.uses[p] > 1 and self._listener.may_split(p)]
+        if shared and (torch.is_grad_enabled() or not autograd.accumulates_everything()):
+            shared = []
+        visit = task.visits[call] = Visit(hold, threading.get_ident(), dict.fromkeys(shared))
+        _count(call.unit, +1)
+        return visit
+
+    def _close_passed(self, task: Task, position: int) -> None:
+        # Each device's thread keeps its own order, so only the thread that opened a call can tell.
+        thread = threading.get_ident()
+        for call in [call for call, visit in task.visits.items() if position < call.start and visit.thread == thread]:
+            self._close(task, call)
+
+    def _close(self, task: Task, call: Call, failed: bool = False) -> None:
+        visit = task.visits[call]
+        if not failed:
+            self._listener.call_closed(visit.hold.parameters, visit.gradients)
+        del task.visits[call]
+        _count(call.unit, -1)
+        for handle in visit.handles:
+            handle.remove()
+        for index in reversed(range(len(task.replayed))):
+            if task.replayed[index].unit is call.unit:
+                self._release_replayed(task, index)  # what was recomputed after it has been passed too
+                break
+        self._store.release(visit.hold)
+
+    def _release_replayed(self, task: Task, first: int = 0) -> None:
+        while len(task.replayed) > first:
+            self._store.release(task.replayed.pop())
+
+    def _catch_gradients(self, call: Call, visit: Visit) -> None:
+        """Takes a shared parameter's gradient off the graph, where it would wait at full size for the other calls."""
+        for node in _unseen_nodes(call, visit):
+            edges = [(index, _parameter_of(child)) for index, (child, _) in enumerate(node.next_functions)]
+            if edges := [(index, parameter) for index, parameter in edges if parameter in visit.gradients]:
+                visit.handles.append(node.register_hook(partial(_take_gradients, visit.gradients, edges)))
+
+    def _follow_derivative(self, call: Call, visit: Visit) -> None:
+        """create_graph: the new nodes use the parameters too, and lead back into the middle of this call."""
+        derivative = visit.derivative = visit.derivative or Call(call.unit, autograd.next_number())
+
+        def record(gradients: Iterable[Tensor | None], _: Any) -> None:
+            derivative.end = autograd.next_number()
+            for node in _nodes_since(derivative.start, [gradient for gradient in gradients if gradient is not None]):
+                self._open_at(node, [derivative])
+
+        for node in _unseen_nodes(call, visit):
+            self._open_at(node, [call])
+            visit.handles.append(node.register_hook(record))
+        for frame in self.frames:  # these now contain nodes that another thread may have numbered
+            frame.start = -1
+            for enclosing in frame.calls:
+                enclosing.start = -1
+
+    # The beginning and end of a backward
+
+    def _task(self) -> Task | None:
+        key = autograd.task_id()
+        if key == autograd.NO_TASK:
+            return None
+        if key not in self._tasks:
+            if not self._tasks:
+                self._listener.backward_began()
+            self._tasks[key] = Task()
+            autograd.at_task_end(partial(self._end, key, False), partial(self._end, key, True))
+        return self._tasks[key]
+
+    def _end(self, key: int, failed: bool) -> None:
+        with self._failure_lock:  # on a GPU, the device's thread and the user's may both notice a failure
+            task = self._tasks.get(key)
+            if task is None:
+                return
+            for call in list(task.visits):
+                self._close(task, call, failed)
+            self._release_replayed(task)
+            try:
+                if len(self._tasks) == 1:
+                    finish: Callable[[], None] = self._listener.backward_failed if failed else self._listener.backward_ended
+                    finish()
+                    if not self.frames:
+                        self.forget_uses()
+            finally:
+                del self._tasks[key]
+
+    def abandon_backward(self) -> None:
+        """Outside backward, a task that is still listed has raised."""
+        if self._tasks:
+            for key in reversed(list(self._tasks)):
+                self._end(key, failed=True)
+
+    def forget_uses(self) -> None:
+        self._uses = Counter()
+
+
+def _count(unit: nn.Module, change: int) -> None:
+    attributes = vars(unit)
+    attributes["ds_grads_remaining"] = attributes.get("ds_grads_remaining", 0) + change
+
+
+def _nodes_since(start: int, tensors: Iterable[Tensor]) -> list[Node]:
+    """The nodes, numbered `start` or higher, through which a gradient for these tensors enters."""
+    nodes = []
+    for tensor in tensors:
+        if tensor.requires_grad:
+            # Changing a view in place drops its node, and sends the gradient straight to its base's.
+            base = autograd.base_of(tensor)
+            for node in (tensor.grad_fn, None if base is None else base.grad_fn):
+                if node is not None and autograd.number(node) >= start and node not in nodes:
+                    nodes.append(node)
+    return nodes
+
+
+def _unseen_nodes(call: Call, visit: Visit) -> Iterator[Node]:
+    """The call's nodes from the running one on, each once in a visit."""
+    stack = [autograd.current_node()]
+    while stack:
+        node = stack.pop()
+        if node is not None and call.start <= (number := autograd.number(node)) < call.end and number not in visit.seen:
+            visit.seen.add(number)
+            yield node
+            stack.extend(child for child, _ in node.next_functions)
+
+
+def _parameter_of(node: Node) -> Any:
+    return node.variable if node is not None and autograd.number(node) == autograd.ACCUMULATOR_NUMBER else None
+
+
+def _take_gradients(
+    sums: dict[nn.Parameter, Tensor | None], edges: list[tuple[int, Any]], gradients: tuple[Tensor | None, ...], _: Any
+) -> tuple[Tensor | None, ...]:
+    left = list(gradients)
+    for index, parameter in edges:
+        if (gradient := left[index]) is not None:
+            earlier = sums[parameter]
+            sums[parameter] = gradient if earlier is None else earlier + gradient
+            left[index] = None
+    return tuple(left)

@@ -1,0 +1,13 @@
+"""The package's errors and warnings."""
+
+
+class Zero3CkptError(RuntimeError):
+    """A setup or an input that the package refuses. The message names the remedy."""
+
+
+class Zero3CkptWarning(UserWarning):
+    """Training goes on, but not as the user may expect."""
+
+
+class LateImportWarning(Zero3CkptWarning):
+    """An engine was created before the patch was imported, and stays stock."""

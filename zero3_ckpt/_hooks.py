@@ -1,0 +1,81 @@
+"""The module hooks that take the place of DeepSpeed's."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from zero3_ckpt._calls import Calls
+from zero3_ckpt._internals import autograd, zero
+from zero3_ckpt._internals.shards import Shards
+from zero3_ckpt._tensors import Alias, find_tensors
+
+
+class ModuleHooks:
+    def __init__(
+        self, undo: ExitStack, offload: zero.Offload, shards: Shards, calls: Calls, on_failure: Callable[[], None]
+    ) -> None:
+        self._offload, self._shards, self._calls, self._on_failure = offload, shards, calls, on_failure
+        self._adopt()
+        zero.after_hooks_return(undo, offload, self._adopt)
+        zero.intercept_reads(undo, offload.module, calls.read)
+
+    def unwind(self) -> None:
+        """Ends forwards whose hooks never ran, as after a KeyboardInterrupt."""
+        while self._calls.frames:
+            self._leave(None)
+
+    def _adopt(self) -> None:
+        self._shards.forget_trace()
+        for module, stock in zero.stock_hooks(self._offload).items():
+            if stock.is_complete():
+                stock_hook = autograd.forward_hooks(module)[1][stock.after[0].id]
+                autograd.replace_forward_hooks(module, stock.before[0], stock.after[0], *self._hooks(stock_hook))
+                for handle in stock.before[1:] + stock.after[1:] + stock.backward:
+                    handle.remove()
+                vars(module)["ds_grads_remaining"] = 0
+
+    def _hooks(self, stock_hook: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        """Closures, because copying a model would copy a bound method's whole engine."""
+
+        @torch.compiler.disable
+        def before(module: nn.Module, args: Any) -> None:
+            try:
+                self._calls.enter(module)
+            finally:
+                zero.module_stack().append(module)
+
+        @torch.compiler.disable
+        def after(module: nn.Module, *inputs_and_output: Any) -> Any:
+            frames = self._calls.frames
+            if not frames or frames[-1].module is not module:
+                return None  # an earlier hook raised, so `before` never ran
+            *inputs, output = inputs_and_output
+            if output is None and sys.exc_info()[1] is not None:
+                self._leave(None)
+                if not frames and autograd.task_id() == autograd.NO_TASK:
+                    self._on_failure()
+                return None
+            return self._returned(module, stock_hook, inputs, output)
+
+        return before, after
+
+    def _leave(self, outputs: list[torch.Tensor] | None, inputs: Any = None) -> None:
+        zero.module_stack().pop()
+        self._calls.leave(outputs, inputs)
+
+    def _returned(self, module: nn.Module, stock_hook: Callable[..., Any], inputs: Any, output: Any) -> Any:
+        tensors = find_tensors(output)
+        returned = [tensor for tensor in tensors if zero.stands_for_parameter(tensor)]
+        # Stock aliases every output. A returned parameter needs that to keep its data, a leaf to be taken by
+        # engine.backward, and the model's outputs so that DeepSpeed's hook on one does not scale another's path.
+        if returned or any(t.requires_grad and (t.is_leaf or module is self._offload.module) for t in tensors):
+            output = zero.map_tensors(Alias.apply, output)
+            tensors = find_tensors(output)
+        if returned:
+            self._shards.hand_over(module, stock_hook, returned)
+        self._leave(tensors, inputs)
+        return output

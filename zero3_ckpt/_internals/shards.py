@@ -1,0 +1,187 @@
+"""Gathers and releases parameters through DeepSpeed's coordinator, with a hold for each user.
+
+The coordinator marks a parameter with the id of the module that fetched it, so two calls of
+one module share one mark. Here each has a `Hold` of its own in the same set.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus, register_external_parameter
+from torch import nn
+
+from zero3_ckpt._calls import Hold
+from zero3_ckpt._internals import zero
+from zero3_ckpt._wrapping import wrap
+
+Parameter = Any  # an nn.Parameter with DeepSpeed's attributes
+_PRIVATE = "_PartitionedParameterCoordinator__"
+
+
+class StandIn(nn.Module):
+    """The coordinator fetches modules. This is the module for one parameter read from outside its own."""
+
+    def __init__(self, parameter: Parameter) -> None:
+        super().__init__()
+        self.ds_id = -1 - parameter.ds_id
+        self.ds_recompute_parameters: set[Parameter] = set()
+        register_external_parameter(self, parameter)
+
+
+def missing_attributes(offload: zero.Offload) -> list[str]:
+    coordinator, parameter = offload.get_param_coordinator(), next(offload.module.parameters())
+    wanted = [(coordinator, _PRIVATE + "inflight_param_registry"), (coordinator, _PRIVATE + "step_id")]
+    wanted += [(coordinator, "fast_sharding_for_leaf_module")]
+    wanted += [(parameter, name) for name in ("ds_active_sub_modules", "ds_persist", "ds_status", "is_external_param")]
+    return [name for owner, name in wanted if not hasattr(owner, name)]
+
+
+class Shards:
+    def __init__(self, undo: ExitStack, offload: zero.Offload) -> None:
+        self._offload = offload
+        self._coordinator = offload.get_param_coordinator()
+        self._in_flight = getattr(self._coordinator, _PRIVATE + "inflight_param_registry")
+        # From 0.19.3, the latest entry inherits recomputed frozen weights. Kept empty, so that none does.
+        self._in_backward = getattr(self._coordinator, _PRIVATE + "active_backward_submodules", {})
+        self._stand_ins: dict[Parameter, StandIn] = {}
+        self._blanks: dict[int, nn.Module] = {}
+        for parameter in offload.module.parameters():
+            wrap(undo, parameter, "all_gather", partial(self._gather_for_user, parameter))
+            wrap(undo, parameter, "partition", partial(self._partition_for_user, parameter))
+
+    @staticmethod
+    def parameters_of(unit: Any) -> list[Parameter]:
+        """Never cached: external parameters appear in mid-forward."""
+        own = unit.parameters() if vars(unit).get("_z3_leaf") else unit._parameters.values()
+        return [p for p in own if p is not None] + list(unit._external_params.values())
+
+    @staticmethod
+    def holders(parameter: Parameter) -> set[Any]:
+        return parameter.ds_active_sub_modules
+
+    @staticmethod
+    def is_gathered(parameter: Parameter) -> bool:
+        return parameter.ds_status is ZeroParamStatus.AVAILABLE
+
+    def stand_in(self, parameter: Parameter) -> nn.Module:
+        if parameter not in self._stand_ins:
+            self._stand_ins[parameter] = StandIn(parameter)
+        return self._stand_ins[parameter]
+
+    def acquire(self, hold: Hold) -> None:
+        unit: Any = hold.unit
+        parameters: list[Parameter] = hold.parameters
+        if all(p.ds_active_sub_modules for p in parameters):
+            pass
+        elif self._is_resident(parameters):
+            self._note_in_trace(unit)
+            for parameter in parameters:
+                if parameter.ds_status is not ZeroParamStatus.AVAILABLE:
+                    parameter.all_gather()
+        else:
+            self._fetch(unit, parameters, hold.for_backward)
+        for parameter in parameters:
+            parameter.ds_active_sub_modules.add(hold)
+
+    def release(self, hold: Hold) -> None:
+        unit: Any = hold.unit
+        parameters: list[Parameter] = hold.parameters
+        for parameter in parameters:
+            parameter.ds_active_sub_modules.discard(hold)
+        held = [bool(p.ds_active_sub_modules) for p in parameters]
+        if all(held) or self._is_resident(parameters):
+            return
+        release = self._offload.post_sub_module_forward_function
+        if hold.for_backward:
+            release = self._offload.post_sub_module_backward_function
+            self._in_backward[unit.ds_id] = unit
+        self._release(release, unit, any(held))
+        self._in_backward.clear()
+
+    def hand_over(self, module: nn.Module, stock_hook: Callable[..., Any], returned: list[Any]) -> None:
+        """Lets DeepSpeed's own hook pass the parameters that a module returns on to its caller."""
+        if not all(getattr(tensor, "ds_param_alias", tensor).is_external_param for tensor in returned):
+            self.forget_trace()  # it cannot take a module whose parameters have changed
+        self._release(lambda unit: stock_hook(unit, (), returned), module, held=True)
+        zero.module_stack().append(module)  # that hook took it off
+
+    def release_unheld(self) -> None:
+        """After a failure: what was prefetched or kept for reuse will not be used."""
+        self._coordinator._clean_inflight_param_registry()
+        for parameter in self._offload.module.parameters():
+            if zero.is_sharded(parameter) and not parameter.ds_persist:
+                getattr(self._coordinator, _PRIVATE + "release_param")(parameter)
+
+    def forget_trace(self) -> None:
+        if not self._coordinator.is_invalid_trace():
+            self._coordinator._invalidate_trace()
+
+    @staticmethod
+    def _is_resident(parameters: list[Parameter]) -> bool:
+        """Persistent parameters stay gathered, so the coordinator has no work to do for them."""
+        return all(p.ds_persist and p.nvme_swapper is None for p in parameters)
+
+    def _note_in_trace(self, unit: Any) -> None:
+        """Keeps DeepSpeed's check that all ranks call the same modules."""
+        if isinstance(unit, StandIn):
+            return  # on stock, one rank alone may read a persistent parameter
+        blank = self._blanks.get(id(unit))
+        if blank is None:
+            blank = self._blanks[id(unit)] = nn.Module()
+            vars(blank).update(ds_id=unit.ds_id, ds_external_parameters=tuple)
+        self._coordinator.trace_prologue(blank)
+        if self._coordinator.is_record_trace():
+            self._coordinator.record_module(blank)
+        vars(self._coordinator)[_PRIVATE + "step_id"] += 1
+
+    def _fetch(self, unit: Any, parameters: list[Parameter], for_backward: bool) -> None:
+        stack = zero.module_stack()
+        depth = len(stack)
+        try:
+            if for_backward:
+                self._offload.pre_sub_module_backward_function(unit)
+            else:
+                self._offload.pre_sub_module_forward_function(unit)
+        finally:
+            del stack[depth:]
+            self._in_backward.clear()
+            for parameter in parameters:
+                parameter.ds_active_sub_modules.discard(unit.ds_id)
+
+    def _release(self, release: Callable[[nn.Module], Any], unit: nn.Module, held: bool) -> None:
+        # Fast sharding overwrites a leaf module's data whether or not it is held.
+        fast = self._coordinator.fast_sharding_for_leaf_module
+        self._coordinator.fast_sharding_for_leaf_module = fast and not held
+        try:
+            release(unit)
+        finally:
+            self._coordinator.fast_sharding_for_leaf_module = fast
+
+    def _gather_for_user(
+        self, owner: Parameter, gather: Callable[..., Any], param_list: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Prefetch now runs across engine calls, and `all_gather` would pass over what is in flight."""
+        for parameter in param_list or [owner]:
+            if parameter in self._in_flight:
+                self._in_flight.pop(parameter).wait()
+        return gather(param_list, *args, **kwargs)
+
+    def _partition_for_user(
+        self, owner: Parameter, partition: Callable[..., Any], param_list: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        """Lets `GatheredParameters` end while a call holds its parameters, which stock would refuse."""
+        lifted = [
+            (parameter, holder)
+            for parameter in param_list or [owner]
+            for holder in parameter.ds_active_sub_modules
+            if isinstance(holder, Hold)
+        ]
+        for parameter, hold in lifted:
+            parameter.ds_active_sub_modules.discard(hold)
+        partition(param_list, *args, **kwargs)
+        for parameter, hold in lifted:
+            if not hold.yields:
+                parameter.all_gather()
+                parameter.ds_active_sub_modules.add(hold)

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from zero3_ckpt._internals import autograd
 from zero3_ckpt._internals.autograd import Node
-from zero3_ckpt._tensors import find_tensors
+from zero3_ckpt._tensors import find_tensors, own_attributes
 
 
 @dataclass(eq=False, slots=True)
@@ -141,10 +141,10 @@ class Calls:
                 calls.append(Call(frame.module, frame.start))
         if calls and outputs is not None:
             entries = _nodes_since(frame.start, outputs)
-            if end != frame.start and not (is_simple and entries):
+            if (not is_simple) if entries else (end != frame.start and torch.is_grad_enabled()):
                 # Tensors also leave through a cache that was passed in, or an attribute such as `self.aux_loss`.
-                attributes = [value for name, value in vars(frame.module).items() if name != "_modules"]
-                entries += [n for n in _nodes_since(frame.start, find_tensors((inputs, attributes))) if n not in entries]
+                escaped = find_tensors((inputs, own_attributes(frame.module)))
+                entries = _nodes_since(frame.start, outputs + escaped)
             self._await_backward(frame, entries, is_simple)
         saved_nothing = outputs is not None and is_simple and not entries
         for hold in filter(None, (call.hold for call in calls)):

@@ -29,7 +29,7 @@ class ModuleHooks:
             self._leave(None)
 
     def _adopt(self) -> None:
-        self._shards.forget_trace()
+        self._shards.trace.forget()
         for module, stock in zero.stock_hooks(self._offload).items():
             if stock.is_complete():
                 stock_hook = autograd.forward_hooks(module)[1][stock.after[0].id]

@@ -36,7 +36,7 @@ class Prefetch:
 
     def stepped(self) -> None:
         if not self._called_since_step:
-            self._shards.forget_trace()  # the blocks are driven from outside: a recording would never end
+            self._shards.trace.forget()  # the blocks are driven from outside: a recording would never end
         self._called_since_step = False
         self.start_over()
 

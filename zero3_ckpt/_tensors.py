@@ -11,6 +11,13 @@ from torch import nn
 _OPAQUE = (str, bytes, int, float, type(None), type, nn.Module, ModuleType, FunctionType, MethodType)
 # An argument may refer to a trainer or a dataset. Attributes are followed this many objects deep.
 _OBJECT_DEPTH = 3
+_EVERY_MODULE_HAS = frozenset(vars(nn.Module()))
+
+
+def own_attributes(module: nn.Module) -> list[Any]:
+    """What a forward may have stored on its module."""
+    stored = [value for name, value in vars(module).items() if name not in _EVERY_MODULE_HAS]
+    return stored + list(module.buffers(recurse=False))
 
 
 def find_tensors(value: Any) -> list[torch.Tensor]:

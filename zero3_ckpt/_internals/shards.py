@@ -13,11 +13,12 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus, registe
 from torch import nn
 
 from zero3_ckpt._calls import Hold
-from zero3_ckpt._internals import zero
+from zero3_ckpt._internals import trace, zero
+from zero3_ckpt._internals.trace import PRIVATE
 from zero3_ckpt._wrapping import wrap
 
 Parameter = Any  # an nn.Parameter with DeepSpeed's attributes
-_PRIVATE = "_PartitionedParameterCoordinator__"
+_BATCH_ELEMENTS = 2**24  # a batch is gathered into a buffer and then copied out
 
 
 class StandIn(nn.Module):
@@ -25,28 +26,42 @@ class StandIn(nn.Module):
 
     def __init__(self, parameter: Parameter) -> None:
         super().__init__()
-        self.ds_id = -1 - parameter.ds_id
+        self.ds_id = -2 - parameter.ds_id
         self.ds_recompute_parameters: set[Parameter] = set()
         register_external_parameter(self, parameter)
 
 
 def missing_attributes(offload: zero.Offload) -> list[str]:
     coordinator, parameter = offload.get_param_coordinator(), next(offload.module.parameters())
-    wanted = [(coordinator, _PRIVATE + "inflight_param_registry"), (coordinator, _PRIVATE + "step_id")]
-    wanted += [(coordinator, "fast_sharding_for_leaf_module")]
+    wanted = [(coordinator, name) for name in (PRIVATE + "inflight_param_registry", *trace.ATTRIBUTES)]
+    wanted += [(coordinator, "fast_sharding_for_leaf_module"), (offload, "persistent_parameters")]
     wanted += [(parameter, name) for name in ("ds_active_sub_modules", "ds_persist", "ds_status", "is_external_param")]
     return [name for owner, name in wanted if not hasattr(owner, name)]
+
+
+def _gather_in_batches(parameters: list[Parameter]) -> None:
+    """Leaves out those that this would round or read from a stale copy: under autocast, hpZ and quantization."""
+    batches: dict[tuple[int, Any], list[Parameter]] = {}
+    elements = 0
+    for p in parameters:
+        is_exact = p.ds_tensor.dtype == p.dtype == getattr(p, "comm_dtype", p.dtype)
+        is_plain = p.ds_secondary_tensor is None and p.nvme_swapper is None
+        if p.ds_status is ZeroParamStatus.NOT_AVAILABLE and is_exact and is_plain:
+            elements += p.ds_numel
+            batches.setdefault((elements // _BATCH_ELEMENTS, p.dtype), []).append(p)
+    for batch in batches.values():
+        batch[0].all_gather_coalesced(batch).wait()
 
 
 class Shards:
     def __init__(self, undo: ExitStack, offload: zero.Offload) -> None:
         self._offload = offload
         self._coordinator = offload.get_param_coordinator()
-        self._in_flight = getattr(self._coordinator, _PRIVATE + "inflight_param_registry")
+        self._in_flight = getattr(self._coordinator, PRIVATE + "inflight_param_registry")
         # From 0.19.3, the latest entry inherits recomputed frozen weights. Kept empty, so that none does.
-        self._in_backward = getattr(self._coordinator, _PRIVATE + "active_backward_submodules", {})
+        self._in_backward = getattr(self._coordinator, PRIVATE + "active_backward_submodules", {})
         self._stand_ins: dict[Parameter, StandIn] = {}
-        self._blanks: dict[int, nn.Module] = {}
+        self.trace = trace.Trace(self._coordinator)
         for parameter in offload.module.parameters():
             wrap(undo, parameter, "all_gather", partial(self._gather_for_user, parameter))
             wrap(undo, parameter, "partition", partial(self._partition_for_user, parameter))
@@ -76,12 +91,16 @@ class Shards:
         if all(p.ds_active_sub_modules for p in parameters):
             pass
         elif self._is_resident(parameters):
-            self._note_in_trace(unit)
+            if not isinstance(unit, StandIn):  # on stock, one rank alone may read a persistent parameter
+                self.trace.note(unit)
             for parameter in parameters:
                 if parameter.ds_status is not ZeroParamStatus.AVAILABLE:
                     parameter.all_gather()
         else:
-            self._fetch(unit, parameters, hold.for_backward)
+            self.trace.leave_space()
+            is_ready = all(self.is_gathered(p) and p not in self._in_flight for p in parameters)
+            if not (is_ready and self.trace.skip_fetch(unit)):
+                self._fetch(unit, parameters, hold.for_backward)
         for parameter in parameters:
             parameter.ds_active_sub_modules.add(hold)
 
@@ -91,7 +110,7 @@ class Shards:
         for parameter in parameters:
             parameter.ds_active_sub_modules.discard(hold)
         held = [bool(p.ds_active_sub_modules) for p in parameters]
-        if all(held) or self._is_resident(parameters):
+        if all(held) or self._is_resident(parameters) or self.trace.keeps(parameters):
             return
         release = self._offload.post_sub_module_forward_function
         if hold.for_backward:
@@ -103,7 +122,7 @@ class Shards:
     def hand_over(self, module: nn.Module, stock_hook: Callable[..., Any], returned: list[Any]) -> None:
         """Lets DeepSpeed's own hook pass the parameters that a module returns on to its caller."""
         if not all(getattr(tensor, "ds_param_alias", tensor).is_external_param for tensor in returned):
-            self.forget_trace()  # it cannot take a module whose parameters have changed
+            self.trace.forget()  # it cannot take a module whose parameters have changed
         self._release(lambda unit: stock_hook(unit, (), returned), module, held=True)
         zero.module_stack().append(module)  # that hook took it off
 
@@ -112,29 +131,12 @@ class Shards:
         self._coordinator._clean_inflight_param_registry()
         for parameter in self._offload.module.parameters():
             if zero.is_sharded(parameter) and not parameter.ds_persist:
-                getattr(self._coordinator, _PRIVATE + "release_param")(parameter)
-
-    def forget_trace(self) -> None:
-        if not self._coordinator.is_invalid_trace():
-            self._coordinator._invalidate_trace()
+                getattr(self._coordinator, PRIVATE + "release_param")(parameter)
 
     @staticmethod
     def _is_resident(parameters: list[Parameter]) -> bool:
         """Persistent parameters stay gathered, so the coordinator has no work to do for them."""
         return all(p.ds_persist and p.nvme_swapper is None for p in parameters)
-
-    def _note_in_trace(self, unit: Any) -> None:
-        """Keeps DeepSpeed's check that all ranks call the same modules."""
-        if isinstance(unit, StandIn):
-            return  # on stock, one rank alone may read a persistent parameter
-        blank = self._blanks.get(id(unit))
-        if blank is None:
-            blank = self._blanks[id(unit)] = nn.Module()
-            vars(blank).update(ds_id=unit.ds_id, ds_external_parameters=tuple)
-        self._coordinator.trace_prologue(blank)
-        if self._coordinator.is_record_trace():
-            self._coordinator.record_module(blank)
-        vars(self._coordinator)[_PRIVATE + "step_id"] += 1
 
     def _fetch(self, unit: Any, parameters: list[Parameter], for_backward: bool) -> None:
         stack = zero.module_stack()
@@ -166,6 +168,8 @@ class Shards:
         for parameter in param_list or [owner]:
             if parameter in self._in_flight:
                 self._in_flight.pop(parameter).wait()
+        if param_list is self._offload.persistent_parameters:
+            _gather_in_batches(param_list)  # after each step, where stock spends one collective on each
         return gather(param_list, *args, **kwargs)
 
     def _partition_for_user(

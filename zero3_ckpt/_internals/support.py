@@ -43,6 +43,7 @@ _REQUIRED: dict[str, int | None] = {
     f"{_COORDINATOR}.trace_prologue": 2,
     f"{_COORDINATOR}.record_module": 2,
     f"{_COORDINATOR}.is_record_trace": 1,
+    f"{_COORDINATOR}.is_complete_trace": 1,
     f"{_COORDINATOR}.is_invalid_trace": 1,
     f"{_COORDINATOR}._invalidate_trace": 1,
     f"{_COORDINATOR}._clean_inflight_param_registry": 1,

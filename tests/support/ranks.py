@@ -1,0 +1,131 @@
+"""Runs test bodies on a pool of real ranks, which is reused until a test fails."""
+
+import faulthandler
+import functools
+import gc
+import importlib
+import logging
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import socket
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
+TIMEOUT = 240
+_pools = {}
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def _serve(rank, size, port, pipe, stack_file):
+    os.environ.update(MASTER_PORT=str(port), WORLD_SIZE=str(size), RANK=str(rank), LOCAL_SIZE=str(size))
+    faulthandler.register(signal.SIGUSR1, os.open(stack_file, os.O_WRONLY | os.O_CREAT))
+    import deepspeed
+
+    import zero3_ckpt
+
+    accelerator = deepspeed.get_accelerator()
+    os.environ["LOCAL_RANK"] = str(rank % accelerator.device_count())
+    has_own_device = accelerator.device_name() != "cpu" and accelerator.device_count() >= size
+    if accelerator.device_name() == "cpu":
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # plain gloo needs no compiler
+        type(accelerator).is_fp16_supported = lambda self: True
+    accelerator.set_device(int(os.environ["LOCAL_RANK"]))
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    deepspeed.init_distributed(accelerator.communication_backend_name() if has_own_device else "gloo")
+    while True:
+        module, name, args, kwargs = pipe.recv()
+        try:
+            function = getattr(importlib.import_module(module), name)
+            gc.freeze()  # DeepSpeed calls gc.collect() often
+            zero3_ckpt.install()
+            pipe.send((None, getattr(function, "body", function)(*args, **kwargs)))
+        except BaseException:
+            pipe.send((traceback.format_exc(), None))
+
+
+class Pool:
+    def __init__(self, size):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["deepspeed", "torch._dynamo"])
+        self.folder = tempfile.TemporaryDirectory()
+        self.pipes, self.processes = [], []
+        port = free_port()
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(rank, size, port, theirs, self.stack_file(rank)))
+            process.start()
+            theirs.close()
+            self.pipes.append(ours)
+            self.processes.append(process)
+
+    def stack_file(self, rank):
+        return Path(self.folder.name, f"stack{rank}")
+
+    def run(self, function, args, kwargs, timeout):
+        for pipe in self.pipes:
+            pipe.send((function.__module__, function.__name__, args, kwargs))
+        results, deadline = {}, time.monotonic() + timeout
+        while waiting := [pipe for pipe in self.pipes if pipe not in results]:
+            ready = multiprocessing.connection.wait(waiting, max(0, deadline - time.monotonic()))
+            if not ready:
+                raise TimeoutError(f"no answer in {timeout} s\n{self.stacks()}")
+            for pipe in ready:
+                error, results[pipe] = pipe.recv()
+                if error:
+                    raise AssertionError(f"rank {self.pipes.index(pipe)} failed:\n{error}")
+        return [results[pipe] for pipe in self.pipes]
+
+    def stacks(self):
+        for process in self.processes:
+            os.kill(process.pid, signal.SIGUSR1)
+        time.sleep(1)
+        return "\n".join(f"rank {rank}:\n{self.stack_file(rank).read_text()}" for rank in range(len(self.processes)))
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.folder.cleanup()
+
+
+def run(function, *args, size=2, fresh=False, timeout=TIMEOUT, **kwargs):
+    """Calls a module-level function on each rank, with the patch installed. `fresh` spends a pool on it."""
+    pool = Pool(size) if fresh or size not in _pools else _pools.pop(size)
+    try:
+        results = pool.run(function, args, kwargs, timeout)
+    except BaseException:
+        pool.close()
+        raise
+    if fresh:
+        pool.close()
+    else:
+        _pools[size] = pool
+    return results
+
+
+def on_ranks(test=None, **options):
+    """Makes a test's whole body run on each rank."""
+    if test is None:
+        return functools.partial(on_ranks, **options)
+
+    @functools.wraps(test)
+    def launch(**kwargs):
+        run(test, **options, **kwargs)
+
+    launch.body = test
+    return launch
+
+
+def close_pools():
+    while _pools:
+        _pools.popitem()[1].close()

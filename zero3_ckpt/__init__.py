@@ -3,17 +3,38 @@
 `import zero3_ckpt.patch` turns it on. Importing this package alone changes nothing.
 """
 
-from zero3_ckpt._errors import LateImportWarning, Zero3CkptError, Zero3CkptWarning
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from zero3_ckpt._errors import LateImportWarning, RankMismatchError, Zero3CkptError, Zero3CkptWarning
 from zero3_ckpt._install import install, is_installed, uninstall
+
+if TYPE_CHECKING:
+    from zero3_ckpt.diagnostics._guard import check_ranks
+    from zero3_ckpt.diagnostics._report import Report
+    from zero3_ckpt.diagnostics._watch import watch
 
 __version__ = "0.1.0"
 
 __all__ = [
     "LateImportWarning",
+    "RankMismatchError",
+    "Report",
     "Zero3CkptError",
     "Zero3CkptWarning",
     "__version__",
+    "check_ranks",
     "install",
     "is_installed",
     "uninstall",
+    "watch",
 ]
+
+_DIAGNOSTICS = {"Report": "_report", "check_ranks": "_guard", "watch": "_watch"}
+
+
+def __getattr__(name: str) -> Any:
+    """The diagnostics are imported on first use."""
+    if name not in _DIAGNOSTICS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.diagnostics.{_DIAGNOSTICS[name]}"), name)

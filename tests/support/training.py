@@ -124,7 +124,6 @@ class Meter:
 
     def __init__(self, model):
         self.model = model
-        self.in_backward = False
         self.peak = self.forward_peak = self.left = self.traffic = self.peak_bytes = 0
         for parameter in model.parameters():
             parameter.all_gather_coalesced = self._sampling(parameter.all_gather_coalesced)
@@ -133,7 +132,7 @@ class Meter:
         def sample(parameters, *args, **kwargs):
             handle = gather(parameters, *args, **kwargs)
             self.traffic += sum(p.ds_numel for p in parameters)
-            if self.in_backward:
+            if torch._C._current_graph_task_id() != -1:
                 self.peak = max(self.peak, gathered(self.model))
                 self.peak_bytes = max(self.peak_bytes, allocated_bytes())
             else:
@@ -141,15 +140,6 @@ class Meter:
             return handle
 
         return sample
-
-    @contextlib.contextmanager
-    def backward(self):
-        self.in_backward = True
-        try:
-            yield
-        finally:
-            self.in_backward = False
-            self.left = max(self.left, gathered(self.model))
 
 
 def distance(expected, actual, start):
@@ -226,8 +216,8 @@ def train(
 
         def backward(loss, **options):
             nonlocal gradient_error
-            with meter.backward():
-                loss.backward(**options) if direct else engine.backward(loss, **options)
+            loss.backward(**options) if direct else engine.backward(loss, **options)
+            meter.left = max(meter.left, gathered(model))
             if check_gradients and engine.is_gradient_accumulation_boundary():
                 actual = {n: safe_get_full_grad(p).to(device()) for n, p in model.named_parameters() if p.requires_grad}
                 wanted = {n: gradients[model.step].get(n, torch.zeros_like(g)) for n, g in actual.items()}

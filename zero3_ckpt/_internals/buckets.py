@@ -41,6 +41,13 @@ def in_leaf_module(parameter: Parameter) -> bool:
     return hasattr(parameter, "ds_z3_leaf_module")
 
 
+def contents(optimizer: zero.Optimizer) -> list[list[Parameter]]:
+    """The parameters in each reduce bucket. From 0.17 there is one for each dtype."""
+    if hasattr(optimizer, "ipg_buckets"):
+        return [bucket.params for bucket in optimizer.ipg_buckets.values()]
+    return [optimizer.params_in_ipg_bucket]
+
+
 class Buckets:
     def __init__(self, undo: ExitStack, optimizer: zero.Optimizer) -> None:
         self._optimizer = optimizer
@@ -61,16 +68,16 @@ class Buckets:
         )
 
     def contains(self, parameter: Parameter) -> bool:
-        return any(id(parameter) in map(id, bucket) for bucket in self._lists())
+        return any(id(parameter) in map(id, bucket) for bucket in contents(self._optimizer))
 
     def is_empty(self) -> bool:
-        return not any(self._lists())
+        return not any(contents(self._optimizer))
 
     def drop(self) -> None:
         self.before_adding_in_place()
         for parameter in self.trained:
             parameter.grad = None
-        for bucket in self._lists():
+        for bucket in contents(self._optimizer):
             bucket.clear()
         for bucket in getattr(self._optimizer, "ipg_buckets", {}).values():
             bucket.elements = 0
@@ -89,11 +96,6 @@ class Buckets:
         """A backward that raised never counts itself out."""
         for _ in range(getattr(self._optimizer, "_backward_active_depth", 0)):
             self._optimizer.exit_backward()
-
-    def _lists(self) -> list[list[Parameter]]:
-        if hasattr(self._optimizer, "ipg_buckets"):  # one for each dtype
-            return [bucket.params for bucket in self._optimizer.ipg_buckets.values()]
-        return [self._optimizer.params_in_ipg_bucket]
 
 
 class _Accumulation:

@@ -58,8 +58,8 @@ _REQUIRED: dict[str, int | None] = {
 }
 
 
-def check() -> None:
-    """Raises unless the patch can run here. Warns on a DeepSpeed release newer than the tested ones."""
+def check() -> bool:
+    """Raises unless the patch can run here. Warns, and returns False, on a release newer than the tested ones."""
     import deepspeed
     import torch
     from packaging.version import Version
@@ -75,6 +75,8 @@ def check() -> None:
         raise unsupported(f"missing or changed: {', '.join(problems)}")
     if release(deepspeed.__version__) > release(NEWEST_DEEPSPEED):
         _warn_of_newer(deepspeed.__version__)
+        return False
+    return True
 
 
 def unsupported(cause: str) -> Zero3CkptError:

@@ -1,0 +1,68 @@
+"""The `zero3-ckpt` command."""
+
+import argparse
+import math
+import sys
+from pathlib import Path
+
+import zero3_ckpt
+from zero3_ckpt._errors import Zero3CkptError
+
+
+def _seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ValueError(text)
+    return float(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="zero3-ckpt", description="Patch, check and inspect DeepSpeed ZeRO-3 jobs.")
+    parser.add_argument("--version", action="version", version=f"zero3_ckpt {zero3_ckpt.__version__}")
+    actions = parser.add_subparsers(dest="action", required=True)
+    run = actions.add_parser("run", help="run a command with the patch in each of its Python processes")
+    run.add_argument("--watch", type=Path, metavar="DIR", help="write a report for each rank into DIR")
+    run.add_argument("--check-ranks", action="store_true", help="stop when ranks take different branches")
+    run.add_argument("--rank-timeout", type=_seconds, metavar="SECONDS", help="how long --check-ranks waits (60)")
+    run.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND...")
+    actions.add_parser("check", help="test this installation, stock and patched, on two ranks")
+    report = actions.add_parser("report", help="print or plot saved reports")
+    report.add_argument("files", type=Path, nargs="+", metavar="FILE", help="a report, or a folder of them")
+    report.add_argument("--plot", type=Path, metavar="OUT", help="also draw them on one chart")
+    return parser
+
+
+def _show(files: list[Path], plot: Path | None) -> None:
+    paths = []
+    for path in files:
+        found = sorted(path.glob("*.json")) if path.is_dir() else [path]
+        if not found:
+            raise Zero3CkptError(f"{path} holds no reports. The job has to create a ZeRO-3 engine under --watch.")
+        paths += found
+    reports = [zero3_ckpt.Report.load(path) for path in paths]
+    print("\n\n".join(map(str, reports)))
+    if plot is not None:
+        reports[0].plot(plot, *reports[1:])
+
+
+def main() -> int:
+    parser = _parser()
+    arguments = parser.parse_args()
+    try:
+        if arguments.action == "run":
+            from zero3_ckpt.diagnostics._run import run
+
+            command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+            if not command:
+                parser.error("run needs a command, as in: zero3-ckpt run deepspeed train.py")
+            if arguments.rank_timeout and not arguments.check_ranks:
+                parser.error("--rank-timeout needs --check-ranks")
+            run(command, arguments.watch, (arguments.rank_timeout or 60.0) if arguments.check_ranks else None)
+        if arguments.action == "check":
+            from zero3_ckpt.diagnostics._check import check
+
+            return check()
+        _show(arguments.files, arguments.plot)
+    except Zero3CkptError as error:
+        print(f"zero3-ckpt: {error}", file=sys.stderr)
+        return 1
+    return 0

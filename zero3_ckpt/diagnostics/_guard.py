@@ -1,0 +1,117 @@
+"""The rank guard. Ranks compare notes through the rendezvous store, which can time out where a collective cannot."""
+
+import atexit
+import itertools
+import json
+import math
+from contextlib import ExitStack, suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from zero3_ckpt._errors import RankMismatchError, Zero3CkptError
+from zero3_ckpt.diagnostics import _probes
+
+LEAF_ADVICE = (
+    "ZeRO-3 needs every rank to call the same modules in the same order. If ranks choose among a module's children, "
+    "make it a leaf module: deepspeed.utils.set_z3_leaf_modules(model, [ItsClass]) before deepspeed.initialize."
+)
+SETUP_ADVICE = "Start every rank the same way: with the patch, the guard and the same ZERO3_CKPT variables."
+_GAVE_UP = "gave up"
+_GOODBYE = timedelta(seconds=5)
+_serial = itertools.count()
+
+
+def check_ranks(engine: Any, timeout: float = 60.0) -> None:
+    """From now on, raises `RankMismatchError` on every rank if they diverge. Call it on every rank.
+
+    `timeout` is how many seconds a rank waits for the others. It has to cover what one rank does alone.
+    """
+    offload = _probes.require_zero3(engine, "check_ranks")
+    if not 0 < timeout < math.inf:
+        raise Zero3CkptError(f"check_ranks got timeout={timeout}. Give a number of seconds above zero.")
+    if "_zero3_ckpt_guard" in vars(engine):
+        engine._zero3_ckpt_guard.timeout = timeout
+        return
+    guard = _Guard(engine, timeout)
+    patch = _probes.patch_of(engine)
+    setup = "stock" if patch is None else "patched" if patch.eager_reduce else "patched, ZERO3_CKPT_EAGER_REDUCE=0"
+    guard.agree("start an engine that is", [setup], SETUP_ADVICE)
+    undo = ExitStack()
+    _probes.before_collectives(undo, engine, torch.compiler.disable(guard.announce))
+    atexit.register(guard.leave)
+    undo.callback(atexit.unregister, guard.leave)
+    undo.callback(guard.leave)
+    _probes.when_destroyed(undo, offload)
+    vars(engine)["_zero3_ckpt_guard"] = guard
+
+
+class _Guard:
+    def __init__(self, engine: Any, timeout: float) -> None:
+        self.timeout = timeout
+        self._names = {id(item): name for name, item in engine.module.named_parameters()}
+        self._names.update({id(item): name or "the root module" for name, item in engine.module.named_modules()})
+        self._ranks = dist.get_process_group_ranks(next(engine.module.parameters()).ds_process_group or dist.group.WORLD)
+        self._rank = dist.get_rank()
+        self._store = dist.PrefixStore(f"zero3_ckpt/{next(_serial)}", _probes.rendezvous_store())
+        self._round = 0
+        self._failure: str | None = None
+
+    def announce(self, action: str, subjects: list[Any]) -> None:
+        self.agree(action, [self._names.get(id(item), type(item).__name__) for item in subjects], LEAF_ADVICE)
+
+    def agree(self, action: str, names: list[str], advice: str) -> None:
+        if self._failure is None:  # once ranks have diverged, no step may follow
+            try:
+                self._failure = self._compare([action, names], advice)
+            except dist.DistError as error:
+                mine = _describe({self._rank: [action, names]})
+                self._failure = f"Ranks have diverged: rank 0 has exited without the others ({error}).\n{mine}\n{advice}"
+        if self._failure is not None:
+            raise RankMismatchError(self._failure)
+
+    def leave(self) -> None:
+        """Spares the others the wait, should they go on."""
+        if self._failure is None:
+            with suppress(dist.DistError):
+                self._store.set(f"{self._round + 1}/{self._rank}", json.dumps(["finish", []]))
+
+    def _compare(self, mine: list[Any], advice: str) -> str | None:
+        self._round += 1
+        keys = {rank: f"{self._round}/{rank}" for rank in self._ranks}
+        self._store.set(keys[self._rank], json.dumps(mine))
+        with suppress(dist.DistStoreError):
+            self._store.wait(list(keys.values()), timedelta(seconds=self.timeout))
+        present = keys
+        if not self._store.check(list(keys.values())):
+            present = {rank: key for rank, key in keys.items() if self._store.check([key])}
+        notes = dict(zip(present, map(json.loads, self._store.multi_get(list(present.values()))), strict=True))
+        if len(notes) == len(keys) and all(note == mine for note in notes.values()):
+            self._store.delete_key(f"{self._round - 1}/{self._rank}")  # everyone here has read it
+            return None
+        if given_up := [note[1] for note in notes.values() if note[0] == _GAVE_UP]:
+            return f"{given_up[0]}\nThis rank has come too late:\n{_describe({self._rank: mine})}"
+        lines = ["Ranks have diverged, and no weight has changed since they agreed.", _describe(notes)]
+        if absent := [rank for rank in keys if rank not in notes]:
+            lines += [f"  rank {rank} has gone on without the others: not here after {self.timeout:g} s" for rank in absent]
+            lines += ["If a rank is only slow, raise the guard's timeout."]
+        failure = "\n".join([*lines, advice])
+        if absent:
+            self._store.set(keys[self._rank], json.dumps([_GAVE_UP, failure]))
+        with suppress(dist.DistError):  # rank 0 hosts the store, and must not exit before the others have read
+            self._store.set(f"read/{self._rank}", "")
+            self._store.wait([f"read/{rank}" for rank in notes], _GOODBYE)
+        return failure
+
+
+def _describe(notes: dict[int, list[Any]]) -> str:
+    """A line for each different intent. Of a long list, shows what the ranks do not share."""
+    common = set.intersection(*(set(names) for _, names in notes.values()))
+    ranks_by_intent: dict[str, list[str]] = {}
+    for rank, (action, names) in notes.items():
+        shown = [name for name in names if name not in common] or names
+        rest = f" and {len(names) - len(shown[:4])} more" if len(names) > len(shown[:4]) else ""
+        ranks_by_intent.setdefault(f"{action} {', '.join(shown[:4])}{rest}".strip(), []).append(str(rank))
+    return "\n".join(f"  rank {', '.join(ranks)} is about to {intent}" for intent, ranks in ranks_by_intent.items())

@@ -1,0 +1,233 @@
+"""Samples what is gathered at each module's forward and backward, with hooks that change nothing.
+
+A parameter has leaked if ZeRO-3 still holds it for a module that is neither running, nor a caller of
+the running one, nor in the latest recomputation. Stock and patched engines are judged alike.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from deepspeed.accelerator import get_accelerator
+from torch import nn
+
+from zero3_ckpt._internals import autograd, buckets, zero
+from zero3_ckpt._internals.shards import Parameter, Shards
+from zero3_ckpt._tensors import find_tensors
+from zero3_ckpt._wrapping import wrap
+from zero3_ckpt.diagnostics import _probes
+from zero3_ckpt.diagnostics._report import IN_USE, LEAKED, PERSISTENCE, PREFETCH, REUSE, Report
+
+MOST_POINTS = 2000
+
+
+@contextmanager
+def watch(engine: Any) -> Iterator[Report]:
+    """Measures the steps inside it. The report is complete on leaving, by an exception too."""
+    watcher = Watcher(engine)
+    try:
+        yield watcher.report
+    finally:
+        watcher.stop()
+
+
+class _Timeline:
+    """One step's samples. When it is full, neighbours merge into their maximum."""
+
+    def __init__(self) -> None:
+        self.points: list[int] = []
+        self.backward_starts_at: int | None = None
+        self._stride, self._samples = 1, 0
+
+    def add(self, size: int, in_backward: bool) -> None:
+        if self._samples % self._stride:
+            self.points[-1] = max(self.points[-1], size)
+        else:
+            if len(self.points) == MOST_POINTS:
+                self.points = list(map(max, self.points[::2], self.points[1::2]))
+                self.backward_starts_at = self.backward_starts_at and self.backward_starts_at // 2
+                self._stride *= 2
+            self.points.append(size)
+        self._samples += 1
+        if in_backward and self.backward_starts_at is None:
+            self.backward_starts_at = len(self.points) - 1
+
+
+class Watcher:
+    def __init__(self, engine: Any, on_progress: Callable[[Report], None] = lambda report: None) -> None:
+        offload = _probes.require_zero3(engine, "watch")
+        self._on_progress, self._prefetched = on_progress, _probes.prefetched(offload)
+        named = [(name, p) for name, p in offload.module.named_parameters() if zero.is_sharded(p)]
+        self._sizes: dict[Parameter, int] = {p: p.ds_numel * p.element_size() for _, p in named}
+        self._owners = {p: name.rpartition(".")[0] or "(root)" for name, p in named}
+        self.report = Report(
+            patched=_probes.patch_of(engine) is not None,
+            rank=engine.global_rank,
+            model_parameters=sum(p.ds_numel for p in self._sizes),
+            model_bytes=sum(self._sizes.values()),
+            settings=_probes.settings(engine),
+        )
+        self._running: list[nn.Module] = []
+        self._callers: dict[nn.Module, set[nn.Module]] = defaultdict(set)
+        self._recomputed: dict[int, tuple[int, set[nn.Module]]] = {}  # by task: for which node, and what
+        self._reached: tuple[int, set[nn.Module]] = (-1, set())  # the running node, and whose output it made
+        self._unreduced: set[Parameter] = set()
+        self._bucketed: set[Parameter] = set()
+        self._timeline, self._plotted_peak = _Timeline(), (False, -1)
+        self._accelerator = get_accelerator() if get_accelerator().device_name() != "cpu" else None
+        self._earlier_device_peak = self._accelerator.max_memory_allocated() if self._accelerator else 0
+        self._stopped = False
+        self._undo = undo = ExitStack()
+        before, during, after = map(_as_hook, (self._before_forward, self._before_release, self._after_forward))
+        for module in offload.module.modules():
+            undo.enter_context(module.register_forward_pre_hook(before, prepend=True))
+            undo.enter_context(module.register_forward_hook(during, prepend=True, always_call=True))
+            undo.enter_context(module.register_forward_hook(after, always_call=True))
+        if (optimizer := zero.optimizer_of(engine)) is not None:
+            wrap(undo, optimizer, buckets.REDUCE, self._reduce)
+            wrap(undo, optimizer, "step", self._step)
+        _probes.when_destroyed(undo, offload)
+        undo.callback(self._finish)
+
+    def stop(self) -> None:
+        self._undo.close()
+
+    def publish(self) -> None:
+        """Brings the report up to date with a step that has not ended. It shows the one with the highest peak."""
+        timeline = self._timeline
+        peak = (timeline.backward_starts_at is not None, max(timeline.points, default=-1))
+        if peak >= self._plotted_peak:
+            self._plotted_peak = peak
+            self.report.timeline, self.report.backward_starts_at = list(timeline.points), timeline.backward_starts_at
+        self._on_progress(self.report)
+
+    def _finish(self) -> None:
+        self._stopped = True  # a graph may outlive the watch
+        self.publish()
+
+    def _before_forward(self, module: nn.Module, args: Any) -> None:
+        self._callers[module].update(self._running[-1:])
+        task = autograd.task_id()
+        if task != autograd.NO_TASK:
+            if self._recomputed.get(task, (None,))[0] != _position():
+                self._recomputed[task] = (_position(), set())
+            self._recomputed[task][1].add(module)
+        elif not self._running:
+            self._forget_backward()
+        self._running.append(module)
+
+    def _before_release(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._sample(module)
+
+    def _after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self._running and self._running[-1] is module:
+            self._running.pop()
+        if _probes.fetched_with(module) or not self._running:
+            for node in {tensor.grad_fn for tensor in find_tensors(output)}:
+                if node is not None:
+                    node.register_prehook(partial(self._reach, module))
+                    node.register_hook(lambda *_: self._sample(module))  # stock gathers inside the node
+
+    def _reach(self, module: nn.Module, _: Any) -> None:
+        if self._reached[0] != _position():
+            self._reached = (_position(), set())
+        self._reached[1].add(module)
+        if autograd.accumulates_everything():
+            self._unreduced.update(p for p in _probes.fetched_with(module) if p.requires_grad)
+        self._sample(module)
+
+    def _reduce(self, reduce: Callable[[Parameter], None], parameter: Parameter) -> None:
+        self._unreduced.discard(parameter)
+        self._bucketed.add(parameter)
+        reduce(parameter)
+
+    def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = step(*args, **kwargs)
+        self.report.steps += 1
+        self._sample_device()
+        self.publish()
+        self._timeline = _Timeline()
+        self._running.clear()
+        self._forget_backward()
+        return result
+
+    def _forget_backward(self) -> None:
+        self._recomputed.clear()
+        self._unreduced.clear()
+        self._reached = (-1, set())
+
+    def _sample(self, module: nn.Module) -> None:
+        if self._stopped:
+            return
+        report, in_backward = self.report, autograd.task_id() != autograd.NO_TASK
+        gathered = [p for p in self._sizes if p.ds_status.name != "NOT_AVAILABLE"]
+        total = sum(map(self._sizes.__getitem__, gathered))
+        in_use = self._in_use()
+        leaked = set()
+        if _probes.fetched_with(module):  # elsewhere, a release may be pending until the next fetch
+            idle = (p for p in gathered if Shards.holders(p) and not p.ds_persist and p not in in_use)
+            leaked = {p for p in idle if not _probes.is_borrowed(p)}
+        if sum(map(self._sizes.__getitem__, leaked)) > report.leaked_bytes:
+            report.leaking_modules = self._by_module(p for p in gathered if p in leaked)
+        if total > (report.backward_peak_bytes if in_backward else report.forward_peak_bytes):
+            setattr(report, "backward_peak_bytes" if in_backward else "forward_peak_bytes", total)
+            if in_backward or not report.backward_peak_bytes:
+                by_reason = defaultdict(list)
+                for parameter in gathered:
+                    by_reason[LEAKED if parameter in leaked else self._reason(parameter)].append(parameter)
+                report.holders = {reason: self._by_module(found) for reason, found in by_reason.items()}
+        if in_backward:
+            self._bucketed = {p for p in self._bucketed if p.grad is not None}
+            waiting = self._bucketed | (self._unreduced - in_use)
+            report.gradient_peak_bytes = max(report.gradient_peak_bytes, sum(self._sizes.get(p, 0) for p in waiting))
+        turned = in_backward and self._timeline.backward_starts_at is None
+        self._timeline.add(total, in_backward)
+        self._sample_device()
+        if turned:
+            self.publish()
+
+    def _sample_device(self) -> None:
+        """Leaves the device's own peak counter alone, which the user may be reading too."""
+        if self._accelerator is not None:
+            peak = self._accelerator.max_memory_allocated()
+            seen = peak if peak != self._earlier_device_peak else self._accelerator.memory_allocated()
+            self.report.device_peak_bytes = max(self.report.device_peak_bytes or 0, seen)
+
+    def _in_use(self) -> set[Parameter]:
+        modules = {*self._running, *self._reached[1]}
+        queue = list(modules)
+        while queue:
+            callers = self._callers[queue.pop()] - modules
+            modules |= callers
+            queue += callers
+        modules.update(*(found for _, found in self._recomputed.values()))
+        return {parameter for module in modules for parameter in _probes.fetched_with(module)}
+
+    def _reason(self, parameter: Parameter) -> str:
+        settings = self.report.settings
+        if parameter.ds_persist:
+            return PERSISTENCE
+        if Shards.holders(parameter) or parameter.is_external_param:
+            return IN_USE
+        if parameter in self._prefetched:
+            return PREFETCH
+        return REUSE if settings[REUSE] else PREFETCH if settings[PREFETCH] else IN_USE
+
+    def _by_module(self, parameters: Any) -> dict[str, int]:
+        sizes: Counter[str] = Counter()
+        for parameter in parameters:
+            sizes[self._owners[parameter]] += self._sizes[parameter]
+        return dict(sizes)
+
+
+def _position() -> int:
+    node = autograd.current_node()
+    return -1 if node is None else autograd.number(node)
+
+
+def _as_hook(method: Callable[..., None]) -> Any:
+    """A function, because copying a model would copy a bound method's object."""
+    return torch.compiler.disable(lambda *args: method(*args))

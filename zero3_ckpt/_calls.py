@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -18,9 +18,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from zero3_ckpt import _graph
+from zero3_ckpt._graph import Sums
 from zero3_ckpt._internals import autograd
 from zero3_ckpt._internals.autograd import Node
-from zero3_ckpt._tensors import find_tensors, own_attributes
+from zero3_ckpt._tensors import find_side_results
 
 
 @dataclass(eq=False, slots=True)
@@ -54,7 +56,7 @@ class Frame:
 
     module: nn.Module
     start: int
-    replaying: Task | None  # the backward for which a non-reentrant checkpoint recomputes it
+    replaying: Task | None = None  # the backward for which a non-reentrant checkpoint recomputes it
     calls: list[Call] = field(default_factory=list)
 
 
@@ -64,7 +66,7 @@ class Visit:
 
     hold: Hold
     thread: int
-    gradients: dict[nn.Parameter, Tensor | None]  # this call's share of each, caught on its way
+    gradients: Sums  # this call's share of each, caught on its way
     derivative: Call | None = None  # under create_graph, backward is itself a call
     seen: set[int] = field(default_factory=set)
     handles: list[Any] = field(default_factory=list)
@@ -74,6 +76,7 @@ class Visit:
 class Task:
     """One run of autograd's engine. Reentrant checkpoints and cached losses nest them."""
 
+    accumulates_everything: bool
     visits: dict[Call, Visit] = field(default_factory=dict)
     replayed: list[Hold] = field(default_factory=list)  # in the order of their recomputation
     replayed_for: int | None = None  # the node that asked for it
@@ -93,7 +96,7 @@ class Listener(Protocol):
     def backward_ended(self) -> None: ...
     def backward_failed(self) -> None: ...
     def may_split(self, parameter: nn.Parameter) -> bool: ...
-    def call_closed(self, parameters: list[nn.Parameter], gradients: dict[nn.Parameter, Tensor | None]) -> None: ...
+    def call_closed(self, parameters: list[nn.Parameter], gradients: Sums) -> None: ...
 
 
 class Calls:
@@ -109,11 +112,12 @@ class Calls:
     # Forward
 
     def enter(self, module: nn.Module) -> None:
+        frame = Frame(module, autograd.next_number())
         task = self._task()
         if task is None:
             self.abandon_backward()
-        replaying = task if task is not None and autograd.in_non_reentrant_recomputation() else None
-        frame = Frame(module, autograd.next_number(), replaying)
+        elif autograd.in_non_reentrant_recomputation():
+            frame.replaying = task
         self.frames.append(frame)
         if parameters := self._store.parameters_of(module):
             self._begin_call(frame, task, Hold(module, parameters))
@@ -123,28 +127,25 @@ class Calls:
         if not self.frames:
             return False
         frame, holders = self.frames[-1], self._store.holders(parameter)
-        for call in frame.calls:
-            if call.hold in holders:
-                return True
+        if any(call.hold in holders for running in reversed(self.frames) for call in running.calls):
+            return True
         hold = Hold(self._store.stand_in(parameter), [parameter], yields=frame.replaying is None)
         self._begin_call(frame, self._task(), hold)
         return True
 
-    def leave(self, outputs: list[Tensor] | None, inputs: Any = None) -> None:
+    def leave(self, outputs: list[Tensor] | None, inputs: Any = ()) -> None:
         """Ends the running module's forward. `outputs` is None if it raised, as a checkpoint's early stop does."""
         frame = self.frames.pop()
         end = autograd.next_number()
         is_simple = end - frame.start <= 1
         calls, entries = frame.calls, []
-        if not is_simple and all(call.unit is not frame.module for call in calls):
-            if self._store.parameters_of(frame.module):  # it has gained external parameters
-                calls.append(Call(frame.module, frame.start))
+        has_own_call = any(call.unit is frame.module for call in calls)
+        if not is_simple and not has_own_call and self._store.parameters_of(frame.module):
+            calls.append(Call(frame.module, frame.start))  # it has gained external parameters
         if calls and outputs is not None:
-            entries = _nodes_since(frame.start, outputs)
+            entries = _graph.entries(outputs, frame.start)
             if (not is_simple) if entries else (end != frame.start and torch.is_grad_enabled()):
-                # Tensors also leave through a cache that was passed in, or an attribute such as `self.aux_loss`.
-                escaped = find_tensors((inputs, own_attributes(frame.module)))
-                entries = _nodes_since(frame.start, outputs + escaped)
+                entries = _graph.entries(outputs + find_side_results(frame.module, inputs), frame.start)
             self._await_backward(frame, entries, is_simple)
         saved_nothing = outputs is not None and is_simple and not entries
         for hold in filter(None, (call.hold for call in calls)):
@@ -206,7 +207,9 @@ class Calls:
                 if torch.is_grad_enabled():
                     self._follow_derivative(call, visit)
                 elif visit.gradients:
-                    self._catch_gradients(call, visit)
+                    # Left on the graph, a shared parameter's gradient would wait at full size for the other calls.
+                    for node in _graph.walk(call.start, call.end, visit.seen):
+                        visit.handles += _graph.divert(node, visit.gradients)
 
     def _passed_only_node(self, position: int, *_: Any) -> None:
         """Frozen weights have no gradient to wait for, so they go at their last use."""
@@ -219,9 +222,9 @@ class Calls:
             self._release_replayed(task)  # backward has left that region
         hold = Hold(call.unit, self._store.parameters_of(call.unit), for_backward=True)
         self._store.acquire(hold)
-        shared = [p for p in call.trained if call.uses and call.uses[p] > 1 and self._listener.may_split(p)]
-        if shared and (torch.is_grad_enabled() or not autograd.accumulates_everything()):
-            shared = []
+        shared = []
+        if call.uses and task.accumulates_everything and not torch.is_grad_enabled():
+            shared = [p for p in call.trained if call.uses[p] > 1 and self._listener.may_split(p)]
         visit = task.visits[call] = Visit(hold, threading.get_ident(), dict.fromkeys(shared))
         _count(call.unit, +1)
         return visit
@@ -234,8 +237,9 @@ class Calls:
 
     def _close(self, task: Task, call: Call, failed: bool = False) -> None:
         visit = task.visits[call]
-        if not failed:
-            self._listener.call_closed(visit.hold.parameters, visit.gradients)
+        parameters = visit.hold.parameters
+        if not failed and (task.accumulates_everything or any(p.grad is not None for p in parameters)):
+            self._listener.call_closed(parameters, visit.gradients)
         del task.visits[call]
         _count(call.unit, -1)
         for handle in visit.handles:
@@ -250,23 +254,16 @@ class Calls:
         while len(task.replayed) > first:
             self._store.release(task.replayed.pop())
 
-    def _catch_gradients(self, call: Call, visit: Visit) -> None:
-        """Takes a shared parameter's gradient off the graph, where it would wait at full size for the other calls."""
-        for node in _unseen_nodes(call, visit):
-            edges = [(index, _parameter_of(child)) for index, (child, _) in enumerate(node.next_functions)]
-            if edges := [(index, parameter) for index, parameter in edges if parameter in visit.gradients]:
-                visit.handles.append(node.register_hook(partial(_take_gradients, visit.gradients, edges)))
-
     def _follow_derivative(self, call: Call, visit: Visit) -> None:
         """create_graph: the new nodes use the parameters too, and lead back into the middle of this call."""
         derivative = visit.derivative = visit.derivative or Call(call.unit, autograd.next_number())
 
         def record(gradients: Iterable[Tensor | None], _: Any) -> None:
             derivative.end = autograd.next_number()
-            for node in _nodes_since(derivative.start, [gradient for gradient in gradients if gradient is not None]):
+            for node in _graph.entries(gradients, derivative.start):
                 self._open_at(node, [derivative])
 
-        for node in _unseen_nodes(call, visit):
+        for node in _graph.walk(call.start, call.end, visit.seen):
             self._open_at(node, [call])
             visit.handles.append(node.register_hook(record))
         for frame in self.frames:  # these now contain nodes that another thread may have numbered
@@ -283,7 +280,7 @@ class Calls:
         if key not in self._tasks:
             if not self._tasks:
                 self._listener.backward_began()
-            self._tasks[key] = Task()
+            self._tasks[key] = Task(autograd.accumulates_everything())
             autograd.at_task_end(partial(self._end, key, False), partial(self._end, key, True))
         return self._tasks[key]
 
@@ -297,8 +294,7 @@ class Calls:
             self._release_replayed(task)
             try:
                 if len(self._tasks) == 1:
-                    finish: Callable[[], None] = self._listener.backward_failed if failed else self._listener.backward_ended
-                    finish()
+                    (self._listener.backward_failed if failed else self._listener.backward_ended)()
                     if not self.frames:
                         self.forget_uses()
             finally:
@@ -317,43 +313,3 @@ class Calls:
 def _count(unit: nn.Module, change: int) -> None:
     attributes = vars(unit)
     attributes["ds_grads_remaining"] = attributes.get("ds_grads_remaining", 0) + change
-
-
-def _nodes_since(start: int, tensors: Iterable[Tensor]) -> list[Node]:
-    """The nodes, numbered `start` or higher, through which a gradient for these tensors enters."""
-    nodes = []
-    for tensor in tensors:
-        if tensor.requires_grad:
-            # Changing a view in place drops its node, and sends the gradient straight to its base's.
-            base = autograd.base_of(tensor)
-            for node in (tensor.grad_fn, None if base is None else base.grad_fn):
-                if node is not None and autograd.number(node) >= start and node not in nodes:
-                    nodes.append(node)
-    return nodes
-
-
-def _unseen_nodes(call: Call, visit: Visit) -> Iterator[Node]:
-    """The call's nodes from the running one on, each once in a visit."""
-    stack = [autograd.current_node()]
-    while stack:
-        node = stack.pop()
-        if node is not None and call.start <= (number := autograd.number(node)) < call.end and number not in visit.seen:
-            visit.seen.add(number)
-            yield node
-            stack.extend(child for child, _ in node.next_functions)
-
-
-def _parameter_of(node: Node) -> Any:
-    return node.variable if node is not None and autograd.number(node) == autograd.ACCUMULATOR_NUMBER else None
-
-
-def _take_gradients(
-    sums: dict[nn.Parameter, Tensor | None], edges: list[tuple[int, Any]], gradients: tuple[Tensor | None, ...], _: Any
-) -> tuple[Tensor | None, ...]:
-    left = list(gradients)
-    for index, parameter in edges:
-        if (gradient := left[index]) is not None:
-            earlier = sums[parameter]
-            sums[parameter] = gradient if earlier is None else earlier + gradient
-            left[index] = None
-    return tuple(left)

@@ -14,6 +14,7 @@ from zero3_ckpt import _refusals
 from zero3_ckpt._calls import Calls
 from zero3_ckpt._errors import Zero3CkptError, Zero3CkptWarning
 from zero3_ckpt._gradients import Gradients
+from zero3_ckpt._graph import Sums
 from zero3_ckpt._hooks import ModuleHooks
 from zero3_ckpt._internals import autograd, buckets, shards, support, zero
 from zero3_ckpt._prefetch import Prefetch
@@ -75,6 +76,7 @@ class PatchedEngine:
         self._gradients = Gradients(undo, optimizer, self._calls.rescue) if optimizer else None
         self._in_own_backward = self._scaled_at_outputs = False
         wrap(undo, offload, "destroy", self._destroy)
+        wrap(undo, engine, "forward", self._forward)
         if optimizer is not None:
             wrap(undo, engine, "backward", self._backward)
             wrap(undo, engine, "zero_grad", self._zero_grad)
@@ -89,7 +91,7 @@ class PatchedEngine:
     def may_split(self, parameter: nn.Parameter) -> bool:
         return self.eager_reduce and self._gradients is not None and self._gradients.may_split(parameter)
 
-    def call_closed(self, parameters: list[nn.Parameter], gradients: dict[nn.Parameter, Tensor | None]) -> None:
+    def call_closed(self, parameters: list[nn.Parameter], gradients: Sums) -> None:
         if self._gradients is not None:
             self._gradients.call_closed(parameters, gradients)
 
@@ -109,6 +111,8 @@ class PatchedEngine:
             self._discard_backward()
 
     def _forward_failed(self) -> None:
+        if self._calls.frames or autograd.task_id() != autograd.NO_TASK:
+            return  # what encloses it may catch the error and go on
         zero.leave_forward(self._offload.module)
         self._shards.release_unheld()
         self._prefetch.start_over()
@@ -130,6 +134,16 @@ class PatchedEngine:
             engine.allreduce_gradients()
 
     # The engine's methods
+
+    def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        depth = len(self._calls.frames)
+        try:
+            return forward(*args, **kwargs)
+        except BaseException:
+            if len(self._calls.frames) > depth:  # torch runs no hook for a KeyboardInterrupt
+                self._hooks.unwind(depth)
+                self._forward_failed()
+            raise
 
     def _backward(self, backward: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(loss, Tensor) and loss.requires_grad and loss.is_leaf:

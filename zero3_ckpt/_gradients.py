@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 
 from zero3_ckpt._errors import Zero3CkptWarning
+from zero3_ckpt._graph import Sums
 from zero3_ckpt._internals import buckets, zero
 from zero3_ckpt._wrapping import wrap
 
@@ -35,7 +36,7 @@ class Gradients:
     def may_split(self, parameter: nn.Parameter) -> bool:
         return parameter in self._trained and self._buckets.may_split(parameter)
 
-    def call_closed(self, parameters: list[nn.Parameter], gradients: dict[nn.Parameter, Tensor | None]) -> None:
+    def call_closed(self, parameters: list[nn.Parameter], gradients: Sums) -> None:
         """Reduces a call's own gradients. What a call did not use is zero, since it may have been on another rank."""
         if not gradients and not self._in_leaves:
             return
@@ -94,7 +95,11 @@ class Gradients:
     def _reduce(self, reduce: Callable[[nn.Parameter], None], parameter: nn.Parameter) -> None:
         if parameter.grad is None:
             return
-        if self.unflushed and (self._was_unflushed or self._arrived.get(parameter)) and self._buckets.contains(parameter):
+        if (
+            self.unflushed
+            and (self._was_unflushed or self._arrived.get(parameter))
+            and self._buckets.contains(parameter)
+        ):
             self._buckets.after_adding_in_place()  # the sum is in the bucket already
             return
         self.unflushed = self._step_has_gradients = True

@@ -19,13 +19,14 @@ class ModuleHooks:
         self, undo: ExitStack, offload: zero.Offload, shards: Shards, calls: Calls, on_failure: Callable[[], None]
     ) -> None:
         self._offload, self._shards, self._calls, self._on_failure = offload, shards, calls, on_failure
+        self._being_handled: list[BaseException | None] = []  # when each running forward began
         self._adopt()
         zero.after_hooks_return(undo, offload, self._adopt)
         zero.intercept_reads(undo, offload.module, calls.read)
 
-    def unwind(self) -> None:
+    def unwind(self, depth: int = 0) -> None:
         """Ends forwards whose hooks never ran, as after a KeyboardInterrupt."""
-        while self._calls.frames:
+        while len(self._calls.frames) > depth:
             self._leave(None)
 
     def _adopt(self) -> None:
@@ -43,38 +44,41 @@ class ModuleHooks:
 
         @torch.compiler.disable
         def before(module: nn.Module, args: Any) -> None:
-            try:
-                self._calls.enter(module)
-            finally:
-                zero.module_stack().append(module)
+            zero.module_stack().append(module)
+            self._being_handled.append(sys.exc_info()[1])
+            self._calls.enter(module)
 
         @torch.compiler.disable
         def after(module: nn.Module, *inputs_and_output: Any) -> Any:
             frames = self._calls.frames
-            if not frames or frames[-1].module is not module:
+            if not any(frame.module is module for frame in reversed(frames)):
                 return None  # an earlier hook raised, so `before` never ran
-            *inputs, output = inputs_and_output
-            if output is None and sys.exc_info()[1] is not None:
+            while frames[-1].module is not module:
                 self._leave(None)
-                if not frames and autograd.task_id() == autograd.NO_TASK:
-                    self._on_failure()
+            *inputs, output = inputs_and_output
+            if sys.exc_info()[1] is not self._being_handled[-1]:
+                self._leave(None)
+                self._on_failure()
                 return None
             return self._returned(module, stock_hook, inputs, output)
 
         return before, after
 
-    def _leave(self, outputs: list[torch.Tensor] | None, inputs: Any = None) -> None:
+    def _leave(self, outputs: list[torch.Tensor] | None, inputs: Any = ()) -> None:
+        self._being_handled.pop()
         zero.module_stack().pop()
         self._calls.leave(outputs, inputs)
 
     def _returned(self, module: nn.Module, stock_hook: Callable[..., Any], inputs: Any, output: Any) -> Any:
-        tensors = find_tensors(output)
+        # Generation returns every layer's cache from every layer, so search deep only where backward needs it.
+        depth = 4 if self._calls.frames[-1].calls and torch.is_grad_enabled() else 1
+        tensors = find_tensors(output, depth)
         returned = [tensor for tensor in tensors if zero.stands_for_parameter(tensor)]
         # Stock aliases every output. A returned parameter needs that to keep its data, a leaf to be taken by
         # engine.backward, and the model's outputs so that DeepSpeed's hook on one does not scale another's path.
         if returned or any(t.requires_grad and (t.is_leaf or module is self._offload.module) for t in tensors):
             output = zero.map_tensors(Alias.apply, output)
-            tensors = find_tensors(output)
+            tensors = find_tensors(output, depth)
         if returned:
             self._shards.hand_over(module, stock_hook, returned)
         self._leave(tensors, inputs)

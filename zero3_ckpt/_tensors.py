@@ -1,7 +1,7 @@
-"""Finds tensors in whatever a module takes or returns."""
+"""Finds tensors in whatever a module takes, returns or stores."""
 
 from collections import deque
-from collections.abc import Mapping
+from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -9,37 +9,35 @@ import torch
 from torch import nn
 
 _OPAQUE = (str, bytes, int, float, type(None), type, nn.Module, ModuleType, FunctionType, MethodType)
-# An argument may refer to a trainer or a dataset. Attributes are followed this many objects deep.
-_OBJECT_DEPTH = 3
 _EVERY_MODULE_HAS = frozenset(vars(nn.Module()))
+_MOST_SIDE_ITEMS = 2000  # an argument or attribute may lead to a whole trainer or dataset
 
 
-def own_attributes(module: nn.Module) -> list[Any]:
-    """What a forward may have stored on its module."""
-    stored = [value for name, value in vars(module).items() if name not in _EVERY_MODULE_HAS]
-    return stored + list(module.buffers(recurse=False))
-
-
-def find_tensors(value: Any) -> list[torch.Tensor]:
-    """Searches containers, dataclasses and plain objects, in an order that is the same on every rank."""
+def find_tensors(value: Any, objects_deep: int = 4, most_items: int | None = None) -> list[torch.Tensor]:
+    """Searches containers, dataclasses and plain objects: nearest first, and each container from its newest item."""
     if isinstance(value, torch.Tensor):
         return [value]
     found, seen = [], set()
-    queue = deque([(value, 0)])
-    while queue:
-        item, depth = queue.popleft()
+    queue = [(value, 0)]
+    for item, depth in islice(queue, most_items):
         if isinstance(item, _OPAQUE) or id(item) in seen:
             continue
         seen.add(id(item))
         if isinstance(item, torch.Tensor):
             found.append(item)
-        elif isinstance(item, (tuple, list, deque)):
-            queue.extend((child, depth) for child in item)
-        elif isinstance(item, dict):
-            queue.extend((child, depth) for child in item.values())
-        if not isinstance(item, torch.Tensor) and type(item) not in (tuple, list, dict) and depth < _OBJECT_DEPTH:
+            continue
+        if isinstance(item, (tuple, list, deque, dict)):
+            children = reversed(dict.values(item) if isinstance(item, dict) else item)
+            queue.extend((child, depth) for child in islice(children, most_items))
+        if type(item) not in (tuple, list, dict) and depth < objects_deep:
             queue.extend((child, depth + 1) for child in _attributes(item))
     return found
+
+
+def find_side_results(module: nn.Module, inputs: Any) -> list[torch.Tensor]:
+    """Tensors also leave a forward through a cache that was passed in, or an attribute such as `self.aux_loss`."""
+    stored = [value for name, value in vars(module).items() if name not in _EVERY_MODULE_HAS]
+    return find_tensors([*stored, *module.buffers(recurse=False), *inputs], most_items=_MOST_SIDE_ITEMS)
 
 
 def _attributes(item: Any) -> list[Any]:
@@ -47,7 +45,7 @@ def _attributes(item: Any) -> list[Any]:
     names = [name for group in slots for name in ([group] if isinstance(group, str) else group)]
     values = [getattr(item, name, None) for name in names if not name.startswith("__")]
     attributes = getattr(item, "__dict__", None)
-    return [*values, *attributes.values()] if isinstance(attributes, Mapping) else values
+    return [*values, *attributes.values()] if isinstance(attributes, dict) else values
 
 
 class Alias(torch.autograd.Function):

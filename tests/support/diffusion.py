@@ -37,7 +37,11 @@ def sd3(noise):
             **HEADS, num_layers=LAYERS, sample_size=4, in_channels=2, out_channels=2, joint_attention_dim=8,
             caption_projection_dim=24, pooled_projection_dim=8, pos_embed_max_size=4,
         )  # fmt: skip
-    return {"hidden_states": noise(2, 2, 4, 4), "encoder_hidden_states": noise(2, 3, 8), "pooled_projections": noise(2, 8)}
+    return {
+        "hidden_states": noise(2, 2, 4, 4),
+        "encoder_hidden_states": noise(2, 3, 8),
+        "pooled_projections": noise(2, 8),
+    }
 
 
 class Denoiser(nn.Module):
@@ -48,7 +52,9 @@ class Denoiser(nn.Module):
         if use_lora:
             self.transformer.requires_grad_(False).add_adapter(lora("to_q", "to_k", "to_v"))
         if mode != "off":
-            self.transformer.enable_gradient_checkpointing(functools.partial(checkpoint, use_reentrant=mode == "reentrant"))
+            self.transformer.enable_gradient_checkpointing(
+                functools.partial(checkpoint, use_reentrant=mode == "reentrant")
+            )
 
     def loss(self, device):
         inputs = self.family(lambda *shape: torch.randn(shape, device=device))

@@ -8,6 +8,7 @@ import tempfile
 
 import datasets
 import peft
+import safetensors.torch
 import tokenizers
 import torch
 import torch.distributed as dist
@@ -36,7 +37,9 @@ def tokenizer():
 
 def texts(*columns):
     rng = random.Random(0)
-    return datasets.Dataset.from_dict({c: [" " + " ".join(rng.sample(WORDS[3:], 4)) for _ in range(24)] for c in columns})
+    return datasets.Dataset.from_dict(
+        {c: [" " + " ".join(rng.sample(WORDS[3:], 4)) for _ in range(24)] for c in columns}
+    )
 
 
 def token_rows(**extra):
@@ -71,7 +74,11 @@ def ranking(use_lora, arguments, cached=False):
 
     config = transformers.BertConfig(**DECODER, max_position_embeddings=16)
     folder = os.path.join(arguments["output_dir"], "encoder")
-    transformers.BertModel(config).save_pretrained(folder)
+    config.save_pretrained(folder)  # a model's own save_pretrained writes on rank 0 alone
+    weights = transformers.BertModel(config).state_dict()
+    # A key's bias has no gradient but rounding noise, which can only be judged against a weight that is not zero.
+    weights.update({name: torch.randn_like(value) / 10 for name, value in weights.items() if name.endswith("bias")})
+    safetensors.torch.save_file(weights, os.path.join(folder, "model.safetensors"))
     tokenizer().save_pretrained(folder)
     model = st.SentenceTransformer(folder, device=str(training.device()))
     if use_lora:
@@ -173,6 +180,8 @@ def train_with_trainer(job, use_lora, mode, callback=None):
         engine.destroy()
     with trainer_for(job, use_lora) as trainer, training.torch_linear():
         start = training.trainable(trainer.model)
+        if mode != "off":
+            trainer.model.gradient_checkpointing_enable(checkpointing)
         _replay(trainer, batches)
         return training.distance(training.trainable(trainer.model), weights, start), share
 

@@ -99,4 +99,14 @@ def other_thread(model, backward, a, b):
 
 BACKWARDS = {two_graphs: 2, retained: 2}
 SECOND_ORDER = (penalty, penalty_alone)
-FIRST_ORDER = (once, two_calls, reference_first, reference_last, two_graphs, retained, outside_the_root, cached, other_thread)
+FIRST_ORDER = (
+    once,
+    two_calls,
+    reference_first,
+    reference_last,
+    two_graphs,
+    retained,
+    outside_the_root,
+    cached,
+    other_thread,
+)

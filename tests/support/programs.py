@@ -23,7 +23,11 @@ SETTINGS = [
     {"reduce_bucket_size": 150, "reduce_scatter": False},
     {"stage3_param_persistence_threshold": WIDTH},
     {"stage3_prefetch_bucket_size": 60, "stage3_max_live_parameters": 200, "stage3_max_reuse_distance": 100},
-    {"stage3_prefetch_bucket_size": 500, "stage3_max_reuse_distance": 10**9, "stage3_param_persistence_threshold": WIDTH},
+    {
+        "stage3_prefetch_bucket_size": 500,
+        "stage3_max_reuse_distance": 10**9,
+        "stage3_param_persistence_threshold": WIDTH,
+    },
     {"offload_optimizer": {"device": "cpu"}},
 ]
 
@@ -115,7 +119,7 @@ class Interpreter(nn.Module):
 
     def forward(self, a, b):
         x, y = self.stem(a), self.stem(b)
-        if self.fails_in == "backward":
+        if self.fails_in == "backward" and y.requires_grad:
             y.register_hook(fail)
         x, y = self.run(self.operations, x, y)
         if self.fails_in == "forward":

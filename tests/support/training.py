@@ -222,16 +222,19 @@ def train(
                 actual = {n: safe_get_full_grad(p).to(device()) for n, p in model.named_parameters() if p.requires_grad}
                 wanted = {n: gradients[model.step].get(n, torch.zeros_like(g)) for n, g in actual.items()}
                 scale = max(gradient.abs().max().item() for gradient in wanted.values())
-                gradient_error = max(gradient_error, *((wanted[n] - actual[n]).abs().max().item() / scale for n in actual))
+                gradient_error = max(
+                    gradient_error, *((wanted[n] - actual[n]).abs().max().item() / scale for n in actual)
+                )
             engine.step()
 
-        for model.step in range(steps):
+        for step in range(steps):
+            model.step, model.rank = step, dist.get_rank()
             allocated_bytes()
             meter.traffic = meter.peak_bytes = 0
             before = allocated_bytes()
-            for model.micro in range(model.step * micro_batches, (model.step + 1) * micro_batches):
-                model.rank = dist.get_rank()
-                loop(engine, backward, *batch(model.micro, dtype=dtype))
+            for micro in range(step * micro_batches, (step + 1) * micro_batches):
+                model.micro = micro
+                loop(engine, backward, *batch(micro, dtype=dtype))
         weights = weights_of(model)
     return Outcome(
         error=distance(expected, weights, start),

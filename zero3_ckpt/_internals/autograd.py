@@ -68,7 +68,11 @@ def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
 
 
 def replace_forward_hooks(
-    module: nn.Module, pre: RemovableHandle, post: RemovableHandle, before: Callable[..., Any], after: Callable[..., Any]
+    module: nn.Module,
+    pre: RemovableHandle,
+    post: RemovableHandle,
+    before: Callable[..., Any],
+    after: Callable[..., Any],
 ) -> None:
     """Swaps two hooks under their handles, which keeps their place among the user's hooks."""
     module._forward_pre_hooks[pre.id] = before

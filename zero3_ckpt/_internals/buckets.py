@@ -112,7 +112,7 @@ class _Accumulation:
         wrap(undo, optimizer, "partition_grads", self._partition_grads)
         wrap(undo, optimizer, EPILOGUE, self._epilogue)
         wrap(undo, optimizer, "zero_grad", self._restart_after)
-        wrap(undo, optimizer, "step", self._restart_after)
+        wrap(undo, optimizer, "step", self._step)
 
     def _at_boundary(self) -> bool:
         boundary = self._optimizer.is_gradient_accumulation_boundary
@@ -136,15 +136,19 @@ class _Accumulation:
     def _epilogue(self, original: Callable[[], None]) -> None:
         original()
         if self._at_boundary():
-            self.fill()
+            self._fill()
 
-    def fill(self) -> None:
+    def _fill(self) -> None:
         device = get_accelerator().current_device_name()
         for parameter in self._trained:
             if not self._complete.get(parameter):
                 parameter.grad = torch.zeros_like(parameter)  # some releases touch it before they clear it
                 shard = torch.zeros(parameter.partition_numel(), dtype=parameter.dtype, device=device)
                 self._optimizer.partition_grads([parameter], [shard])
+
+    def _step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._fill()  # with unmanaged accumulation, no backward is known to be the last
+        return self._restart_after(original, *args, **kwargs)
 
     def _restart_after(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)

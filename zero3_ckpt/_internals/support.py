@@ -53,6 +53,7 @@ _REQUIRED: dict[str, int | None] = {
     f"{_OPTIMIZER}.partition_grads": 3,
     f"{_OPTIMIZER}.zero_grad": 1,
     f"{_OPTIMIZER}.step": 1,
+    "deepspeed:DeepSpeedHybridEngine": None,
     f"{_ENGINE}.backward": 2,
     f"{_ENGINE}.allreduce_gradients": 1,
 }

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
+from deepspeed import DeepSpeedHybridEngine
 from deepspeed.runtime.zero import parameter_offload
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload, ZeROOrderedDict
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
@@ -16,7 +17,10 @@ from torch.utils.hooks import RemovableHandle
 from zero3_ckpt._internals import autograd
 from zero3_ckpt._wrapping import wrap
 
-Engine = Optimizer = Offload = Any  # DeepSpeed ships no types
+# DeepSpeed ships no types.
+Engine = Any
+Optimizer = Any
+Offload = Any
 
 map_tensors: Callable[[Callable[[Tensor], Tensor], Any], Any] = apply_to_tensors_only  # keeps ds_param_alias
 
@@ -24,7 +28,7 @@ _STOCK_HOOK_HOMES = (parameter_offload.__name__, "deepspeed.utils.nvtx")
 _ENGINE_HOOKS = ("module_forward_pre_hook", "module_forward_post_hook")
 
 
-def is_sharded(tensor: Tensor) -> bool:
+def is_sharded(tensor: Any) -> bool:
     return hasattr(tensor, "ds_id")
 
 
@@ -62,7 +66,7 @@ def unsafe_option(engine: Engine) -> str | None:
         return "ZenFlow"
     if hasattr(engine, "is_deepcompile_enabled") and engine.is_deepcompile_enabled():
         return "DeepCompile"
-    if engine._config.hybrid_engine.enabled:
+    if isinstance(engine, DeepSpeedHybridEngine):
         return "the hybrid engine"
     if getattr(optimizer, "autoep_folding_tp_group", None) is not None:
         return "AutoEP folding"
@@ -125,7 +129,7 @@ def intercept_reads(undo: ExitStack, model: nn.Module, on_read: Callable[[nn.Par
     class Parameters(ZeROOrderedDict):
         def __getitem__(self, key: str) -> Any:
             if not is_compiling():
-                parameter = OrderedDict.__getitem__(self, key)
+                parameter: Any = OrderedDict.__getitem__(self, key)
                 if parameter is None or (hasattr(parameter, "ds_id") and on_read(parameter)):
                     return parameter
             return super().__getitem__(key)
@@ -154,7 +158,8 @@ def drop_references(engine: Engine, offload: Offload) -> None:
     for parameter in offload.module.parameters():
         if getattr(parameter, "_z3_optimizer", None) is engine.optimizer:
             parameter._z3_optimizer = None
-    cached = type(offload.get_param_coordinator())._PartitionedParameterCoordinator__params_to_release
-    for cell in cached.__closure__ or ():
+    coordinator = type(offload.get_param_coordinator())
+    cached = getattr(coordinator, "_PartitionedParameterCoordinator__params_to_release", None)
+    for cell in getattr(cached, "__closure__", None) or ():
         if hasattr(cell.cell_contents, "cache_clear"):
             cell.cell_contents.cache_clear()

@@ -53,7 +53,9 @@ class _Guard:
         self.timeout = timeout
         self._names = {id(item): name for name, item in engine.module.named_parameters()}
         self._names.update({id(item): name or "the root module" for name, item in engine.module.named_modules()})
-        self._ranks = dist.get_process_group_ranks(next(engine.module.parameters()).ds_process_group or dist.group.WORLD)
+        self._ranks = dist.get_process_group_ranks(
+            next(engine.module.parameters()).ds_process_group or dist.group.WORLD
+        )
         self._rank = dist.get_rank()
         self._store = dist.PrefixStore(f"zero3_ckpt/{next(_serial)}", _probes.rendezvous_store())
         self._round = 0
@@ -68,7 +70,9 @@ class _Guard:
                 self._failure = self._compare([action, names], advice)
             except dist.DistError as error:
                 mine = _describe({self._rank: [action, names]})
-                self._failure = f"Ranks have diverged: rank 0 has exited without the others ({error}).\n{mine}\n{advice}"
+                self._failure = (
+                    f"Ranks have diverged: rank 0 has exited without the others ({error}).\n{mine}\n{advice}"
+                )
         if self._failure is not None:
             raise RankMismatchError(self._failure)
 
@@ -95,7 +99,9 @@ class _Guard:
             return f"{given_up[0]}\nThis rank has come too late:\n{_describe({self._rank: mine})}"
         lines = ["Ranks have diverged, and no weight has changed since they agreed.", _describe(notes)]
         if absent := [rank for rank in keys if rank not in notes]:
-            lines += [f"  rank {rank} has gone on without the others: not here after {self.timeout:g} s" for rank in absent]
+            lines += [
+                f"  rank {rank} has gone on without the others: not here after {self.timeout:g} s" for rank in absent
+            ]
             lines += ["If a rank is only slow, raise the guard's timeout."]
         failure = "\n".join([*lines, advice])
         if absent:

@@ -79,7 +79,9 @@ class Report:
         if self.device_peak_bytes is not None:
             rows.append(f"{'allocated on the device':<46}{_size(self.device_peak_bytes):>10}")
         kind = "patched" if self.patched else "stock"
-        title = f"ZeRO-3 peaks on rank {self.rank}: {kind} engine, {self.steps} steps, model of {_size(self.model_bytes)}"
+        title = (
+            f"ZeRO-3 peaks on rank {self.rank}: {kind} engine, {self.steps} steps, model of {_size(self.model_bytes)}"
+        )
         return "\n".join([title, *rows, f"Verdict: {self.verdict}", f"Next: {self.next_step}"])
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -35,7 +35,9 @@ def run(command: list[str], watch: Path | None, rank_timeout: float | None) -> N
     try:
         os.execvp(command[0], command)
     except OSError as error:
-        print(f"zero3-ckpt: cannot run {command[0]}: {error.strerror}. Give a program, such as python.", file=sys.stderr)
+        print(
+            f"zero3-ckpt: cannot run {command[0]}: {error.strerror}. Give a program, such as python.", file=sys.stderr
+        )
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 

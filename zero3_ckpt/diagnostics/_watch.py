@@ -228,6 +228,6 @@ def _position() -> int:
     return -1 if node is None else autograd.number(node)
 
 
-def _as_hook(method: Callable[..., None]) -> Any:
+def _as_hook(method: Any) -> Any:
     """A function, because copying a model would copy a bound method's object."""
     return torch.compiler.disable(lambda *args: method(*args))

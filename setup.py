@@ -1,0 +1,26 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+ROOT = Path(__file__).parent
+
+setup(
+    name="zero3_ckpt",
+    version=re.search(r'__version__ = "(.+)"', (ROOT / "zero3_ckpt/__init__.py").read_text())[1],
+    description="Makes DeepSpeed ZeRO-3 correct and frugal for models that call a block more than once",
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    packages=find_packages(include=["zero3_ckpt", "zero3_ckpt.*"]),
+    package_data={"zero3_ckpt": ["py.typed"]},
+    python_requires=">=3.10",
+    install_requires=["deepspeed>=0.16.4,<1", "torch>=2.6,<3", "packaging>=20", "wrapt>=1.14,<3"],
+    extras_require={
+        "mpi": ["mpi4py>=4"],
+        "plot": ["matplotlib>=3.6"],
+        "dev": ["hypothesis", "matplotlib>=3.6", "mpi4py>=4", "mypy", "nox", "pytest", "ruff"],
+        "libraries": ["accelerate", "datasets", "diffusers", "peft", "sentence-transformers", "transformers", "trl"],
+    },
+    entry_points={"console_scripts": ["zero3-ckpt = zero3_ckpt.diagnostics._cli:main"]},
+)

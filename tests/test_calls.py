@@ -1,0 +1,184 @@
+"""The call lifetime alone: real autograd, and a store that really takes a parameter's data away."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.support.loops import on_thread
+from zero3_ckpt._calls import Calls
+from zero3_ckpt._tensors import find_tensors
+
+pytestmark = pytest.mark.core
+
+
+class Layer(nn.Module):
+    def __init__(self, name, frozen=False):
+        super().__init__()
+        self.name = name
+        self.weight = nn.Parameter(torch.randn(3, 3), requires_grad=not frozen)
+
+    def forward(self, x):
+        return (x @ self.weight).tanh()
+
+
+class Shelf:
+    """Store and listener for `Calls`. `log` gets +name for each gather in backward and -name for each release."""
+
+    def __init__(self, *layers, split=False):
+        self.calls, self.split = Calls(self, self), split
+        self.data = {layer.weight: layer.weight.data for layer in layers}
+        self.holds = {layer.weight: set() for layer in layers}
+        self.log, self.delivered, self.outcomes = [], [], []
+        for layer in layers:
+            layer.weight.data = torch.empty(0)
+            layer.register_forward_pre_hook(lambda module, args: self.calls.enter(module))
+            layer.register_forward_hook(self.leave, always_call=True)
+
+    def leave(self, module, args, output):
+        self.calls.leave(None if output is None else find_tensors(output), args)
+
+    def parameters_of(self, unit):
+        return [unit.weight]
+
+    def holders(self, parameter):
+        return self.holds[parameter]
+
+    def acquire(self, hold):
+        if not self.holds[hold.unit.weight]:
+            hold.unit.weight.data = self.data[hold.unit.weight]
+            self.note(f"+{hold.unit.name}")
+        self.holds[hold.unit.weight].add(hold)
+
+    def release(self, hold):
+        self.holds[hold.unit.weight].remove(hold)
+        if not self.holds[hold.unit.weight]:
+            hold.unit.weight.data = torch.empty(0)
+            self.note(f"-{hold.unit.name}")
+
+    def note(self, event):
+        if torch._C._current_graph_task_id() != -1:
+            self.log.append(event)
+
+    def may_split(self, parameter):
+        return self.split
+
+    def call_closed(self, parameters, gradients):
+        self.delivered += gradients.values()
+
+    def backward_began(self):
+        self.outcomes.append("began")
+
+    def backward_ended(self):
+        self.outcomes.append("ended")
+
+    def backward_failed(self):
+        self.outcomes.append("failed")
+
+
+def data():
+    return torch.ones(2, 3, requires_grad=True)
+
+
+@pytest.mark.parametrize("run", [lambda function: function(), on_thread], ids=["same_thread", "other_thread"])
+def test_each_call_is_released_before_the_next_is_gathered(run):
+    a, b = Layer("a"), Layer("b")
+    shelf = Shelf(a, b)
+    run(b(a(b(a(data())))).sum().backward)
+    assert shelf.log == ["+b", "-b", "+a", "-a"] * 2
+    assert shelf.outcomes == ["began", "ended"]
+    assert a.ds_grads_remaining == b.ds_grads_remaining == 0
+
+
+def test_a_call_that_never_reaches_the_loss_is_never_gathered():
+    a, b = Layer("a"), Layer("b")
+    shelf = Shelf(a, b)
+    x = a(data())
+    b(x)
+    x.sum().backward()
+    assert shelf.log == ["+a", "-a"]
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_one_gather_serves_a_non_reentrant_recomputation_and_its_backward(frozen):
+    a, b, c = (Layer(name, frozen) for name in "abc")
+    shelf = Shelf(a, b, c)
+    checkpoint(lambda x: c(b(x)), a(data()), use_reentrant=False).sum().backward()
+    assert shelf.log == ["+c", "+b", "-c", "-b", "+a", "-a"]
+
+
+def test_what_is_recomputed_but_not_differentiated_goes_with_its_region():
+    a, b, c = Layer("a"), Layer("b", frozen=True), Layer("c")
+    shelf = Shelf(a, b, c)
+    checkpoint(lambda x: c(x + b(x).detach()), a(data()), use_reentrant=False).sum().backward()
+    assert shelf.log == ["+c", "+b", "-c", "-b", "+a", "-a"]
+
+
+def test_a_reentrant_recomputation_holds_one_call_at_a_time():
+    a, b = Layer("a"), Layer("b")
+    shelf = Shelf(a, b)
+    checkpoint(lambda x: b(a(x)), data(), use_reentrant=True).sum().backward()
+    assert shelf.log == ["+a", "-a", "+b", "-b", "+b", "-b", "+a", "-a"]
+    assert shelf.outcomes == ["began", "ended"]
+
+
+def test_each_call_delivers_its_share_of_a_shared_gradient():
+    a, b = Layer("a"), Layer("b")
+    (expected,) = torch.autograd.grad(a(b(a(data()))).sum(), a.weight)
+    shelf = Shelf(a, b, split=True)
+    a(b(a(data()))).sum().backward()
+    assert len(shelf.delivered) == 2 and a.weight.grad is None
+    assert b.weight.grad is not None  # called once, so left alone
+    torch.testing.assert_close(sum(shelf.delivered), expected)
+
+
+def test_autograd_grad_gets_a_shared_gradient_whole():
+    a = Layer("a")
+    (expected,) = torch.autograd.grad(a(a(data())).sum(), a.weight)
+    shelf = Shelf(a, split=True)
+    torch.testing.assert_close(torch.autograd.grad(a(a(data())).sum(), a.weight)[0], expected)
+    assert not shelf.delivered
+
+
+def test_a_graph_built_on_two_threads():
+    """The later nodes have the lower numbers, so backward does not run in falling order."""
+    a, b = Layer("a"), Layer("b")
+
+    def loss():
+        x, found = a(data()), []
+        on_thread(lambda: found.append(b(a(x))))
+        return (found[0] * b(x)).sum()
+
+    expected = torch.autograd.grad(loss(), [a.weight, b.weight])
+    shelf = Shelf(a, b)
+    loss().backward()
+    torch.testing.assert_close((a.weight.grad, b.weight.grad), expected)
+    assert not any(shelf.holds.values())
+
+
+def test_a_backward_that_raises_releases_at_once():
+    a = Layer("a")
+    shelf = Shelf(a)
+    x = data() * 2
+    x.register_hook(lambda gradient: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        a(x).sum().backward()
+    assert shelf.outcomes == ["began", "failed"]
+    assert not shelf.holds[a.weight] and a.ds_grads_remaining == 0
+
+
+def test_a_dropped_graph_is_freed_without_the_garbage_collector():
+    a = Layer("a")
+    Shelf(a)
+    gc.disable()
+    try:
+        x = data()
+        alive = weakref.ref(x)
+        a(x)
+        del x
+        assert alive() is None
+    finally:
+        gc.enable()

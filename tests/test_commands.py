@@ -1,0 +1,113 @@
+"""The `zero3-ckpt` command, the launchers and the wheel, each really started."""
+
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import zero3_ckpt
+from tests.support import commands
+from tests.support.commands import ROOT
+
+JOB = ROOT / "tests/support/foreign_job.py"
+
+
+def run_job(*options, arguments=(), **variables):
+    launcher = ROOT / "launch/deepspeed.sh"
+    return commands.zero3_ckpt("run", *options, launcher, *arguments, SCRIPT=str(JOB), RANKS="2", **variables)
+
+
+def test_run_finishes_a_script_that_crashes_on_stock_and_reports_both(tmp_path):
+    code, output = run_job("--watch", tmp_path / "stock", ZERO3_CKPT="0")
+    assert code != 0 and "AssertionError" in output and "finished step" not in output, output
+    code, output = run_job("--watch", tmp_path / "patched", "--check-ranks")
+    assert code == 0 and output.count("finished step 1") == 2, output
+    for rank in range(2):
+        crashed, finished = (zero3_ckpt.Report.load(tmp_path / f"{f}/rank{rank}.json") for f in ("stock", "patched"))
+        assert (crashed.patched, crashed.steps, crashed.rank) == (False, 0, rank) and crashed.backward_peak_bytes
+        assert (finished.patched, finished.steps) == (True, 2)
+
+
+def test_run_stops_diverging_ranks_before_their_first_step():
+    code, output = run_job("--check-ranks", arguments=["diverge"])
+    assert code != 0 and "finished step" not in output, output
+    assert "rank 0 is about to gather blocks.0" in output and "rank 1 is about to gather blocks.1" in output, output
+
+
+def test_run_passes_arguments_and_the_exit_code_and_keeps_a_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("theirs = 'kept'")
+    source = "import sys, sitecustomize; print(sys.argv[1:], sitecustomize.theirs, 'torch' in sys.modules); sys.exit(7)"
+    found = commands.zero3_ckpt("run", sys.executable, "-c", source, "--watch", "a b", PYTHONPATH=str(tmp_path))
+    assert found == (7, "['--watch', 'a b'] kept False\n")
+
+
+def test_run_passes_signals():
+    source = "import signal; signal.signal(signal.SIGTERM, lambda *_: exit(9)); print(flush=True); signal.pause()"
+    words = [sys.executable, "-m", "zero3_ckpt", "run", "--", sys.executable, "-c", source]
+    with subprocess.Popen(words, env=commands.environment(), stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(60) == 9
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "message"),
+    [
+        ([], 2, "needs a command"),
+        (["no-such-program"], 127, "no-such-program"),
+        (["--watch", JOB, "true"], 1, "folder"),
+    ],
+)
+def test_run_refuses(words, code, message):
+    actual, output = commands.zero3_ckpt("run", *words)
+    assert actual == code and message in output and "Traceback" not in output, output
+
+
+def test_check():
+    code, output = commands.zero3_ckpt("check")
+    assert code == 0 and "DeepSpeed 0." in output and re.search(r"OK: stock has [3-6] of these", output), output
+    assert re.search(r"reduce bucket +crash \(\w+\) +absent", output), output
+
+
+def test_check_fails_where_the_patch_does_not_work(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import zero3_ckpt; zero3_ckpt.install = lambda: None")
+    code, output = commands.zero3_ckpt("check", PYTHONPATH=str(tmp_path))
+    assert code == 1 and "FAILED" in output, output
+
+
+@pytest.mark.parametrize("launcher", ["deepspeed", "torchrun", "accelerate", "mpiexec"])
+def test_launchers(launcher):
+    arguments = [] if launcher == "accelerate" else ["--checkpointing", "reentrant", "--depth", "3"]
+    code, output = commands.command(ROOT / f"launch/{launcher}.sh", *arguments, RANKS="2")
+    assert code == 0 and "step 2 on 2 ranks" in output and "patched engine, 3 steps" in output, output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", ["dpo_lora", "siamese_embedder"])
+def test_examples_on_pretrained_models(example, tmp_path):
+    script = str(ROOT / f"launch/{example}.py")
+    code, output = commands.command(ROOT / "launch/deepspeed.sh", "--output", tmp_path, SCRIPT=script, timeout=900)
+    losses = [float(loss) for loss in re.findall(r"(?:'loss': '?|: loss )([0-9.]+)", output)]
+    assert code == 0 and "engine is patched" in output and losses[-1] < losses[0], output
+    assert any(path.suffix in (".bin", ".safetensors") for path in tmp_path.iterdir())
+
+
+def test_it_installs_from_a_git_url_and_works_outside_the_checkout(tmp_path):
+    """pip builds a wheel on the way."""
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "zero3_ckpt", source / "zero3_ckpt", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "Snapshot"]):
+        subprocess.run(["git", *identity, *words], cwd=source, check=True)
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site]
+    code, output = commands.command(*pip, f"git+{source.as_uri()}")
+    assert code == 0 and (site / "zero3_ckpt/py.typed").exists(), output
+    probe = "import deepspeed, zero3_ckpt; print(zero3_ckpt.__file__, zero3_ckpt.is_installed())"
+    run = [site / "bin/zero3-ckpt", "run", sys.executable, "-c", probe]
+    code, output = commands.command(*run, cwd=tmp_path, PYTHONPATH=str(site))
+    assert code == 0 and f"{site}/zero3_ckpt/__init__.py True" in output, output

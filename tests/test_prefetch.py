@@ -1,0 +1,84 @@
+"""How much is gathered, and how early."""
+
+import deepspeed
+import pytest
+import torch
+
+from tests.support import loops, models
+from tests.support.models import Model, features
+from tests.support.ranks import on_ranks
+from tests.support.training import Meter, batch, engine_for, gathered, is_gathered, stock, take_steps, train
+
+PREFETCH = {"stage3_prefetch_bucket_size": 600, "stage3_max_live_parameters": 1500, "stage3_max_reuse_distance": 600}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(("wiring", "expected"), [(models.single, 2), (models.siamese, 4)])
+@on_ranks
+def test_a_recomputation_shares_its_gather_with_backward(wiring, expected, frozen):
+    assert train(Model(wiring, "nonreentrant", frozen)).traffic == expected
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("loop", [loops.two_calls, loops.reference_first, loops.reference_last, loops.cached])
+@on_ranks
+def test_several_engine_calls_keep_their_prefetch_within_the_limit(loop):
+    model, early = Model(features, "nonreentrant", depth=10), []
+
+    def prepare(engine):
+        for block in model.blocks:
+            block.register_forward_pre_hook(lambda b, _: early.append(is_gathered(b.linear._parameters.get("weight"))))
+
+    outcome = train(model, loop, steps=4, zero=PREFETCH, prepare=prepare)
+    outcome.assert_right()
+    assert all(early[-len(early) // 4 :])
+    assert max(outcome.peak, outcome.forward_peak) <= PREFETCH["stage3_max_live_parameters"] + model.block_size
+
+
+@pytest.mark.core
+@on_ranks
+def test_a_pattern_that_changes_between_steps():
+    order = [loops.two_calls] * 3 + [loops.once, loops.reference_first, loops.cached] + [loops.two_calls] * 3
+
+    def changing(model, *arguments):
+        order[loops.bare(model).step](model, *arguments)
+
+    train(Model(features, "nonreentrant"), changing, steps=len(order), zero=PREFETCH).assert_right()
+
+
+@on_ranks
+def test_gathered_parameters_between_two_engine_calls_meets_the_prefetch():
+    def peeking(model, backward, a, b):
+        with torch.no_grad():
+            reference = model(b, a)
+        stem = loops.bare(model).stem
+        with deepspeed.zero.GatheredParameters(stem.weight):
+            scale = stem.weight.detach().abs().mean()
+        backward((model(a, b) - scale * reference).pow(2).mean())
+
+    train(Model(features), peeking, steps=5, zero={"stage3_prefetch_bucket_size": 2000}).assert_right()
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("threshold", [0, 100])
+@on_ranks
+def test_evaluation_between_steps_behaves_as_on_stock(context, threshold):
+    def evaluate():
+        model, results = Model(models.single), []
+        with engine_for(model, {**PREFETCH, "stage3_param_persistence_threshold": threshold}) as engine:
+            meter = Meter(model)
+            for step in range(2):
+                engine.eval()
+                with context():
+                    for _ in range(1 + 4 * step):
+                        results.append((engine(*batch(9)).item(), gathered(model)))
+                engine.train()
+                take_steps(engine, 3, 3 * step)
+        return results, meter.forward_peak
+
+    with stock():
+        expected, stock_peak = evaluate()
+    results, peak = evaluate()
+    assert results == expected
+    assert peak <= max(stock_peak, PREFETCH["stage3_max_live_parameters"] + Model().block_size)

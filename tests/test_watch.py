@@ -1,0 +1,154 @@
+"""The residency report."""
+
+import gc
+import json
+
+import pytest
+import torch
+
+import zero3_ckpt
+from tests.support import commands, loops, models, ranks
+from tests.support.models import BLOCKS, MODES, Keyword, Model, features
+from tests.support.ranks import on_ranks
+from tests.support.training import Meter, batch, engine_for, stock, take_steps, weights_of
+from zero3_ckpt.diagnostics._watch import MOST_POINTS
+
+
+def watched(model, zero=None, steps=3):
+    with engine_for(model, zero) as engine:
+        meter = Meter(model)
+        with zero3_ckpt.watch(engine) as report:
+            take_steps(engine, steps)
+    return report, meter
+
+
+def before_and_after():
+    with stock():
+        before = watched(Model(block=Keyword, depth=8))[0]
+    return before, watched(Model(block=Keyword, depth=8))[0]
+
+
+@pytest.fixture(scope="module")
+def reports():
+    return ranks.run(before_and_after)[0]
+
+
+def test_stock_names_the_leaking_modules_and_patched_none(reports):
+    before, after = reports
+    assert {"blocks.3", "blocks.7"} <= set(before.leaking_modules) and "blocks." in str(before)
+    assert before.verdict.startswith("Leak") and "import zero3_ckpt.patch" in before.next_step
+    assert not before.patched and after.patched
+    assert after.leaking_modules == {} and after.verdict.startswith("No leak")
+    assert after.backward_peak_share < 0.15 < 0.4 < before.backward_peak_share
+    assert str(after).splitlines()[-1].startswith("Next:") and after.steps == 3
+
+
+@pytest.mark.parametrize("mode", MODES)
+@on_ranks
+def test_no_false_leak_and_the_true_peak_on_patched_engines(mode):
+    for index, block in enumerate(BLOCKS.values()):
+        report, meter = watched(Model(mode=mode, frozen=index % 2, block=block, depth=2), steps=1)
+        assert report.leaking_modules == {}, (block, report.leaking_modules)
+        if block is not models.ReturnedBias:  # the meter leaves returned parameters out
+            assert report.backward_peak_bytes == 4 * meter.peak, block
+            assert report.forward_peak_bytes == 4 * meter.forward_peak, block
+
+
+@on_ranks
+def test_no_false_leak_on_stock():
+    with stock():
+        assert watched(Model(models.single))[0].leaking_modules == {}
+
+
+@pytest.mark.parametrize("patched", [False, True])
+@on_ranks
+def test_watching_changes_no_result_and_leaves_nothing_behind(patched):
+    (zero3_ckpt.install if patched else zero3_ckpt.uninstall)()
+    model, twin = Model(), Model()
+    with engine_for(model) as engine, engine_for(twin) as unwatched:
+        hooks = len(model._forward_hooks)
+        with zero3_ckpt.watch(engine):
+            take_steps(engine, 3)
+        take_steps(unwatched, 3)
+        torch.testing.assert_close(weights_of(model), weights_of(twin), rtol=0, atol=0)
+        assert len(model._forward_hooks) == hooks
+
+
+@on_ranks
+def test_what_settings_keep_is_told_apart():
+    reuse = watched(Model(), {"stage3_max_reuse_distance": 10**9, "stage3_param_persistence_threshold": 16})[0]
+    assert reuse.backward_peak_share == 1 and reuse.leaked_bytes == 0
+    assert reuse.kept_bytes["stage3_param_persistence_threshold"] == 4 * (16 + 4 * 32)
+    assert reuse.kept_bytes["stage3_max_reuse_distance"] > reuse.model_bytes / 2
+    assert "by design" in reuse.verdict and "stage3_max_reuse_distance" in reuse.next_step
+    prefetch = watched(Model(), {"stage3_prefetch_bucket_size": 600})[0]
+    assert prefetch.kept_bytes["stage3_prefetch_bucket_size"] > 0
+    assert "stage3_max_live_parameters" in prefetch.next_step
+
+
+@on_ranks
+def test_waiting_gradients():
+    with stock():
+        before = watched(Model(mode="nonreentrant", depth=12), {"reduce_bucket_size": 300})[0]
+    after = watched(Model(mode="nonreentrant", depth=12), {"reduce_bucket_size": 300})[0]
+    assert before.gradient_peak_bytes > 0.8 * before.model_bytes
+    assert 0 < after.gradient_peak_bytes < 0.1 * after.model_bytes
+
+
+@on_ranks
+def test_its_memory_is_bounded():
+    zero = {"stage3_param_persistence_threshold": 10**6}
+    with engine_for(Model(features, depth=2), zero) as engine, zero3_ckpt.watch(engine) as report:
+        with torch.no_grad():
+            for _ in range(400):
+                engine(*batch(0))
+        counts = []
+        for _ in range(2):
+            for _ in range(20):
+                loops.once(engine, engine.backward, *batch(0))
+                engine.step()
+            gc.collect()
+            counts.append(len(gc.get_objects()))
+    assert counts[1] - counts[0] < 20 and 0 < len(report.timeline) <= MOST_POINTS
+
+
+@on_ranks
+def test_it_says_what_it_got():
+    with pytest.raises(zero3_ckpt.Zero3CkptError, match="type Model"), zero3_ckpt.watch(Model()):
+        pass
+    with engine_for(Model(), {"stage": 2}) as engine, pytest.raises(zero3_ckpt.Zero3CkptError, match="stage 2"):
+        zero3_ckpt.watch(engine).__enter__()
+
+
+def test_reports_are_saved_printed_and_plotted(reports, tmp_path):
+    for name, report in zip(("before", "after"), reports, strict=True):
+        report.save(tmp_path / f"{name}.json")
+        assert zero3_ckpt.Report.load(tmp_path / f"{name}.json") == report
+    code, output = commands.zero3_ckpt("report", tmp_path, "--plot", tmp_path / "chart.png")
+    assert code == 0 and all(str(report) in output for report in reports), output
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_report_of_format_1_still_opens():
+    report = zero3_ckpt.Report.load(commands.ROOT / "tests/data/report_format_1.json")
+    assert report.backward_peak_share > 0.9 and "blocks.11.up" in report.leaking_modules
+
+
+DAMAGE = {
+    "is empty": lambda text: "",
+    "cut-off": lambda text: text[:-20],
+    "not JSON": lambda text: "loss,step",
+    "not a zero3_ckpt report": lambda text: '{"bf16": {}}',
+    "newer format version 2": lambda text: json.dumps({**json.loads(text), "format_version": 2}),
+    "'steps' holds": lambda text: json.dumps({**json.loads(text), "steps": "three"}),
+    "'timeline' is missing": lambda text: text.replace('"timeline"', '"other"'),
+}
+
+
+@pytest.mark.parametrize("cause", [*DAMAGE, "No such file"])
+def test_a_bad_file_gets_its_cause_named(cause, tmp_path):
+    path = tmp_path / "report.json"
+    if cause in DAMAGE:
+        path.write_text(DAMAGE[cause]((commands.ROOT / "tests/data/report_format_1.json").read_text()))
+    code, output = commands.zero3_ckpt("report", path)
+    assert code == 1 and cause in output and str(path) in output and "Traceback" not in output, output

@@ -81,15 +81,16 @@ def test_users_hooks_see_what_they_see_on_stock():
 
             return hook
 
+        def on_output(module, inputs, output):
+            output.register_hook(lambda gradient: seen.append(gradient.tolist()))
+
         def attach(when):
             linear = model.blocks[0].linear
             linear.register_forward_pre_hook(look(f"before, {when}"))
             linear.register_forward_hook(look(f"after, {when}"))
             linear.register_full_backward_hook(look(f"backward, {when}"))
             linear.weight.register_hook(lambda gradient: seen.append(gradient.tolist()))
-            linear.register_forward_hook(
-                lambda m, i, out: out.register_hook(lambda g: seen.append(g.tolist())) and None
-            )
+            linear.register_forward_hook(on_output)
 
         attach("early")
         with engine_for(model) as engine:

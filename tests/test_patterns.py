@@ -128,6 +128,18 @@ def test_a_weight_first_read_from_outside_in_a_late_step(threshold):
     train(Model(late), steps=7, zero={**zero, "stage3_param_persistence_threshold": threshold}).assert_right()
 
 
+@pytest.mark.parametrize("mode", ["reentrant", "nonreentrant"])
+@on_ranks
+def test_a_weight_that_a_checkpointed_function_reads_itself(mode):
+    def reading(model, a, b):
+        def region(x):
+            return model.blocks[1](model.blocks[1](x) @ model.blocks[0].table)
+
+        return model.region(region, model.stem(a)).pow(2).mean()
+
+    train(Model(reading, mode)).assert_right()
+
+
 @every_mode
 @on_ranks
 def test_one_block_under_two_parents(mode):

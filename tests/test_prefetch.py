@@ -64,7 +64,7 @@ def test_gathered_parameters_between_two_engine_calls_meets_the_prefetch():
 @pytest.mark.parametrize("threshold", [0, 100])
 @on_ranks
 def test_evaluation_between_steps_behaves_as_on_stock(context, threshold):
-    def evaluate():
+    def evaluate(context):
         model, results = Model(models.single), []
         with engine_for(model, {**PREFETCH, "stage3_param_persistence_threshold": threshold}) as engine:
             meter = Meter(model)
@@ -78,7 +78,9 @@ def test_evaluation_between_steps_behaves_as_on_stock(context, threshold):
         return results, meter.forward_peak
 
     with stock():
-        expected, stock_peak = evaluate()
-    results, peak = evaluate()
-    assert results == expected
+        expected, stock_peak = evaluate(torch.no_grad)  # after inference_mode, stock cannot train on what it kept
+    results, peak = evaluate(context)
+    (losses, held), (stock_losses, _) = zip(*results, strict=True), zip(*expected, strict=True)
+    assert losses == stock_losses
+    assert max(held) <= held[1], held  # what is kept does not creep up from batch to batch
     assert peak <= max(stock_peak, PREFETCH["stage3_max_live_parameters"] + Model().block_size)

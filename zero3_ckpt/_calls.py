@@ -164,7 +164,8 @@ class Calls:
                 self._release_replayed(task)
                 task.replayed_for = position
         self._store.acquire(hold)
-        frame.calls.append(Call(hold.unit, autograd.next_number(), hold=hold))
+        # A borrowed parameter counts from the frame's start too: a checkpoint around the read will read it again.
+        frame.calls.append(Call(hold.unit, frame.start, hold=hold))
         if frame.replaying is not None:
             # The checkpoint checks a frozen weight's shape after recomputing, and backward is about to need it.
             frame.replaying.replayed.append(hold)
@@ -202,14 +203,13 @@ class Calls:
             return
         self._close_passed(task, position)
         for call in calls:
-            if position >= call.start:
-                visit = task.visits.get(call) or self._open(task, call)
-                if torch.is_grad_enabled():
-                    self._follow_derivative(call, visit)
-                elif visit.gradients:
-                    # Left on the graph, a shared parameter's gradient would wait at full size for the other calls.
-                    for node in _graph.walk(call.start, call.end, visit.seen):
-                        visit.handles += _graph.divert(node, visit.gradients)
+            visit = task.visits.get(call) or self._open(task, call)
+            if torch.is_grad_enabled():
+                self._follow_derivative(call, visit)
+            elif visit.gradients:
+                # Left on the graph, a shared parameter's gradient would wait at full size for the other calls.
+                for node in _graph.walk(call.start, call.end, visit.seen):
+                    visit.handles += _graph.divert(node, visit.gradients)
 
     def _passed_only_node(self, position: int, *_: Any) -> None:
         """Frozen weights have no gradient to wait for, so they go at their last use."""

@@ -47,6 +47,8 @@ class ModuleHooks:
             zero.module_stack().append(module)
             self._being_handled.append(sys.exc_info()[1])
             self._calls.enter(module)
+            if module is self._offload.module:
+                self._shards.start_prefetch()
 
         @torch.compiler.disable
         def after(module: nn.Module, *inputs_and_output: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A training script that knows nothing of the package, and crashes on stock. `diverge` sends ranks to different blocks."""
+"""A script that never imports the package, and crashes on stock. `diverge` sends ranks to different blocks."""
 
 import sys
 

@@ -147,7 +147,8 @@ class _Accumulation:
                 self._optimizer.partition_grads([parameter], [shard])
 
     def _step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._fill()  # with unmanaged accumulation, no backward is known to be the last
+        if self._complete:
+            self._fill()  # with unmanaged accumulation, no backward is known to be the last
         return self._restart_after(original, *args, **kwargs)
 
     def _restart_after(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

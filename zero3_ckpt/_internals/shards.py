@@ -5,10 +5,11 @@ one module share one mark. Here each has a `Hold` of its own in the same set.
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
+import torch
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus, register_external_parameter
 from torch import nn
 
@@ -37,6 +38,11 @@ def missing_attributes(offload: zero.Offload) -> list[str]:
     wanted += [(coordinator, "fast_sharding_for_leaf_module"), (offload, "persistent_parameters")]
     wanted += [(parameter, name) for name in ("ds_active_sub_modules", "ds_persist", "ds_status", "is_external_param")]
     return [name for owner, name in wanted if not hasattr(owner, name)]
+
+
+def _outside_inference_mode() -> AbstractContextManager[Any]:
+    """What is gathered during evaluation may stay for training, which refuses inference tensors."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
 
 def _gather_in_batches(parameters: list[Parameter]) -> None:
@@ -85,6 +91,11 @@ class Shards:
             self._stand_ins[parameter] = StandIn(parameter)
         return self._stand_ins[parameter]
 
+    def start_prefetch(self) -> None:
+        """Stock fetches every module, and so begins to prefetch at the root's start."""
+        if not self.parameters_of(self._offload.module):
+            self._fetch(self._offload.module, [], for_backward=False)
+
     def acquire(self, hold: Hold) -> None:
         unit: Any = hold.unit
         parameters: list[Parameter] = hold.parameters
@@ -95,7 +106,8 @@ class Shards:
                 self.trace.note(unit)
             for parameter in parameters:
                 if parameter.ds_status is not ZeroParamStatus.AVAILABLE:
-                    parameter.all_gather()
+                    with _outside_inference_mode():
+                        parameter.all_gather()
         else:
             self.trace.leave_space()
             is_ready = all(self.is_gathered(p) and p not in self._in_flight for p in parameters)
@@ -110,7 +122,7 @@ class Shards:
         for parameter in parameters:
             parameter.ds_active_sub_modules.discard(hold)
         held = [bool(p.ds_active_sub_modules) for p in parameters]
-        if all(held) or self._is_resident(parameters) or self.trace.keeps(parameters):
+        if all(held) or self._is_resident(parameters) or self.trace.keeps(unit, parameters):
             return
         release = self._offload.post_sub_module_forward_function
         if hold.for_backward:
@@ -142,10 +154,11 @@ class Shards:
         stack = zero.module_stack()
         depth = len(stack)
         try:
-            if for_backward:
-                self._offload.pre_sub_module_backward_function(unit)
-            else:
-                self._offload.pre_sub_module_forward_function(unit)
+            with _outside_inference_mode():
+                if for_backward:
+                    self._offload.pre_sub_module_backward_function(unit)
+                else:
+                    self._offload.pre_sub_module_forward_function(unit)
         finally:
             del stack[depth:]
             self._in_backward.clear()

@@ -23,6 +23,7 @@ class Trace:
         self._coordinator, self._state = coordinator, vars(coordinator)
         self._blanks: dict[nn.Module, Blank] = {}
         self._spacer = Blank()
+        self._kept: dict[tuple[nn.Module, int], bool] = {}
 
     def forget(self) -> None:
         if not self._coordinator.is_invalid_trace():
@@ -45,10 +46,16 @@ class Trace:
         self._advance(unit)
         return True
 
-    def keeps(self, parameters: list[Any]) -> bool:
+    def keeps(self, unit: nn.Module, parameters: list[Any]) -> bool:
         """Whether a release would do nothing, since the prefetcher has counted on these for a later use."""
+        if not self._coordinator.is_complete_trace():
+            self._kept.clear()
+            return False
         passed, step = self._state[_PASSED], self._state[_STEP]
-        return self._coordinator.is_complete_trace() and all(p.ds_persist or passed[p] > step for p in parameters)
+        # The first answer stands, as the coordinator's does. Otherwise each evaluation would keep a little more.
+        if (unit, step) not in self._kept:
+            self._kept[unit, step] = all(p.ds_persist or passed[p] > step for p in parameters)
+        return self._kept[unit, step]
 
     def _advance(self, module: nn.Module) -> None:
         self._coordinator.trace_prologue(module)

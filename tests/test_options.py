@@ -246,7 +246,7 @@ def options_of_this_release():
 def test_an_unsafe_option_leaves_the_engine_stock(option):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        with engine_for(Model(), **UNSAFE[option]) as engine, zero3_ckpt.watch(engine) as report:
+        with engine_for(torch.nn.LayerNorm(4), **UNSAFE[option]) as engine, zero3_ckpt.watch(engine) as report:
             assert not report.patched
     (ours,) = [warning for warning in caught if warning.category is zero3_ckpt.Zero3CkptWarning]
     assert option in str(ours.message)

@@ -35,11 +35,11 @@ class Shelf:
         self.log, self.delivered, self.outcomes = [], [], []
         for layer in layers:
             layer.weight.data = torch.empty(0)
-            layer.register_forward_pre_hook(lambda module, args: self.calls.enter(module))
+            layer.register_forward_pre_hook(lambda module, args: self.calls.enter(module, args))
             layer.register_forward_hook(self.leave, always_call=True)
 
     def leave(self, module, args, output):
-        self.calls.leave(None if output is None else find_tensors(output), args)
+        self.calls.leave(None if output is None else find_tensors(output))
 
     def parameters_of(self, unit):
         return [unit.weight]
@@ -115,6 +115,27 @@ def test_what_is_recomputed_but_not_differentiated_goes_with_its_region():
     shelf = Shelf(a, b, c)
     checkpoint(lambda x: c(x + b(x).detach()), a(data()), use_reentrant=False).sum().backward()
     assert shelf.log == ["+c", "+b", "-c", "-b", "+a", "-a"]
+
+
+def test_what_is_recomputed_but_not_differentiated_goes_before_a_reentrant_region():
+    a, b = Layer("a"), Layer("b")
+    shelf = Shelf(a, b)
+    x = checkpoint(a, data(), use_reentrant=True)
+    checkpoint(lambda x: (x + b(x).detach()).sin(), x, use_reentrant=False).sum().backward()
+    assert shelf.log == ["+b", "-b", "+a", "-a", "+a", "-a"]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputation_on_another_thread_does_not_take_its_inputs_for_its_own(reentrant):
+    """The forward thread's numbers are higher than any that the new thread gives out."""
+    a, b, c = Layer("a"), Layer("b"), Layer("c")
+    shelf = Shelf(a, b, c)
+    for _ in range(100):
+        outside = data().sin()
+    loss = checkpoint(lambda x: x * b(outside) * c(outside), a(data()), use_reentrant=reentrant).sum()
+    on_thread(loss.backward)
+    gathers = ["+b", "+c", "+c", "+b", "+a"] if reentrant else ["+b", "+c", "+a"]
+    assert [event for event in shelf.log if event.startswith("+")] == gathers
 
 
 def test_a_reentrant_recomputation_holds_one_call_at_a_time():

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -55,9 +55,11 @@ class Frame:
     """A module whose forward is running: its own call, then one for each parameter that it borrows."""
 
     module: nn.Module
+    inputs: Any
     start: int
     replaying: Task | None = None  # the backward for which a non-reentrant checkpoint recomputes it
     calls: list[Call] = field(default_factory=list)
+    older: Collection[Node] = ()  # its inputs' nodes, where another thread may have numbered them
 
 
 @dataclass(eq=False, slots=True)
@@ -107,12 +109,13 @@ class Calls:
         self.frames: list[Frame] = []
         self._tasks: dict[int, Task] = {}
         self._uses: Counter[nn.Parameter] = Counter()
+        self._made_derivatives = False
         self._failure_lock = threading.RLock()
 
     # Forward
 
-    def enter(self, module: nn.Module) -> None:
-        frame = Frame(module, autograd.next_number())
+    def enter(self, module: nn.Module, inputs: Any = ()) -> None:
+        frame = Frame(module, inputs, autograd.next_number())
         task = self._task()
         if task is None:
             self.abandon_backward()
@@ -133,36 +136,32 @@ class Calls:
         self._begin_call(frame, self._task(), hold)
         return True
 
-    def leave(self, outputs: list[Tensor] | None, inputs: Any = ()) -> None:
+    def leave(self, outputs: list[Tensor] | None) -> None:
         """Ends the running module's forward. `outputs` is None if it raised, as a checkpoint's early stop does."""
         frame = self.frames.pop()
-        end = autograd.next_number()
-        is_simple = end - frame.start <= 1
-        calls, entries = frame.calls, []
-        has_own_call = any(call.unit is frame.module for call in calls)
-        if not is_simple and not has_own_call and self._store.parameters_of(frame.module):
-            calls.append(Call(frame.module, frame.start))  # it has gained external parameters
-        if calls and outputs is not None:
-            entries = _graph.entries(outputs, frame.start)
-            if (not is_simple) if entries else (end != frame.start and torch.is_grad_enabled()):
-                entries = _graph.entries(outputs + find_side_results(frame.module, inputs), frame.start)
-            self._await_backward(frame, entries, is_simple)
-        saved_nothing = outputs is not None and is_simple and not entries
-        for hold in filter(None, (call.hold for call in calls)):
-            if frame.replaying is None:
-                self._store.release(hold)
-            elif saved_nothing and hold in frame.replaying.replayed:
-                frame.replaying.replayed.remove(hold)
-                self._store.release(hold)
+        made = autograd.next_number() - frame.start
+        holds = [call.hold for call in frame.calls if call.hold is not None]
+        if frame.replaying is None:
+            if outputs is not None:
+                self._await_backward(frame, outputs, made)
+        elif outputs is None or made > 1 or any(output.requires_grad for output in outputs):
+            return  # the checkpoint may have saved its parameters, so they stay
+        else:
+            frame.replaying.replayed[:] = [hold for hold in frame.replaying.replayed if hold not in holds]
+        for hold in holds:
+            self._store.release(hold)
 
     def _begin_call(self, frame: Frame, task: Task | None, hold: Hold) -> None:
         node = autograd.current_node() if task is not None else None
         if task is not None and node is not None:
             position = autograd.number(node)
             self._close_passed(task, position)  # first, or it could release what is gathered next
-            if frame.replaying is not None and task.replayed_for != position:
-                self._release_replayed(task)
+            if task.replayed_for != position:
+                self._release_replayed(task)  # another region's recomputation begins
                 task.replayed_for = position
+        threads_may_mix = task is not None or self._made_derivatives
+        if threads_may_mix and not frame.calls and frame.replaying is None and torch.is_grad_enabled():
+            frame.older = _graph.entries(find_side_results(frame.module, frame.inputs), 0)
         self._store.acquire(hold)
         # A borrowed parameter counts from the frame's start too: a checkpoint around the read will read it again.
         frame.calls.append(Call(hold.unit, frame.start, hold=hold))
@@ -170,20 +169,28 @@ class Calls:
             # The checkpoint checks a frozen weight's shape after recomputing, and backward is about to need it.
             frame.replaying.replayed.append(hold)
 
-    def _await_backward(self, frame: Frame, entries: list[Node], is_simple: bool) -> None:
-        if not entries:
+    def _await_backward(self, frame: Frame, outputs: list[Tensor], made: int) -> None:
+        calls, module = frame.calls, frame.module
+        if made > 1 and all(call.unit is not module for call in calls) and self._store.parameters_of(module):
+            calls.append(Call(module, frame.start))  # it has gained external parameters
+        if not calls:
             return
-        for call in frame.calls:
+        entries = _graph.entries(outputs, frame.start)
+        may_have_other_exits = made > 1 if entries else made > 0 and torch.is_grad_enabled()
+        if may_have_other_exits:
+            entries = _graph.entries(outputs + find_side_results(module, frame.inputs), frame.start)
+        if not (entries := [node for node in entries if node not in frame.older]):
+            return
+        for call in calls:
             if call.start >= 0:
                 call.end = autograd.next_number()
-            if call.hold is not None and frame.replaying is None:
-                holders = self._store.holders
-                call.trained = [p for p in call.hold.parameters if p.requires_grad and len(holders(p)) == 1]
+            if call.hold is not None:
+                call.trained = [p for p in call.hold.parameters if p.requires_grad and len(self._store.holders(p)) == 1]
                 call.uses = self._uses
                 self._uses.update(call.trained)
         for node in entries:
-            self._open_at(node, frame.calls)
-        if is_simple and not any(p.requires_grad for call in frame.calls for p in self._store.parameters_of(call.unit)):
+            self._open_at(node, calls)
+        if made == 1 and not any(p.requires_grad for call in calls for p in self._store.parameters_of(call.unit)):
             entries[0].register_hook(partial(self._passed_only_node, frame.start))
 
     # Backward
@@ -256,6 +263,7 @@ class Calls:
 
     def _follow_derivative(self, call: Call, visit: Visit) -> None:
         """create_graph: the new nodes use the parameters too, and lead back into the middle of this call."""
+        self._made_derivatives = True
         derivative = visit.derivative = visit.derivative or Call(call.unit, autograd.next_number())
 
         def record(gradients: Iterable[Tensor | None], _: Any) -> None:

@@ -83,8 +83,8 @@ class PatchedEngine:
             wrap(undo, optimizer, "step", self._step)
             if hasattr(engine, buckets.SCALE_OUTPUT_GRADIENT):
                 wrap(undo, engine, buckets.SCALE_OUTPUT_GRADIENT, self._scale_output_gradient)
-        vars(engine)["_zero3_ckpt"] = self
-        undo.callback(vars(engine).pop, "_zero3_ckpt")
+        engine._zero3_ckpt = self  # for the diagnostics
+        undo.callback(delattr, engine, "_zero3_ckpt")
 
     # What the calls report
 

@@ -43,35 +43,34 @@ class ModuleHooks:
         """Closures, because copying a model would copy a bound method's whole engine."""
 
         @torch.compiler.disable
-        def before(module: nn.Module, args: Any) -> None:
+        def before(module: nn.Module, *inputs: Any) -> None:
             zero.module_stack().append(module)
             self._being_handled.append(sys.exc_info()[1])
-            self._calls.enter(module)
+            self._calls.enter(module, inputs)
             if module is self._offload.module:
                 self._shards.start_prefetch()
 
         @torch.compiler.disable
-        def after(module: nn.Module, *inputs_and_output: Any) -> Any:
+        def after(module: nn.Module, args: Any, output: Any) -> Any:
             frames = self._calls.frames
             if not any(frame.module is module for frame in reversed(frames)):
                 return None  # an earlier hook raised, so `before` never ran
             while frames[-1].module is not module:
                 self._leave(None)
-            *inputs, output = inputs_and_output
             if sys.exc_info()[1] is not self._being_handled[-1]:
                 self._leave(None)
                 self._on_failure()
                 return None
-            return self._returned(module, stock_hook, inputs, output)
+            return self._returned(module, stock_hook, output)
 
         return before, after
 
-    def _leave(self, outputs: list[torch.Tensor] | None, inputs: Any = ()) -> None:
+    def _leave(self, outputs: list[torch.Tensor] | None) -> None:
         self._being_handled.pop()
         zero.module_stack().pop()
-        self._calls.leave(outputs, inputs)
+        self._calls.leave(outputs)
 
-    def _returned(self, module: nn.Module, stock_hook: Callable[..., Any], inputs: Any, output: Any) -> Any:
+    def _returned(self, module: nn.Module, stock_hook: Callable[..., Any], output: Any) -> Any:
         # Generation returns every layer's cache from every layer, so search deep only where backward needs it.
         depth = 4 if self._calls.frames[-1].calls and torch.is_grad_enabled() else 1
         tensors = find_tensors(output, depth)
@@ -83,5 +82,5 @@ class ModuleHooks:
             tensors = find_tensors(output, depth)
         if returned:
             self._shards.hand_over(module, stock_hook, returned)
-        self._leave(tensors, inputs)
+        self._leave(tensors)
         return output

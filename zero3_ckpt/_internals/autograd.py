@@ -77,5 +77,5 @@ def replace_forward_hooks(
     """Swaps two hooks under their handles, which keeps their place among the user's hooks."""
     module._forward_pre_hooks[pre.id] = before
     module._forward_hooks[post.id] = after
-    module._forward_hooks_with_kwargs[post.id] = True
+    module._forward_pre_hooks_with_kwargs[pre.id] = True
     module._forward_hooks_always_called[post.id] = True

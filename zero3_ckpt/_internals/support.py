@@ -118,5 +118,5 @@ def _torch_problems() -> list[str]:
     generator = getattr(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", None)
     constants = inspect.unwrap(generator).__code__.co_consts if generator else ()
     problems = [] if "recompute_fn" in [getattr(code, "co_name", "") for code in constants] else ["recompute_fn"]
-    tables = ("_forward_pre_hooks", "_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
+    tables = ("_forward_pre_hooks", "_forward_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks_always_called")
     return problems + [f"Module.{table}" for table in tables if not hasattr(torch.nn.Module(), table)]

@@ -181,7 +181,7 @@ class PatchedEngine:
     def _zero_grad(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Stock's leaves the reduced shards alone, and loops rely on that, except to recover from a failure."""
         self._calls.abandon_backward()
-        if self._gradients is not None and (self._gradients.failed or self._gradients.unflushed):
+        if self._gradients is not None and (self._gradients.just_failed or self._gradients.unflushed):
             self._engine.optimizer.zero_grad()
         zero_grad(*args, **kwargs)
 
@@ -194,12 +194,12 @@ class PatchedEngine:
                 "This step's gradients come from a loss.backward() that DeepSpeed did not see, so it has neither "
                 "scaled nor reduced them. Call engine.backward(loss) in its place."
             )
-        if self._gradients.failed:
+        if self._gradients.step_had_failure:
             self._engine.allreduce_gradients()  # the failed backward never handed its shards to the optimizer
         self._prefetch.stepped()
         self._calls.forget_uses()
         result = step(*args, **kwargs)
-        self._gradients.start_step()
+        self._gradients.stepped()
         return result
 
     def _destroy(self, destroy: Callable[[], None]) -> None:

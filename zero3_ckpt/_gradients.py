@@ -23,7 +23,8 @@ class Gradients:
         self._trained = set(self._buckets.trained)
         self._in_leaves = set(filter(buckets.in_leaf_module, self._trained))
         self.unflushed = False  # some have arrived since DeepSpeed last finished a backward
-        self.failed = False  # a backward of this step has raised
+        self.just_failed = False  # the latest backward raised, and nothing has been discarded since
+        self.step_had_failure = False
         self._step_has_gradients = self._step_had_gradients = self._was_unflushed = False
         self._arrived: dict[nn.Parameter, int] = {}  # in this backward, and how often each entered the bucket
         for parameter in self._buckets.trained:
@@ -47,12 +48,12 @@ class Gradients:
                     getattr(self._optimizer, buckets.REDUCE)(parameter)
 
     def backward_began(self) -> None:
-        self._arrived = {}
+        self._arrived, self.just_failed = {}, False
         self._step_had_gradients, self._was_unflushed = self._step_has_gradients, self.unflushed
 
     def backward_failed(self) -> None:
         self._buckets.leave_backward()
-        self.failed = True
+        self.just_failed = self.step_had_failure = True
         if not self._arrived:
             return
         separable = not self._was_unflushed and all(
@@ -62,7 +63,6 @@ class Gradients:
         self._buckets.drop()
         if not self._step_had_gradients:
             self._optimizer.zero_grad()
-            self.failed = True
         elif not separable:
             warnings.warn(
                 "A backward raised after some of its gradients had been added to those of earlier micro-batches. "
@@ -72,8 +72,8 @@ class Gradients:
             )
         self.unflushed = False
 
-    def start_step(self) -> None:
-        self._step_has_gradients = self.unflushed = self.failed = False
+    def stepped(self) -> None:
+        self._step_has_gradients = self.just_failed = self.step_had_failure = False
 
     def _add(self, parameter: nn.Parameter, gradient: Tensor | None) -> None:
         if gradient is None:
@@ -114,4 +114,4 @@ class Gradients:
         if not self._buckets.is_empty():
             self._buckets.drop()  # stock leaves them listed without a gradient, and crashes
         zero_grad(*args, **kwargs)
-        self.start_step()
+        self._step_has_gradients = self.unflushed = self.just_failed = False

@@ -39,6 +39,7 @@ def _serve(rank, size, port, pipe, stack_file):
     if accelerator.device_name() == "cpu":
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # plain gloo needs no compiler
         type(accelerator).is_fp16_supported = lambda self: True
+        type(accelerator).Stream = lambda self, **_: None  # older releases' own checkpoint makes one, and never uses it
     accelerator.set_device(int(os.environ["LOCAL_RANK"]))
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     deepspeed.init_distributed(accelerator.communication_backend_name() if has_own_device else "gloo")

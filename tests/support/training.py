@@ -59,6 +59,8 @@ def engine_for(model, zero=None, optimizer=sgd, **config):
     try:
         yield engine
     finally:
+        # 0.16 deletes this buffer even where the settings made none.
+        vars(engine.optimizer).setdefault("_DeepSpeedZeroOptimizer_Stage3__ipg_bucket_flat_buffer", None)
         engine.destroy()
 
 

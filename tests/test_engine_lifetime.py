@@ -110,7 +110,10 @@ def test_lower_stages_are_untouched(stage):
     def final_state():
         model = Model()
         with engine_for(model, {"stage": stage}) as engine:
-            take_steps(engine, 3)
+            for step in range(3):
+                engine.backward(engine(*batch(step)))
+                with torch.no_grad():  # 0.18 needs it on gloo
+                    engine.step()
             return sorted(vars(engine)), [p.tolist() for p in model.parameters()]
 
     with stock():

@@ -62,8 +62,14 @@ def test_a_backward_that_deepspeed_cannot_scale_is_refused():
 @pytest.mark.parametrize("mode", ["off", "nonreentrant"])
 @on_ranks
 def test_allocated_memory_does_not_grow_with_depth(mode):
+    class Products(models.Block):
+        """Before 0.19.5, F.linear saves a view of its weight, which keeps the gathered data alive."""
+
+        def forward(self, x):
+            return x + 0.1 * torch.tanh(x @ self.table) @ self.linear.weight
+
     def growth(depth):
-        model = Model(mode=mode, depth=depth, width=256)
+        model = Model(mode=mode, block=Products, depth=depth, width=256)
         return train(model, zero={"reduce_bucket_size": 100_000}).growth_bytes / (4 * model.block_size)
 
     assert growth(12) < 4

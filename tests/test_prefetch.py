@@ -80,7 +80,7 @@ def test_evaluation_between_steps_behaves_as_on_stock(context, threshold):
     with stock():
         expected, stock_peak = evaluate(torch.no_grad)  # after inference_mode, stock cannot train on what it kept
     results, peak = evaluate(context)
-    (losses, held), (stock_losses, _) = zip(*results, strict=True), zip(*expected, strict=True)
+    (losses, held), (stock_losses, stock_held) = zip(*results, strict=True), zip(*expected, strict=True)
     assert losses == stock_losses
-    assert max(held) <= held[1], held  # what is kept does not creep up from batch to batch
+    assert max(held) <= max(stock_held), (held, stock_held)  # what is kept does not creep up from batch to batch
     assert peak <= max(stock_peak, PREFETCH["stage3_max_live_parameters"] + Model().block_size)

@@ -26,6 +26,23 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def _complete_the_cpu_accelerator(deepspeed):
+    """What stock DeepSpeed, in some release or all of them, can do on GPUs only."""
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # plain gloo needs no compiler
+    accelerator = type(deepspeed.get_accelerator())
+    accelerator.is_fp16_supported = lambda self: True
+    accelerator.current_device = lambda self: "cpu"
+    accelerator.Stream = lambda self, **_: None
+    gather = deepspeed.zero.Init._allgather_params_coalesced
+
+    def one_at_a_time(self, parameters, *args, **kwargs):
+        """Up to 0.18.9 it waits for the last gather alone, which is enough on NCCL's one stream."""
+        for parameter in parameters:
+            gather(self, [parameter], *args, **kwargs)
+
+    deepspeed.zero.Init._allgather_params_coalesced = one_at_a_time
+
+
 def _serve(rank, size, port, pipe, stack_file):
     os.environ.update(MASTER_PORT=str(port), WORLD_SIZE=str(size), RANK=str(rank), LOCAL_SIZE=str(size))
     faulthandler.register(signal.SIGUSR1, os.open(stack_file, os.O_WRONLY | os.O_CREAT))
@@ -37,9 +54,7 @@ def _serve(rank, size, port, pipe, stack_file):
     os.environ["LOCAL_RANK"] = str(rank % accelerator.device_count())
     has_own_device = accelerator.device_name() != "cpu" and accelerator.device_count() >= size
     if accelerator.device_name() == "cpu":
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # plain gloo needs no compiler
-        type(accelerator).is_fp16_supported = lambda self: True
-        type(accelerator).Stream = lambda self, **_: None  # older releases' own checkpoint makes one, and never uses it
+        _complete_the_cpu_accelerator(deepspeed)
     accelerator.set_device(int(os.environ["LOCAL_RANK"]))
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     deepspeed.init_distributed(accelerator.communication_backend_name() if has_own_device else "gloo")

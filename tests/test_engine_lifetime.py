@@ -123,10 +123,13 @@ def test_lower_stages_are_untouched(stage):
 
 @on_ranks
 def test_hooks_that_are_removed_and_registered_again():
+    """While they are off, each rank generates as many tokens as it likes."""
+
     def generating(model, backward, a, b):
         if model is not loops.bare(model):
             with unwrap_model_for_generation(model), torch.no_grad():
-                assert model.module(a, b).isfinite()
+                for _ in range(3 + model.module.rank * model.module.step):
+                    assert model.module(a, b).isfinite()
         backward(model(a, b))
 
     model = Model(mode="reentrant")

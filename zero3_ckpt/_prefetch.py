@@ -19,7 +19,7 @@ MOST_CALLS_IN_A_STEP = 1024  # bounds the record through a long evaluation
 
 class Prefetch:
     def __init__(self, undo: ExitStack, offload: zero.Offload, shards: Shards, calls: Calls) -> None:
-        self._model, self._shards, self._calls = offload.module, shards, calls
+        self._offload, self._shards, self._calls = offload, shards, calls
         self._expected: list[tuple[bool, bool]] = []
         self._seen: list[tuple[bool, bool]] = []
         self._matched = 0  # engine calls since the restart that were as expected
@@ -45,7 +45,12 @@ class Prefetch:
             return
         self._calls.abandon_backward()
         self._called_since_step = True
-        kind = (torch.is_grad_enabled(), self._model.training)
+        if not zero.is_hooked(self._offload):
+            # Generation: ranks make different numbers of calls, and must still agree on when to restart.
+            self.start_over()
+            restart()
+            return
+        kind = (torch.is_grad_enabled(), self._offload.module.training)
         if len(self._seen) < MOST_CALLS_IN_A_STEP:
             self._seen.append(kind)
         if self._matched and self._expected[self._matched : self._matched + 1] == [kind]:

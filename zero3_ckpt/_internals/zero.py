@@ -107,6 +107,12 @@ def stock_hooks(offload: Offload) -> dict[nn.Module, StockHooks]:
     return found
 
 
+def is_hooked(offload: Offload) -> bool:
+    """False while generation code has the hooks off."""
+    before = autograd.forward_hooks(offload.module)[0]
+    return any(handle.id in before for handle in reversed(offload.forward_hooks))
+
+
 def after_hooks_return(undo: ExitStack, offload: Offload, callback: Callable[[], None]) -> None:
     """Generation code removes the hooks and registers new ones."""
 

@@ -152,7 +152,7 @@ def _size(size: float) -> str:
 
 
 def _largest(modules: dict[str, int]) -> str:
-    names = sorted(modules, key=lambda name: -modules[name])
+    names = sorted(modules, key=lambda name: (-modules[name], name))
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import time
+import weakref
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -82,10 +83,12 @@ def _watch_into(folder: Path, engine: Any) -> None:
 
     watcher = Watcher(engine, save_now_and_then)
     watcher.publish()
+    report, watching = watcher.report, weakref.ref(watcher)  # a destroyed engine's model must not live until exit
 
     def save_at_exit() -> None:
         if os.getpid() == process:  # not a forked data loader
-            watcher.stop()
-            watcher.report.save(path)
+            if (alive := watching()) is not None:
+                alive.stop()
+            report.save(path)
 
     atexit.register(save_at_exit)

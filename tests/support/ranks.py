@@ -15,6 +15,8 @@ import time
 import traceback
 from pathlib import Path
 
+import torch
+
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
 TIMEOUT = 240
 _pools = {}
@@ -72,7 +74,8 @@ def _serve(rank, size, port, pipe, stack_file):
 class Pool:
     def __init__(self, size):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["deepspeed", "torch._dynamo"])
+        if not torch.cuda.device_count():  # importing DeepSpeed may start CUDA, which does not survive a fork
+            context.set_forkserver_preload(["deepspeed", "torch._dynamo"])
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         port = free_port()

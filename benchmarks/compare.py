@@ -31,7 +31,7 @@ def plot(results: dict, depths: list[int], path: str) -> None:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     for axes, (pattern, title) in zip(figure.subplots(1, 2, sharey=True), PLOTTED.items(), strict=True):
         for engine, marker in zip(ENGINES, "os^", strict=True):
-            peaks = [results[Workload(pattern, depth), engine]["peak_mib"] for depth in depths]
+            peaks = [results[Workload(pattern, depth)][engine]["peak_mib"] for depth in depths]
             axes.plot(depths, peaks, marker=marker, label=engine)
         axes.set(title=title, xlabel="blocks", xticks=depths)
     figure.axes[0].set(ylabel="peak allocated in a step (MiB)", ylim=(0, None))
@@ -57,8 +57,8 @@ def run_rank(rank: int, ranks: int, arguments: argparse.Namespace) -> None:
         print("| Pattern | Blocks | Width x tokens | Engine | Peak MiB | Gathered | Reduced | Step ms |")
         print("|---|--:|--:|---|--:|--:|--:|--:|")
     for workload, engines in plan(arguments.depths):
-        for engine in engines:
-            found = results[workload, engine] = measure(workload, engine, arguments.steps)
+        results[workload] = measure(workload, engines, arguments.steps)
+        for engine, found in results[workload].items():
             figures = "{peak_mib:.1f} | {gathered:.2f} | {reduced:.2f} | {ms:.0f}".format(**found)
             if rank == 0:
                 shape = f"{workload.depth} | {workload.width} x {workload.tokens}"

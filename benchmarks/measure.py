@@ -1,4 +1,4 @@
-"""Measures one workload on one engine, on the rank that calls it."""
+"""Measures one workload on several engines, on the rank that calls it."""
 
 import ctypes
 import gc
@@ -70,7 +70,6 @@ def zero3(model: Model, optimizer: torch.optim.Optimizer, workload: Workload, en
 
 
 def fsdp2(model: Model, device: torch.device):
-    torch.nn.functional.linear = TORCH_LINEAR  # ZeRO-3 swaps it for the whole process
     mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh)
@@ -87,32 +86,50 @@ def sgd(model: Model) -> torch.optim.Optimizer:
     return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1e-3)
 
 
-def measure(workload: Workload, engine_name: str, steps: int) -> dict[str, float]:
-    accelerator = deepspeed.get_accelerator()
-    device = torch.device(accelerator.current_device_name())
-    torch.manual_seed(0)
-    model = Model(workload).to(device)
-    elements = sum(p.numel() for p in model.parameters())
-    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    differentiate, step, destroy = (
-        fsdp2(model, device) if engine_name == "fsdp2" else zero3(model, sgd(model), workload, engine_name)
-    )
-    inputs = torch.randn(2, workload.tokens, 2, device=device)
-    seconds = []
-    for _ in range(WARM_UP + steps):
+class Run:
+    """One engine with its own copy of the model."""
+
+    def __init__(self, workload: Workload, engine_name: str) -> None:
+        self.device = torch.device(deepspeed.get_accelerator().current_device_name())
+        torch.manual_seed(0)
+        model = Model(workload).to(self.device)
+        self.inputs = torch.randn(2, workload.tokens, 2, device=self.device)
+        self.elements = sum(p.numel() for p in model.parameters())
+        self.trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        self.backward, self.step, self.destroy = (
+            fsdp2(model, self.device) if engine_name == "fsdp2" else zero3(model, sgd(model), workload, engine_name)
+        )
+        self.linear = TORCH_LINEAR if engine_name == "fsdp2" else torch.nn.functional.linear
+        self.seconds: list[float] = []
+
+    def differentiate(self) -> None:
+        torch.nn.functional.linear = self.linear  # ZeRO-3 swaps it for the whole process
+        self.backward(self.inputs)
+
+    def time_a_step(self) -> None:
         started = time.perf_counter()
-        differentiate(inputs)
-        step()
-        accelerator.synchronize()
-        seconds.append(time.perf_counter() - started)
-    gc.collect()
-    with Recorder(device) as recorder:
-        differentiate(inputs)
-    step()
-    destroy()
-    return {
-        "peak_mib": (recorder.peak - recorder.start) / 2**20,
-        "gathered": recorder.gathered / elements,
-        "reduced": recorder.reduced / trained,
-        "ms": 1000 * statistics.median(seconds[WARM_UP:]),
-    }
+        self.differentiate()
+        self.step()
+        deepspeed.get_accelerator().synchronize()
+        self.seconds.append(time.perf_counter() - started)
+
+    def finish(self) -> dict[str, float]:
+        gc.collect()
+        with Recorder(self.device) as recorder:
+            self.differentiate()
+        self.step()
+        self.destroy()
+        return {
+            "peak_mib": (recorder.peak - recorder.start) / 2**20,
+            "gathered": recorder.gathered / self.elements,
+            "reduced": recorder.reduced / self.trained,
+            "ms": 1000 * statistics.median(self.seconds[WARM_UP:]),
+        }
+
+
+def measure(workload: Workload, engine_names: list[str], steps: int) -> dict[str, dict[str, float]]:
+    runs = {name: Run(workload, name) for name in engine_names}
+    for _ in range(WARM_UP + steps):
+        for run in runs.values():  # in turn, so that a machine that speeds up or slows down does so for all
+            run.time_a_step()
+    return {name: run.finish() for name, run in runs.items()}

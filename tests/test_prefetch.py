@@ -64,22 +64,24 @@ def test_gathered_parameters_between_two_engine_calls_meets_the_prefetch():
 @pytest.mark.parametrize("threshold", [0, 100])
 @on_ranks
 def test_evaluation_between_steps_behaves_as_on_stock(context, threshold):
-    def evaluate(context):
+    def evaluate(context, batches_first):
         model, results = Model(models.single, depth=10), []
         with engine_for(model, {**PREFETCH, "stage3_param_persistence_threshold": threshold}) as engine:
             meter = Meter(model)
-            for step in range(2):
+            for step, batches in enumerate([batches_first, 5]):
                 engine.eval()
                 with context():
-                    for _ in range(1 + 4 * step):
+                    for _ in range(batches):
                         results.append(engine(*batch(9)).item())
                 engine.train()
                 take_steps(engine, 3, 3 * step)
         return results, meter.forward_peak
 
     with stock():
-        expected, stock_peak = evaluate(torch.no_grad)  # after inference_mode, stock cannot train on what it kept
-    results, peak = evaluate(context)
+        expected, _ = evaluate(torch.no_grad, 1)  # after inference_mode, stock cannot train on what it kept
+        # Training comes first here: before 0.20, stock goes on using the first trace's choice of what to release.
+        _, stock_peak = evaluate(torch.no_grad, 0)
+    results, peak = evaluate(context, 1)
     assert results == expected
     # What is kept must not creep up from batch to batch.
     assert peak <= max(stock_peak, PREFETCH["stage3_max_live_parameters"] + Model().block_size)

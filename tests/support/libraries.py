@@ -183,7 +183,9 @@ def train_with_trainer(job, use_lora, mode, callback=None):
         if mode != "off":
             trainer.model.gradient_checkpointing_enable(checkpointing)
         _replay(trainer, batches)
-        return training.distance(training.trainable(trainer.model), weights, start), share
+        expected = training.trainable(trainer.model)
+        assert training.distance(expected, start, start) > 100 * training.TOLERANCE, "too little moved to compare"
+        return training.distance(expected, weights, start), share
 
 
 def _replay(trainer, batches):

@@ -244,9 +244,12 @@ def options_of_this_release():
 @pytest.mark.parametrize("option", options_of_this_release())
 @on_ranks(fresh=True)
 def test_an_unsafe_option_leaves_the_engine_stock(option):
+    model = torch.nn.LayerNorm(4)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        with engine_for(torch.nn.LayerNorm(4), **UNSAFE[option]) as engine, zero3_ckpt.watch(engine) as report:
+        # Never destroyed: with DeepCompile, older releases build a CUDA op for that.
+        engine = deepspeed.initialize(model=model, optimizer=sgd(model), config=make_config(**UNSAFE[option]))[0]
+        with zero3_ckpt.watch(engine) as report:
             assert not report.patched
     (ours,) = [warning for warning in caught if warning.category is zero3_ckpt.Zero3CkptWarning]
     assert option in str(ours.message)

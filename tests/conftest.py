@@ -13,7 +13,7 @@ hypothesis.settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="add the slow tests: every library job, and NVMe")
+    parser.addoption("--all", action="store_true", help="add the slow tests, such as every library job and NVMe")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -72,6 +72,7 @@ def test_check():
     assert re.search(r"reduce bucket +crash \(\w+\) +absent", output), output
 
 
+@pytest.mark.slow
 def test_check_fails_where_the_patch_does_not_work(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import zero3_ckpt; zero3_ckpt.install = lambda: None")
     code, output = commands.zero3_ckpt("check", PYTHONPATH=str(tmp_path))

@@ -12,9 +12,8 @@ from tests.support.ranks import on_ranks
 MOST_GATHERED = 0.2
 TRAINERS = ["dpo", "ranking", "cached_ranking", "gpt2", "t5", "mixture_of_experts", "frozen_vision_tower"]
 SPREAD = {
-    "dpo-lora-reentrant", "dpo-lora-off", "ranking-full-reentrant", "cached_ranking-lora-nonreentrant",
-    "gpt2-full-nonreentrant", "t5-lora-reentrant", "mixture_of_experts-full-off",
-    "frozen_vision_tower-lora-nonreentrant", "wan-lora-reentrant", "flux-lora-nonreentrant", "sd3-lora-reentrant",
+    "dpo-lora-reentrant", "ranking-full-reentrant", "cached_ranking-lora-nonreentrant", "gpt2-full-nonreentrant",
+    "mixture_of_experts-full-off", "frozen_vision_tower-lora-nonreentrant", "wan-lora-reentrant",
 }  # fmt: skip
 
 
@@ -49,7 +48,9 @@ def test_diffusers(job, tuning, mode):
     assert_right_and_frugal(f"{job} {tuning} {mode}", outcome.error, outcome.peak / elements)
 
 
-@pytest.mark.parametrize("gather", [True, False], ids=["hooks_removed", "hooks_kept"])
+@pytest.mark.parametrize(
+    "gather", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["hooks_removed", "hooks_kept"]
+)
 @on_ranks
 def test_generation_between_steps(gather):
     import transformers

@@ -70,7 +70,8 @@ def test_allocated_memory_does_not_grow_with_depth(mode):
 
     def growth(depth):
         model = Model(mode=mode, block=Products, depth=depth, width=256)
-        return train(model, zero={"reduce_bucket_size": 100_000}).growth_bytes / (4 * model.block_size)
+        outcome = train(model, count_bytes=True, zero={"reduce_bucket_size": 100_000})
+        return outcome.growth_bytes / (4 * model.block_size)
 
     assert growth(12) < 4
     with mock.patch.dict(os.environ, ZERO3_CKPT_EAGER_REDUCE="0"):

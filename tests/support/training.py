@@ -124,8 +124,10 @@ def allocated_bytes():
 class Meter:
     """Samples after every gather, which is the only time that the amount gathered can rise."""
 
-    def __init__(self, model):
+    def __init__(self, model, count_bytes=False):
         self.model = model
+        # Only on request: mallinfo walks the heap, which takes ever longer in a reused rank.
+        self.allocated_bytes = allocated_bytes if count_bytes else lambda: 0
         self.peak = self.forward_peak = self.left = self.traffic = self.peak_bytes = 0
         for parameter in model.parameters():
             parameter.all_gather_coalesced = self._sampling(parameter.all_gather_coalesced)
@@ -136,7 +138,7 @@ class Meter:
             self.traffic += sum(p.ds_numel for p in parameters)
             if torch._C._current_graph_task_id() != -1:
                 self.peak = max(self.peak, gathered(self.model))
-                self.peak_bytes = max(self.peak_bytes, allocated_bytes())
+                self.peak_bytes = max(self.peak_bytes, self.allocated_bytes())
             else:
                 self.forward_peak = max(self.forward_peak, gathered(self.model))
             return handle
@@ -188,7 +190,7 @@ class Outcome:
     forward_peak: int
     left: int
     traffic: float
-    growth_bytes: int
+    growth_bytes: int | None
     weights: dict = field(repr=False)
 
     def assert_right(self):
@@ -203,7 +205,7 @@ class Outcome:
 
 def train(
     model, loop=one_backward, *, steps=3, micro_batches=1, backwards=1, direct=False, check_gradients=False,
-    dtype=torch.float32, prepare=None, zero=None, **config
+    count_bytes=False, dtype=torch.float32, prepare=None, zero=None, **config
 ):  # fmt: skip
     """`loop` makes `backwards` backward calls. `direct` uses loss.backward(), and `prepare` gets the new engine."""
     model.to(device())
@@ -214,7 +216,7 @@ def train(
     with engine_for(model, zero, gradient_accumulation_steps=micro_batches * backwards, **config) as engine:
         if prepare:
             prepare(engine)
-        meter = Meter(model)
+        meter = Meter(model, count_bytes)
 
         def backward(loss, **options):
             nonlocal gradient_error
@@ -231,9 +233,9 @@ def train(
 
         for step in range(steps):
             model.step, model.rank = step, dist.get_rank()
-            allocated_bytes()
+            meter.allocated_bytes()
             meter.traffic = meter.peak_bytes = 0
-            before = allocated_bytes()
+            before = meter.allocated_bytes()
             for micro in range(step * micro_batches, (step + 1) * micro_batches):
                 model.micro = micro
                 loop(engine, backward, *batch(micro, dtype=dtype))
@@ -245,6 +247,6 @@ def train(
         forward_peak=meter.forward_peak,
         left=meter.left,
         traffic=meter.traffic / sum(p.ds_numel for p in model.parameters()),
-        growth_bytes=meter.peak_bytes - before,
+        growth_bytes=meter.peak_bytes - before if count_bytes else None,
         weights=weights,
     )

@@ -21,7 +21,7 @@ _REQUIRED: dict[str, int | None] = {
     "torch.autograd:_get_sequence_nr": None,
     "torch.autograd:_is_checkpoint_valid": 0,
     "torch.autograd:Variable._execution_engine.queue_callback": None,
-    "torch.autograd.graph:Node._sequence_nr": None,
+    "torch:_C._functions.AccumulateGrad._sequence_nr": None,  # the abstract Node lacks it in torch 2.6
     "torch:_C._current_graph_task_id": None,
     "torch:_C._current_autograd_node": None,
     "torch:Tensor._base": None,

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 class Workload:
     pattern: str  # single, siamese, or two_branch_lora
     depth: int
-    width: int = 256
+    width: int
     tokens: int = 4
 
     @property

@@ -14,12 +14,18 @@ hypothesis.settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="add the slow tests, such as every library job and NVMe")
+    parser.addoption("--nccl", action="store_true", help="use NCCL, not gloo, even for ranks that share a GPU")
+
+
+def pytest_configure(config):
+    ranks.Pool.nccl_on_a_shared_gpu = config.getoption("--nccl")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--all"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    wanted = {"slow": config.getoption("--all"), "gpu": ranks.gpu_count()}
+    left_out = {item for item in items for mark in item.iter_markers() if not wanted.get(mark.name, True)}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_sessionfinish():

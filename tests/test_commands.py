@@ -10,14 +10,14 @@ import pytest
 
 import zero3_ckpt
 from tests.support import commands
-from tests.support.commands import ROOT
+from tests.support.commands import ROOT, TWO_RANKS
 
 JOB = ROOT / "tests/support/foreign_job.py"
 
 
 def run_job(*options, arguments=(), **variables):
     launcher = ROOT / "launch/deepspeed.sh"
-    return commands.zero3_ckpt("run", *options, launcher, *arguments, SCRIPT=str(JOB), RANKS="2", **variables)
+    return commands.zero3_ckpt("run", *options, launcher, *arguments, SCRIPT=str(JOB), **TWO_RANKS, **variables)
 
 
 def test_run_finishes_a_script_that_crashes_on_stock_and_reports_both(tmp_path):
@@ -79,11 +79,12 @@ def test_check_fails_where_the_patch_does_not_work(tmp_path):
     assert code == 1 and "FAILED" in output, output
 
 
+@pytest.mark.parametrize("ranks", [TWO_RANKS, pytest.param({"RANKS": "1"}, marks=pytest.mark.gpu)], ids=["two", "one"])
 @pytest.mark.parametrize("launcher", ["deepspeed", "torchrun", "accelerate", "mpiexec"])
-def test_launchers(launcher):
+def test_launchers(launcher, ranks):
     arguments = [] if launcher == "accelerate" else ["--checkpointing", "reentrant", "--depth", "3"]
-    code, output = commands.command(ROOT / f"launch/{launcher}.sh", *arguments, RANKS="2")
-    assert code == 0 and "step 2 on 2 ranks" in output and "patched engine, 3 steps" in output, output
+    code, output = commands.command(ROOT / f"launch/{launcher}.sh", *arguments, **ranks)
+    assert code == 0 and f"step 2 on {ranks['RANKS']} ranks" in output and "patched engine, 3 steps" in output, output
 
 
 @pytest.mark.slow

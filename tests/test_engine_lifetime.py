@@ -57,6 +57,18 @@ def test_a_destroyed_engine_and_its_model_are_collected():
     assert model_alive() is None
 
 
+@pytest.mark.parametrize("direct", [False, True], ids=["engine.backward", "loss.backward"])
+@on_ranks
+def test_backward_is_single_threaded_until_the_engine_is_destroyed(direct):
+    seen = []
+    with torch.autograd.set_multithreading_enabled(True):
+        with engine_for(Model()) as engine:
+            loss = engine(*batch(0))
+            loss.register_hook(lambda _: seen.append(torch.autograd.is_multithreading_enabled()))
+            loss.backward() if direct else loops.on_thread(engine.backward, loss)
+        assert seen == [False] and torch.autograd.is_multithreading_enabled()
+
+
 @pytest.mark.parametrize("mode", MODES)
 @on_ranks
 def test_ds_grads_remaining_counts_open_calls(mode):

@@ -19,6 +19,7 @@ from zero3_ckpt._hooks import ModuleHooks
 from zero3_ckpt._internals import autograd, buckets, shards, support, zero
 from zero3_ckpt._prefetch import Prefetch
 from zero3_ckpt._tensors import Alias
+from zero3_ckpt._threads import OneThread
 from zero3_ckpt._wrapping import wrap
 
 logger = logging.getLogger("zero3_ckpt")
@@ -72,7 +73,8 @@ class PatchedEngine:
         self._shards = shards.Shards(undo, offload)
         self._calls = Calls(self._shards, self)
         self._prefetch = Prefetch(undo, offload, self._shards, self._calls)
-        self._hooks = ModuleHooks(undo, offload, self._shards, self._calls, self._forward_failed)
+        self._thread = OneThread(undo)
+        self._hooks = ModuleHooks(undo, offload, self._shards, self._calls, self._thread.claim, self._forward_failed)
         self._gradients = Gradients(undo, optimizer, self._calls.rescue) if optimizer else None
         self._in_own_backward = self._scaled_at_outputs = False
         wrap(undo, offload, "destroy", self._destroy)
@@ -152,6 +154,7 @@ class PatchedEngine:
             loss, args, kwargs = self._scale_up_front(loss, *args, **kwargs)
         if self._in_own_backward or autograd.task_id() != autograd.NO_TASK:
             return backward(loss, *args, **kwargs)
+        self._thread.claim()
         self._calls.abandon_backward()
         self.backward_began()
         self._in_own_backward = True

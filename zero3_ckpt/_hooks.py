@@ -16,9 +16,16 @@ from zero3_ckpt._tensors import Alias, find_tensors
 
 class ModuleHooks:
     def __init__(
-        self, undo: ExitStack, offload: zero.Offload, shards: Shards, calls: Calls, on_failure: Callable[[], None]
+        self,
+        undo: ExitStack,
+        offload: zero.Offload,
+        shards: Shards,
+        calls: Calls,
+        on_start: Callable[[], None],
+        on_failure: Callable[[], None],
     ) -> None:
-        self._offload, self._shards, self._calls, self._on_failure = offload, shards, calls, on_failure
+        self._offload, self._shards, self._calls = offload, shards, calls
+        self._on_start, self._on_failure = on_start, on_failure
         self._being_handled: list[BaseException | None] = []  # when each running forward began
         self._adopt()
         zero.after_hooks_return(undo, offload, self._adopt)
@@ -44,6 +51,8 @@ class ModuleHooks:
 
         @torch.compiler.disable
         def before(module: nn.Module, *inputs: Any) -> None:
+            if not self._calls.frames:
+                self._on_start()
             zero.module_stack().append(module)
             self._being_handled.append(sys.exc_info()[1])
             self._calls.enter(module, inputs)

@@ -9,6 +9,8 @@ from pathlib import Path
 from tests.support import ranks
 
 ROOT = Path(__file__).resolve().parents[2]
+# A launcher gives each rank a GPU of its own, so a machine with just one runs two ranks on its CPU.
+TWO_RANKS = {"RANKS": "2", **({"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""} if ranks.gpu_count() == 1 else {})}
 
 
 def environment(**variables):

@@ -17,7 +17,12 @@ from pathlib import Path
 
 import torch
 
-ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "MASTER_ADDR": "127.0.0.1",
+}
 TIMEOUT = 240
 _pools = {}
 
@@ -26,6 +31,10 @@ def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return listener.getsockname()[1]
+
+
+def gpu_count():
+    return 0 if os.environ.get("DS_ACCELERATOR") == "cpu" else torch.cuda.device_count()
 
 
 def _complete_the_cpu_accelerator(deepspeed):
@@ -45,7 +54,7 @@ def _complete_the_cpu_accelerator(deepspeed):
     deepspeed.zero.Init._allgather_params_coalesced = one_at_a_time
 
 
-def _serve(rank, size, port, pipe, stack_file):
+def _serve(rank, size, port, pipe, stack_file, nccl_on_a_shared_gpu):
     os.environ.update(MASTER_PORT=str(port), WORLD_SIZE=str(size), RANK=str(rank), LOCAL_SIZE=str(size))
     faulthandler.register(signal.SIGUSR1, os.open(stack_file, os.O_WRONLY | os.O_CREAT))
     import deepspeed
@@ -54,12 +63,16 @@ def _serve(rank, size, port, pipe, stack_file):
 
     accelerator = deepspeed.get_accelerator()
     os.environ["LOCAL_RANK"] = str(rank % accelerator.device_count())
-    has_own_device = accelerator.device_name() != "cpu" and accelerator.device_count() >= size
+    backend = "nccl" if gpu_count() >= size else "gloo"
+    if nccl_on_a_shared_gpu and 0 < gpu_count() < size:
+        # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_NET="Socket")
+        backend = "nccl"
     if accelerator.device_name() == "cpu":
         _complete_the_cpu_accelerator(deepspeed)
     accelerator.set_device(int(os.environ["LOCAL_RANK"]))
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-    deepspeed.init_distributed(accelerator.communication_backend_name() if has_own_device else "gloo")
+    deepspeed.init_distributed(backend)
     while True:
         module, name, args, kwargs = pipe.recv()
         try:
@@ -72,16 +85,19 @@ def _serve(rank, size, port, pipe, stack_file):
 
 
 class Pool:
+    nccl_on_a_shared_gpu = False
+
     def __init__(self, size):
         context = multiprocessing.get_context("forkserver")
-        if not torch.cuda.device_count():  # importing DeepSpeed may start CUDA, which does not survive a fork
-            context.set_forkserver_preload(["deepspeed", "torch._dynamo"])
+        # Importing DeepSpeed may start CUDA, which does not survive a fork.
+        context.set_forkserver_preload(["torch"] if gpu_count() else ["deepspeed", "torch._dynamo"])
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         port = free_port()
         for rank in range(size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, size, port, theirs, self.stack_file(rank)))
+            arguments = (rank, size, port, theirs, self.stack_file(rank), self.nccl_on_a_shared_gpu)
+            process = context.Process(target=_serve, args=arguments)
             process.start()
             theirs.close()
             self.pipes.append(ours)

@@ -140,11 +140,13 @@ class _Accumulation:
 
     def _fill(self) -> None:
         device = get_accelerator().current_device_name()
-        for parameter in self._trained:
-            if not self._complete.get(parameter):
-                parameter.grad = torch.zeros_like(parameter)  # some releases touch it before they clear it
-                shard = torch.zeros(parameter.partition_numel(), dtype=parameter.dtype, device=device)
-                self._optimizer.partition_grads([parameter], [shard])
+        missing = [parameter for parameter in self._trained if not self._complete.get(parameter)]
+        for parameter in missing:
+            parameter.grad = torch.zeros_like(parameter)  # some releases touch it before they clear it
+            shard = torch.zeros(parameter.partition_numel(), dtype=parameter.dtype, device=device)
+            self._optimizer.partition_grads([parameter], [shard])
+        if missing and self._optimizer.offload_optimizer:
+            get_accelerator().synchronize()  # the host is about to read the copies
 
     def _step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._complete:

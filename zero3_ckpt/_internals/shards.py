@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus, register_external_parameter
 from torch import nn
 
@@ -178,11 +179,14 @@ class Shards:
         self, owner: Parameter, gather: Callable[..., Any], param_list: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         """Prefetch now runs across engine calls, and `all_gather` would pass over what is in flight."""
-        for parameter in param_list or [owner]:
-            if parameter in self._in_flight:
-                self._in_flight.pop(parameter).wait()
-        if param_list is self._offload.persistent_parameters:
-            _gather_in_batches(param_list)  # after each step, where stock spends one collective on each
+        prefetched = [parameter for parameter in param_list or [owner] if parameter in self._in_flight]
+        for parameter in prefetched:
+            self._in_flight.pop(parameter).wait()
+        if ends_step := param_list is self._offload.persistent_parameters:
+            _gather_in_batches(param_list)  # where stock spends one collective on each
+        if prefetched or ends_step:
+            # As stock's gather does. Nothing else makes the gather stream wait for a step's new weights.
+            get_accelerator().synchronize()
         return gather(param_list, *args, **kwargs)
 
     def _partition_for_user(

@@ -63,7 +63,7 @@ def test_a_backward_that_deepspeed_cannot_scale_is_refused():
 @on_ranks
 def test_allocated_memory_does_not_grow_with_depth(mode):
     class Products(models.Block):
-        """Before 0.19.5, F.linear saves a view of its weight, which keeps the gathered data alive."""
+        """Before 0.19.4, F.linear saves a view of its weight, which keeps the gathered data alive."""
 
         def forward(self, x):
             return x + 0.1 * torch.tanh(x @ self.table) @ self.linear.weight

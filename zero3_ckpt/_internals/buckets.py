@@ -24,7 +24,7 @@ def missing_attributes(optimizer: zero.Optimizer) -> list[str]:
 
 
 def scales_only_at_outputs(engine: zero.Engine) -> bool:
-    """0.18.3 to 0.19.6 divide by the accumulation steps at the engine's outputs, and miss any other path."""
+    """0.18.3 to 0.19.5 divide by the accumulation steps at the engine's outputs, and miss any other path."""
     return hasattr(engine, SCALE_OUTPUT_GRADIENT) and not hasattr(engine_module, "_ENGINE_BACKWARD_GRAPH_TRACKER")
 
 

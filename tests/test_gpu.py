@@ -63,7 +63,9 @@ def test_a_lagging_stream(wiring, mode, lag, size):
 
 
 def train_with_lag(wiring, mode, lag):
-    train(Model(wiring, mode, depth=2), zero={**OVERLAP, "reduce_bucket_size": 600}, prepare=lag).assert_right()
+    for threshold in (16, 0):
+        zero = {**OVERLAP, "reduce_bucket_size": 600, "stage3_param_persistence_threshold": threshold}
+        train(Model(wiring, mode, depth=2), zero=zero, prepare=lag).assert_right()
 
 
 @on_ranks

@@ -202,6 +202,7 @@ class PatchedEngine:
         self._prefetch.stepped()
         self._calls.forget_uses()
         result = step(*args, **kwargs)
+        self._shards.weights_changed()
         self._gradients.stepped()
         return result
 

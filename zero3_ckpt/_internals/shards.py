@@ -139,6 +139,11 @@ class Shards:
         self._release(lambda unit: stock_hook(unit, (), returned), module, held=True)
         zero.module_stack().append(module)  # that hook took it off
 
+    @staticmethod
+    def weights_changed() -> None:
+        """Gathers run on a stream that does not wait for the step. Stock waits only if a parameter is persistent."""
+        get_accelerator().synchronize()
+
     def release_unheld(self) -> None:
         """After a failure: what was prefetched or kept for reuse will not be used."""
         self._coordinator._clean_inflight_param_registry()
@@ -182,11 +187,10 @@ class Shards:
         prefetched = [parameter for parameter in param_list or [owner] if parameter in self._in_flight]
         for parameter in prefetched:
             self._in_flight.pop(parameter).wait()
-        if ends_step := param_list is self._offload.persistent_parameters:
-            _gather_in_batches(param_list)  # where stock spends one collective on each
-        if prefetched or ends_step:
-            # As stock's gather does. Nothing else makes the gather stream wait for a step's new weights.
-            get_accelerator().synchronize()
+        if are_persistent := param_list is self._offload.persistent_parameters:
+            _gather_in_batches(param_list)  # after each step, where stock spends one collective on each
+        if prefetched or are_persistent:
+            get_accelerator().synchronize()  # as `gather` does, unless it finds nothing left to do
         return gather(param_list, *args, **kwargs)
 
     def _partition_for_user(

@@ -1,5 +1,6 @@
 """What only a GPU can get wrong. A stream is made to lag, so that a missing wait shows every time."""
 
+import contextlib
 import time
 
 import deepspeed
@@ -100,6 +101,16 @@ def peek_at_a_prefetch():
 
     zero = {**OVERLAP, "offload_param": CPU, "offload_optimizer": CPU}
     train(Model(peeking, depth=2), steps=5, zero=zero, prepare=prepare).assert_right()
+
+
+def train_over_gloo():
+    for bucket in (1, 2000):  # one gradient is reduced where it lies, and several in a copy
+        train(Model(depth=2), zero={"reduce_bucket_size": bucket}).assert_right()
+
+
+def test_gloo_as_deepspeed_sets_it_up():
+    with contextlib.closing(ranks.Pool(2, staged_gloo=True)) as pool:
+        pool.run(train_over_gloo, (), {}, ranks.TIMEOUT)
 
 
 def through_the_cpu(x, seconds):

@@ -54,7 +54,7 @@ def _complete_the_cpu_accelerator(deepspeed):
     deepspeed.zero.Init._allgather_params_coalesced = one_at_a_time
 
 
-def _serve(rank, size, port, pipe, stack_file, nccl_on_a_shared_gpu):
+def _serve(rank, size, port, pipe, stack_file, backend, staging):
     os.environ.update(MASTER_PORT=str(port), WORLD_SIZE=str(size), RANK=str(rank), LOCAL_SIZE=str(size))
     faulthandler.register(signal.SIGUSR1, os.open(stack_file, os.O_WRONLY | os.O_CREAT))
     import deepspeed
@@ -63,13 +63,14 @@ def _serve(rank, size, port, pipe, stack_file, nccl_on_a_shared_gpu):
 
     accelerator = deepspeed.get_accelerator()
     os.environ["LOCAL_RANK"] = str(rank % accelerator.device_count())
-    backend = "nccl" if gpu_count() >= size else "gloo"
-    if nccl_on_a_shared_gpu and 0 < gpu_count() < size:
+    if backend == "nccl" and gpu_count() < size:
         # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_NET="Socket")
-        backend = "nccl"
     if accelerator.device_name() == "cpu":
         _complete_the_cpu_accelerator(deepspeed)
+    elif not staging:
+        # Stock 0.20.3 loses the reductions that it stages on the CPU for gloo, and could serve as no reference.
+        deepspeed.comm.torch._needs_cpu_staging = lambda *_: False
     accelerator.set_device(int(os.environ["LOCAL_RANK"]))
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     deepspeed.init_distributed(backend)
@@ -87,7 +88,8 @@ def _serve(rank, size, port, pipe, stack_file, nccl_on_a_shared_gpu):
 class Pool:
     nccl_on_a_shared_gpu = False
 
-    def __init__(self, size):
+    def __init__(self, size, staged_gloo=False):
+        nccl = not staged_gloo and gpu_count() >= (1 if self.nccl_on_a_shared_gpu else size)
         context = multiprocessing.get_context("forkserver")
         # Importing DeepSpeed may start CUDA, which does not survive a fork.
         context.set_forkserver_preload(["torch"] if gpu_count() else ["deepspeed", "torch._dynamo"])
@@ -96,7 +98,7 @@ class Pool:
         port = free_port()
         for rank in range(size):
             ours, theirs = context.Pipe()
-            arguments = (rank, size, port, theirs, self.stack_file(rank), self.nccl_on_a_shared_gpu)
+            arguments = (rank, size, port, theirs, self.stack_file(rank), "nccl" if nccl else "gloo", staged_gloo)
             process = context.Process(target=_serve, args=arguments)
             process.start()
             theirs.close()

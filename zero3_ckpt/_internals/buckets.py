@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+from deepspeed import comm
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime import engine as engine_module
 
@@ -14,12 +15,13 @@ from zero3_ckpt._wrapping import wrap
 Parameter = Any  # an nn.Parameter with DeepSpeed's attributes
 REDUCE = "reduce_ready_partitions_and_remove_grads"
 EPILOGUE = "independent_gradient_partition_epilogue"
+_SCATTER = "_DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads"
 SCALE_OUTPUT_GRADIENT = "_backward_prologue_per_tensor"  # from 0.18.3, which added loss.backward()
 
 
 def missing_attributes(optimizer: zero.Optimizer) -> list[str]:
     bucket = "ipg_buckets" if hasattr(optimizer, "ipg_buckets") else "params_in_ipg_bucket"
-    wanted = (bucket, "fp16_groups", "_leaf_module_hooks", "reduce_and_partition_stream", "micro_step_id")
+    wanted = (bucket, "fp16_groups", "_leaf_module_hooks", "reduce_and_partition_stream", "micro_step_id", _SCATTER)
     return [name for name in wanted if not hasattr(optimizer, name)]
 
 
@@ -48,6 +50,17 @@ def contents(optimizer: zero.Optimizer) -> list[list[Parameter]]:
     return [optimizer.params_in_ipg_bucket]
 
 
+def _reduce_from_a_copy(scatter_gradients: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For gloo, 0.20.3 moves a GPU's tensors to the CPU and back. The input returns last, over the result within it."""
+
+    def reduce_scatter(original: Callable[..., Any], output: Any, tensor: Any, **options: Any) -> Any:
+        return original(output, tensor.clone(), **options)
+
+    with ExitStack() as undo:
+        wrap(undo, comm, "reduce_scatter_fn", reduce_scatter)
+        return scatter_gradients(*args, **kwargs)
+
+
 class Buckets:
     def __init__(self, undo: ExitStack, optimizer: zero.Optimizer) -> None:
         self._optimizer = optimizer
@@ -57,6 +70,8 @@ class Buckets:
             handle.remove()
         if not hasattr(optimizer, "_fill_missing_grad_partitions"):
             _Accumulation(undo, optimizer, self.trained)
+        if get_accelerator().device_name() != "cpu" and torch.distributed.get_backend() == "gloo":
+            wrap(undo, optimizer, _SCATTER, _reduce_from_a_copy)
 
     def may_split(self, parameter: Parameter) -> bool:
         """Whether parts of the gradient can be reduced apart. Users' hooks and Muon need the whole."""

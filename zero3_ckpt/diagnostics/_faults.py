@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import zero3_ckpt
+from zero3_ckpt.diagnostics import _probes
 
 WIDTH, DEPTH, STEPS = 16, 8, 3
 
@@ -117,6 +118,7 @@ def main(result: Path) -> None:
     os.environ["LOCAL_RANK"] = str(int(os.environ["RANK"]) % devices)
     accelerator.set_device(int(os.environ["LOCAL_RANK"]))
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would need a compiler
+    _probes.leave_tensors_on_the_gpu()
     backend = accelerator.communication_backend_name() if devices > 1 else "gloo"
     deepspeed.init_distributed(backend)
     gc.freeze()  # DeepSpeed calls gc.collect() often

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 from deepspeed import DeepSpeedEngine
+from deepspeed.comm import torch as torch_backend
 from torch import nn
 
 from zero3_ckpt._errors import Zero3CkptError
@@ -53,6 +54,11 @@ def is_borrowed(parameter: Parameter) -> bool:
 
 def prefetched(offload: zero.Offload) -> Any:
     return getattr(offload.get_param_coordinator(), PRIVATE + "inflight_param_registry")
+
+
+def leave_tensors_on_the_gpu() -> None:
+    """Stock 0.20.3 loses every reduction that it moves to the CPU for gloo, which would hide its other faults."""
+    torch_backend._needs_cpu_staging = lambda *_: False
 
 
 def rendezvous_store() -> dist.Store:

@@ -78,7 +78,7 @@ def test_allocated_memory_does_not_grow_with_depth(mode):
         assert growth(12) > 10
 
 
-def reduced_elements(wiring, switch):
+def reduced_elements(wiring, switch, **options):
     from deepspeed.runtime.zero import stage3
 
     sizes, original = [], stage3.reduce_scatter_coalesced
@@ -92,7 +92,7 @@ def reduced_elements(wiring, switch):
         mock.patch.dict(os.environ, ZERO3_CKPT_EAGER_REDUCE=switch),
         mock.patch.object(stage3, "reduce_scatter_coalesced", counting),
     ):
-        train(model, steps=1).assert_right()
+        train(model, steps=1, **options).assert_right()
     return sum(sizes) / models.size(model)
 
 
@@ -101,6 +101,13 @@ def reduced_elements(wiring, switch):
 )
 def test_reduce_traffic(wiring, switch, expected):
     assert run(reduced_elements, wiring, switch) == [expected] * 2
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("direct", [False, True], ids=["engine.backward", "loss.backward"])
+def test_calls_that_fit_one_bucket_are_reduced_once(direct):
+    """So that they round as on stock."""
+    assert run(reduced_elements, models.siamese, "1", direct=direct, zero={"reduce_bucket_size": 10**6}) == [1, 1]
 
 
 @on_ranks

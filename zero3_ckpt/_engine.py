@@ -76,11 +76,12 @@ class PatchedEngine:
         self._thread = OneThread(undo)
         self._hooks = ModuleHooks(undo, offload, self._shards, self._calls, self._thread.claim, self._forward_failed)
         self._gradients = Gradients(undo, optimizer, self._calls.rescue) if optimizer else None
-        self._in_own_backward = self._scaled_at_outputs = False
+        self._in_own_backward = self._in_plain_backward = self._scaled_at_outputs = self._flush_is_due = False
         wrap(undo, offload, "destroy", self._destroy)
         wrap(undo, engine, "forward", self._forward)
         if optimizer is not None:
             wrap(undo, engine, "backward", self._backward)
+            wrap(undo, engine, "allreduce_gradients", self._flush)
             wrap(undo, engine, "zero_grad", self._zero_grad)
             wrap(undo, optimizer, "step", self._step)
             if hasattr(engine, buckets.SCALE_OUTPUT_GRADIENT):
@@ -99,9 +100,13 @@ class PatchedEngine:
 
     def backward_began(self) -> None:
         if self._gradients is not None and not self._in_own_backward:
+            self._in_plain_backward = True
             self._gradients.backward_began()
 
     def backward_ended(self) -> None:
+        is_due, self._in_plain_backward, self._flush_is_due = self._flush_is_due, False, False
+        if is_due:
+            self._engine.allreduce_gradients()
         if self._calls.frames:
             return  # one that a forward runs, as tiled losses do
         self._prefetch.backward_ended()
@@ -120,7 +125,7 @@ class PatchedEngine:
         self._prefetch.start_over()
 
     def _discard_backward(self) -> None:
-        self._scaled_at_outputs = False
+        self._in_plain_backward = self._scaled_at_outputs = self._flush_is_due = False
         self._shards.release_unheld()
         self._prefetch.start_over()
         if self._gradients is not None:
@@ -156,7 +161,8 @@ class PatchedEngine:
             return backward(loss, *args, **kwargs)
         self._thread.claim()
         self._calls.abandon_backward()
-        self.backward_began()
+        assert self._gradients is not None
+        self._gradients.backward_began()
         self._in_own_backward = True
         PatchedEngine._engine_backwards += 1
         try:
@@ -180,6 +186,13 @@ class PatchedEngine:
             return gradient  # a gradient penalty's slope
         self._scaled_at_outputs = True
         return gradient if PatchedEngine._engine_backwards else scale(gradient)
+
+    def _flush(self, flush: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """DeepSpeed ends a loss.backward() at its last gradient hook, when open calls still have shares to add."""
+        if self._in_plain_backward:
+            self._flush_is_due = True
+        else:
+            flush(*args, **kwargs)
 
     def _zero_grad(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Stock's leaves the reduced shards alone, and loops rely on that, except to recover from a failure."""

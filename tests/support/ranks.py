@@ -60,6 +60,7 @@ def _serve(rank, size, port, pipe, stack_file, backend, staging):
     import deepspeed
 
     import zero3_ckpt
+    from zero3_ckpt.diagnostics import _probes
 
     accelerator = deepspeed.get_accelerator()
     os.environ["LOCAL_RANK"] = str(rank % accelerator.device_count())
@@ -69,8 +70,7 @@ def _serve(rank, size, port, pipe, stack_file, backend, staging):
     if accelerator.device_name() == "cpu":
         _complete_the_cpu_accelerator(deepspeed)
     elif not staging:
-        # Stock 0.20.3 loses the reductions that it stages on the CPU for gloo, and could serve as no reference.
-        deepspeed.comm.torch._needs_cpu_staging = lambda *_: False
+        _probes.leave_tensors_on_the_gpu()  # so that stock can serve as a reference
     accelerator.set_device(int(os.environ["LOCAL_RANK"]))
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     deepspeed.init_distributed(backend)

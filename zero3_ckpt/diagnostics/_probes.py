@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from importlib import import_module
 from typing import Any
 
 import torch.distributed as dist
 from deepspeed import DeepSpeedEngine
-from deepspeed.comm import torch as torch_backend
+from deepspeed.accelerator import get_accelerator
 from torch import nn
 
 from zero3_ckpt._errors import Zero3CkptError
@@ -58,7 +59,8 @@ def prefetched(offload: zero.Offload) -> Any:
 
 def leave_tensors_on_the_gpu() -> None:
     """Stock 0.20.3 loses every reduction that it moves to the CPU for gloo, which would hide its other faults."""
-    torch_backend._needs_cpu_staging = lambda *_: False
+    if get_accelerator().device_name() == "cuda":  # Apple's GPUs cannot do without it
+        vars(import_module("deepspeed.comm.torch"))["_needs_cpu_staging"] = lambda *_: False
 
 
 def rendezvous_store() -> dist.Store:

@@ -184,9 +184,9 @@ class Shards:
         self, owner: Parameter, gather: Callable[..., Any], param_list: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         """Prefetch now runs across engine calls, and `all_gather` would pass over what is in flight."""
-        prefetched = [parameter for parameter in param_list or [owner] if parameter in self._in_flight]
-        for parameter in prefetched:
-            self._in_flight.pop(parameter).wait()
+        prefetched = [self._in_flight.pop(p) for p in param_list or [owner] if p in self._in_flight]
+        for handle in prefetched:
+            handle.wait()
         if are_persistent := param_list is self._offload.persistent_parameters:
             _gather_in_batches(param_list)  # after each step, where stock spends one collective on each
         if prefetched or are_persistent:

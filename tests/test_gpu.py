@@ -1,4 +1,4 @@
-"""What only a GPU can get wrong. A stream is made to lag, so that a missing wait shows every time."""
+"""What only a GPU can get wrong. A stream is made to lag, so that a missing wait shows."""
 
 import contextlib
 import time
@@ -14,19 +14,20 @@ from tests.support.training import train
 
 pytestmark = [pytest.mark.gpu, pytest.mark.core]
 CPU = {"device": "cpu"}
+LAG_CYCLES = 5_000_000
 OVERLAP = {"overlap_comm": True, "stage3_prefetch_bucket_size": 600, "stage3_param_persistence_threshold": 16}
 
 
-def stall(*_, cycles=5_000_000):
+def stall(*_, cycles=LAG_CYCLES):
     torch.cuda._sleep(cycles)
 
 
-def stall_before(owner, name, stream=None):
+def stall_before(owner, name, stream=None, cycles=LAG_CYCLES):
     original = getattr(owner, name)
 
     def late(*args, **kwargs):
         with torch.cuda.stream(stream):
-            stall()
+            stall(cycles=cycles)
         return original(*args, **kwargs)
 
     setattr(owner, name, late)
@@ -42,9 +43,9 @@ def compute_lags(engine):
         block.linear.register_forward_hook(after_forward)
 
 
-def gather_lags(engine):
+def gather_lags(engine, cycles=LAG_CYCLES):
     for parameter in engine.module.parameters():
-        stall_before(parameter, "all_gather_coalesced")
+        stall_before(parameter, "all_gather_coalesced", cycles=cycles)
 
 
 def reduction_lags(engine):
@@ -95,9 +96,7 @@ def peek_at_a_prefetch():
         return (scale * model.blocks[1](model.blocks[0](x))).pow(2).mean()
 
     def prepare(engine):
-        for parameter in engine.module.parameters():
-            gather = parameter.all_gather_coalesced
-            parameter.all_gather_coalesced = lambda *a, gather=gather, **k: stall(cycles=50_000_000) or gather(*a, **k)
+        gather_lags(engine, cycles=50_000_000)
 
     zero = {**OVERLAP, "offload_param": CPU, "offload_optimizer": CPU}
     train(Model(peeking, depth=2), steps=5, zero=zero, prepare=prepare).assert_right()

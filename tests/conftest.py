@@ -1,6 +1,7 @@
 import os
 
 import hypothesis
+import pytest
 
 from tests.support import ranks
 
@@ -14,18 +15,21 @@ hypothesis.settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="add the slow tests, such as every library job and NVMe")
-    parser.addoption("--nccl", action="store_true", help="use NCCL, not gloo, even for ranks that share a GPU")
+    parser.addoption("--backend", choices=["nccl", "gloo"], help="how GPU ranks talk, even if they share one GPU")
+    parser.addoption("--rank-timeout", type=float, default=ranks.Pool.timeout, help="seconds until ranks count as hung")
 
 
 def pytest_configure(config):
-    ranks.Pool.nccl_on_a_shared_gpu = config.getoption("--nccl")
+    ranks.Pool.backend, ranks.Pool.timeout = config.getoption("--backend"), config.getoption("--rank-timeout")
 
 
 def pytest_collection_modifyitems(config, items):
-    wanted = {"slow": config.getoption("--all"), "gpu": ranks.gpu_count()}
-    left_out = {item for item in items for mark in item.iter_markers() if not wanted.get(mark.name, True)}
-    config.hook.pytest_deselected(items=list(left_out))
-    items[:] = [item for item in items if item not in left_out]
+    slow = [item for item in items if item.get_closest_marker("slow") and not config.getoption("--all")]
+    config.hook.pytest_deselected(items=slow)
+    items[:] = [item for item in items if item not in slow]
+    for item in items:
+        if item.get_closest_marker("gpu") and not ranks.gpu_count():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
 def pytest_sessionfinish():

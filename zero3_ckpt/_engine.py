@@ -1,226 +1,201 @@
-"""Patches one engine. Every change is made on that engine's own objects, and undone when it is destroyed."""
+"""Joins the parts of the patch for one engine, and passes events between them."""
 
-import logging
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-import zero3_ckpt
-from zero3_ckpt import _refusals
-from zero3_ckpt._calls import Calls
-from zero3_ckpt._errors import Zero3CkptError, Zero3CkptWarning
-from zero3_ckpt._gradients import Gradients
-from zero3_ckpt._graph import Sums
-from zero3_ckpt._hooks import ModuleHooks
-from zero3_ckpt._internals import autograd, buckets, shards, support, zero
-from zero3_ckpt._prefetch import Prefetch
-from zero3_ckpt._tensors import Alias
+from zero3_ckpt import _torch
+from zero3_ckpt._backward import Backward
+from zero3_ckpt._deepspeed import engines, legacy
+from zero3_ckpt._deepspeed.buckets import Buckets
+from zero3_ckpt._deepspeed.hooks import ModuleHooks
+from zero3_ckpt._deepspeed.parameters import Parameters
+from zero3_ckpt._deepspeed.patches import Patch
+from zero3_ckpt._deepspeed.streams import Streams
+from zero3_ckpt._deepspeed.user_gathers import UserGathers
+from zero3_ckpt._gradients import Gradients, NoGradients
+from zero3_ckpt._lifetime import empty_uses
+from zero3_ckpt._lifetime.backward import BackwardCalls
+from zero3_ckpt._lifetime.forward import ForwardCalls
+from zero3_ckpt._lifetime.records import Call
+from zero3_ckpt._schedule.blocks import label_blocks
+from zero3_ckpt._schedule.digest import Digest
+from zero3_ckpt._schedule.exchange import Exchange
+from zero3_ckpt._schedule.gathers import Limits, Schedule
+from zero3_ckpt._schedule.history import BACKWARD
+from zero3_ckpt._switches import Options
 from zero3_ckpt._threads import OneThread
-from zero3_ckpt._wrapping import wrap
-
-logger = logging.getLogger("zero3_ckpt")
-if logger.level == logging.NOTSET:
-    logger.setLevel(logging.INFO)
-
-
-def attach(engine: zero.Engine, eager_reduce: bool) -> None:
-    offload, optimizer = zero.offload_of(engine), zero.optimizer_of(engine)
-    if offload is None:
-        return
-    if _refusals.has_data_parallel(engine.module):
-        engine.destroy()
-        raise Zero3CkptError(_refusals.DATA_PARALLEL)
-    if option := zero.unsafe_option(engine):
-        _leave_stock(f"it cannot make {option} safe. Turn that off to use the patch")
-        return
-    missing = zero.missing_attributes(offload) + shards.missing_attributes(offload)
-    if missing := missing + (buckets.missing_attributes(optimizer) if optimizer else []):
-        raise support.unsupported(f"missing or changed: {', '.join(missing)}")
-    hooks = zero.stock_hooks(offload)
-    if offload.module not in hooks or not all(found.is_complete() for found in hooks.values()):
-        _leave_stock("its module hooks are not DeepSpeed's own. Remove the patch that replaces them to use this one")
-        return
-    PatchedEngine(engine, offload, optimizer, eager_reduce)
-    if engine.global_rank == 0:
-        _log(f"zero3_ckpt {zero3_ckpt.__version__}: this ZeRO-3 engine is patched ({type(engine.module).__name__})")
-
-
-def _leave_stock(reason: str) -> None:
-    warnings.warn(f"zero3_ckpt leaves this engine wholly stock: {reason}.", Zero3CkptWarning, stacklevel=5)
-
-
-def _log(message: str) -> None:
-    handler = logging.NullHandler() if logger.hasHandlers() else logging.StreamHandler()
-    logger.addHandler(handler)
-    logger.info(message)
-    logger.removeHandler(handler)
+from zero3_ckpt._uneven import UnevenRanks
+from zero3_ckpt._weights import Weight
 
 
 class PatchedEngine:
-    """Joins the parts, and follows the engine through backward and step."""
+    def __init__(self, engine: engines.Engine, options: Options, exchange: Exchange | None) -> None:
+        undo = ExitStack()
+        offload: engines.Offload = engines.offload_of(engine)
+        optimizer = engines.optimizer_of(engine)
+        self._undo, self._engine, self._offload, self.options = undo, engine, offload, options
+        self._streams = Streams(engines.gather_stream(offload), optimizer and optimizer.reduce_and_partition_stream)
+        self._digest = Digest(engines.process_group(engine), engines.device())
+        self.parameters = Parameters(offload, self._streams, self._digest)
+        blocks = label_blocks(offload.module, self.parameters.in_module)
+        block_size = max((sum(weight.size for weight in block) for block in blocks), default=0)
+        limits = Limits(
+            prefetch=int(engine.zero_prefetch_bucket_size()),
+            live=int(engine.zero_max_live_parameters()),
+            reuse_distance=int(engine.zero_max_reuse_distance()),
+        )
+        running: list[Call] = []
+        self.uneven_ranks = exchange and UnevenRanks(undo, exchange, offload, self.parameters, block_size, running)
+        self._schedule = Schedule(self.parameters, limits, block_size)
+        self._thread = OneThread()
+        undo.callback(self._thread.release)
 
-    _engine_backwards = 0  # running now, on any engine: one loss may pass through two
-
-    def __init__(
-        self, engine: zero.Engine, offload: zero.Offload, optimizer: zero.Optimizer | None, eager_reduce: bool
-    ) -> None:
-        self._engine, self._offload, self.eager_reduce = engine, offload, eager_reduce
-        undo = self._undo = ExitStack()
-        self._shards = shards.Shards(undo, offload)
-        self._calls = Calls(self._shards, self)
-        self._prefetch = Prefetch(undo, offload, self._shards, self._calls)
-        self._thread = OneThread(undo)
-        self._hooks = ModuleHooks(undo, offload, self._shards, self._calls, self._thread.claim, self._forward_failed)
-        self._gradients = Gradients(undo, optimizer, self._calls.rescue) if optimizer else None
-        self._in_own_backward = self._in_plain_backward = self._scaled_at_outputs = self._flush_is_due = False
-        wrap(undo, offload, "destroy", self._destroy)
-        wrap(undo, engine, "forward", self._forward)
+        self._gradients: Gradients | None = None
+        self._backward: Backward | None = None
         if optimizer is not None:
-            wrap(undo, engine, "backward", self._backward)
-            wrap(undo, engine, "allreduce_gradients", self._flush)
-            wrap(undo, engine, "zero_grad", self._zero_grad)
-            wrap(undo, optimizer, "step", self._step)
-            if hasattr(engine, buckets.SCALE_OUTPUT_GRADIENT):
-                wrap(undo, engine, buckets.SCALE_OUTPUT_GRADIENT, self._scale_output_gradient)
-        engine._zero3_ckpt = self  # for the diagnostics
+            buckets = Buckets(undo, optimizer, self.parameters, self._streams, self._digest, self)
+            if self.uneven_ranks:
+                self.uneven_ranks.route_reductions(undo, optimizer, buckets)
+            self._gradients = Gradients(undo, engine, buckets, block_size, options.eager_reduce)
+            self._backward = Backward(undo, engine, self._gradients, self)
+            Patch.STEP.apply(undo, optimizer, self._step)
+            Patch.ENGINE_ZERO_GRAD.apply(undo, engine, self._zero_grad)
+            Patch.MODEL_ZERO_GRAD.apply(undo, offload.module, self._zero_grad)
+            Patch.CLIENT_ZERO_GRAD.apply(undo, optimizer.optimizer, self._zero_grad)
+
+        self._backward_calls = BackwardCalls(self._schedule, self._gradients or NoGradients(), self, running)
+        self._forward_calls = ForwardCalls(self._schedule, self._backward_calls)
+        self._user_gathers = UserGathers(undo, offload, self.parameters, self._streams, self._forward_calls)
+        self._hooks = ModuleHooks(undo, offload, self.parameters, self._forward_calls, self)
+        Patch.FORWARD.apply(undo, engine, self._forward)
+        Patch.DESTROY.apply(undo, offload, self._destroy)
+        engine._zero3_ckpt = self  # The diagnostics look for this.
         undo.callback(delattr, engine, "_zero3_ckpt")
 
-    # What the calls report
+    # The outermost module call
 
-    def may_split(self, parameter: nn.Parameter) -> bool:
-        return self.eager_reduce and self._gradients is not None and self._gradients.may_split(parameter)
+    def forward_began(self, module: nn.Module) -> None:
+        if self._backward_calls.current_task() is None:
+            self._recover()
+            self._schedule.begin(module)
+            self.parameters.ensure_persistent()
+        if torch.is_grad_enabled():
+            self._thread.claim()
 
-    def call_closed(self, parameters: list[nn.Parameter], gradients: Sums) -> None:
-        if self._gradients is not None:
-            self._gradients.call_closed(parameters, gradients)
+    def forward_ended(self) -> None:
+        if not _torch.in_backward():
+            self._return_to_user(is_training=torch.is_grad_enabled())
+
+    def forward_failed(self) -> None:
+        if not _torch.in_backward():  # Inside backward, this is how a checkpoint stops its recomputation early.
+            engines.leave_forward(self._offload.module)
+            self._schedule.discard()
+
+    # The outermost graph task
 
     def backward_began(self) -> None:
-        if self._gradients is not None and not self._in_own_backward:
-            self._in_plain_backward = True
-            self._gradients.backward_began()
+        if self._backward is not None:
+            self._backward.task_began()
+        if not self._forward_calls.running:
+            self._user_gathers.expire()
+            self._schedule.begin(BACKWARD)
+            self.parameters.ensure_persistent()
 
     def backward_ended(self) -> None:
-        is_due, self._in_plain_backward, self._flush_is_due = self._flush_is_due, False, False
-        if is_due:
-            self._engine.allreduce_gradients()
-        if self._calls.frames:
-            return  # one that a forward runs, as tiled losses do
-        self._prefetch.backward_ended()
-        if not self._in_own_backward:
-            self._finish_plain_backward()
+        if not self._forward_calls.running:
+            self._return_to_user(is_training=True)
+        if self._backward is not None:
+            self._backward.task_ended(inside_forward=bool(self._forward_calls.running))
 
     def backward_failed(self) -> None:
-        if not self._in_own_backward:
-            self._discard_backward()
+        if self._backward is not None:
+            self._backward.task_failed()
+        if not self._forward_calls.running:
+            self._schedule.discard()
 
-    def _forward_failed(self) -> None:
-        if self._calls.frames or autograd.task_id() != autograd.NO_TASK:
-            return  # what encloses it may catch the error and go on
-        zero.leave_forward(self._offload.module)
-        self._shards.release_unheld()
-        self._prefetch.start_over()
+    def _return_to_user(self, is_training: bool) -> None:
+        self._schedule.pause()
+        if self.uneven_ranks:
+            # Nothing is kept, so that code which gathers only what is missing asks for the same on every rank.
+            self._schedule.finish()
+            self.uneven_ranks.call_ended(is_training)
 
-    def _discard_backward(self) -> None:
-        self._in_plain_backward = self._scaled_at_outputs = self._flush_is_due = False
-        self._shards.release_unheld()
-        self._prefetch.start_over()
-        if self._gradients is not None:
-            self._gradients.backward_failed()
+    # Gradients
 
-    def _finish_plain_backward(self) -> None:
-        """After loss.backward(). DeepSpeed finishes it only if it is the first through an engine call's outputs."""
-        scaled, self._scaled_at_outputs = self._scaled_at_outputs, False
-        engine = self._engine
-        if self._gradients is None or not self._gradients.unflushed or not buckets.reduces_after_backward(engine):
-            return
-        if scaled or (engine.gradient_accumulation_steps() == 1 and not buckets.needs_loss_scaling(engine.optimizer)):
-            engine.allreduce_gradients()
+    def expect_gradients(self, is_managed: bool) -> None:
+        assert self._gradients is not None
+        # In both of these cases, another rank may get gradients even if this one gets none.
+        self._gradients.backward_began(reduces_in_any_case=is_managed or self.uneven_ranks is not None)
+        if self.uneven_ranks:
+            self.uneven_ranks.backward_begins()
 
-    # The engine's methods
+    def arriving(self) -> None:
+        self._backward_calls.current_task()  # This may be the first sign that a backward is running.
+
+    def arrived(self, weight: Weight) -> None:
+        assert self._gradients is not None
+        self._gradients.arrived(weight)
+
+    # Failures
+
+    def abandon(self) -> None:
+        self._hooks.unwind()
+        self._backward_calls.abandon()
+        self._schedule.discard()
+        if self.uneven_ranks:
+            self.uneven_ranks.abandon()
+
+    def explain(self, loss: Any, error: RuntimeError) -> None:
+        empty_uses.explain(loss, error, self.parameters.all)
+
+    def _recover(self) -> None:
+        """Cleans up after a `loss.backward()` that raised, which nothing could do at the time."""
+        self._backward_calls.abandon()
+        if self._backward is not None:
+            self._backward.recover()
+
+    # The wrapped methods
 
     def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        depth = len(self._calls.frames)
+        depth = len(self._forward_calls.running)
         try:
             return forward(*args, **kwargs)
         except BaseException:
-            if len(self._calls.frames) > depth:  # torch runs no hook for a KeyboardInterrupt
+            if len(self._forward_calls.running) > depth:
                 self._hooks.unwind(depth)
-                self._forward_failed()
+                if depth == 0:
+                    self.forward_failed()
             raise
 
-    def _backward(self, backward: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(loss, Tensor) and loss.requires_grad and loss.is_leaf:
-            loss = Alias.apply(loss)  # a cached loss, whose hook does the work
-        if buckets.scales_only_at_outputs(self._engine):
-            loss, args, kwargs = self._scale_up_front(loss, *args, **kwargs)
-        if self._in_own_backward or autograd.task_id() != autograd.NO_TASK:
-            return backward(loss, *args, **kwargs)
-        self._thread.claim()
-        self._calls.abandon_backward()
+    def _zero_grad(self, zero_grad: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         assert self._gradients is not None
-        self._gradients.backward_began()
-        self._in_own_backward = True
-        PatchedEngine._engine_backwards += 1
-        try:
-            return backward(loss, *args, **kwargs)
-        except BaseException:
-            self._hooks.unwind()
-            self._calls.abandon_backward()
-            self._discard_backward()
-            raise
-        finally:
-            self._in_own_backward = self._scaled_at_outputs = False
-            PatchedEngine._engine_backwards -= 1
-
-    def _scale_up_front(self, loss: Any, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Any:
-        steps = self._engine.gradient_accumulation_steps() if scale_wrt_gas else 1
-        return loss / steps, (), {"retain_graph": retain_graph, "scale_wrt_gas": False}
-
-    def _scale_output_gradient(self, scale: Callable[[Any], Any], gradient: Any) -> Any:
-        """DeepSpeed divides by the accumulation steps here, which is right for loss.backward() alone."""
-        if torch.is_grad_enabled() and not autograd.accumulates_everything():
-            return gradient  # a gradient penalty's slope
-        self._scaled_at_outputs = True
-        return gradient if PatchedEngine._engine_backwards else scale(gradient)
-
-    def _flush(self, flush: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """DeepSpeed ends a loss.backward() at its last gradient hook, when open calls still have shares to add."""
-        if self._in_plain_backward:
-            self._flush_is_due = True
-        else:
-            flush(*args, **kwargs)
-
-    def _zero_grad(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """Stock's leaves the reduced shards alone, and loops rely on that, except to recover from a failure."""
-        self._calls.abandon_backward()
-        if self._gradients is not None and (self._gradients.just_failed or self._gradients.unflushed):
-            self._engine.optimizer.zero_grad()
-        zero_grad(*args, **kwargs)
+        if not _torch.in_backward():
+            self._recover()
+            self._gradients.zero_grad()
+        return zero_grad(*args, **kwargs)
 
     def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         assert self._gradients is not None
         self._hooks.unwind()
-        self._calls.abandon_backward()
-        if self._gradients.unflushed:
-            raise Zero3CkptError(
-                "This step's gradients come from a loss.backward() that DeepSpeed did not see, so it has neither "
-                "scaled nor reduced them. Call engine.backward(loss) in its place."
-            )
-        if self._gradients.step_had_failure:
-            self._engine.allreduce_gradients()  # the failed backward never handed its shards to the optimizer
-        self._prefetch.stepped()
-        self._calls.forget_uses()
-        result = step(*args, **kwargs)
-        self._shards.weights_changed()
+        self._recover()
+        self._gradients.before_step()
+        if self.uneven_ranks:
+            self.uneven_ranks.before_step()
+        self._digest.compare()
+        self._schedule.finish()
+        self._backward_calls.stepped()
         self._gradients.stepped()
+        result = step(*args, **kwargs)
+        self._streams.synchronize()
+        self._thread.release()
         return result
 
     def _destroy(self, destroy: Callable[[], None]) -> None:
-        self._hooks.unwind()
+        self.abandon()
         destroy()
         self._undo.close()
-        zero.drop_references(self._engine, self._offload)
+        legacy.drop_references(self._engine, self._offload)

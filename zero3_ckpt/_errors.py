@@ -1,12 +1,17 @@
 """The package's errors and warnings."""
 
+UNEVEN_RANKS_REMEDY = (
+    "If ranks are meant to call different modules, set ZERO3_CKPT_UNEVEN_RANKS=1 on all of them, or start the job "
+    "with `zero3-ckpt run --uneven-ranks`."
+)
+
 
 class Zero3CkptError(RuntimeError):
     """A setup or an input that the package refuses. The message names the remedy."""
 
 
 class RankMismatchError(Zero3CkptError):
-    """The rank guard found ranks about to gather or reduce different things."""
+    """Ranks gathered or reduced different things, or were about to. No weight has changed since they agreed."""
 
 
 class Zero3CkptWarning(UserWarning):
@@ -15,3 +20,12 @@ class Zero3CkptWarning(UserWarning):
 
 class LateImportWarning(Zero3CkptWarning):
     """An engine was created before the patch was imported, and stays stock."""
+
+
+def ungathered_use(names: list[str]) -> Zero3CkptError:
+    shown = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return Zero3CkptError(
+        f"The loss uses {shown} where ZeRO-3 had not gathered it, as a penalty over model.parameters() does, so it "
+        "saw an empty tensor. Compute that term inside a module's forward, and read the weight there as an attribute "
+        "or inside deepspeed.zero.GatheredParameters. For an L2 penalty, use the optimizer's weight_decay."
+    )

@@ -1,69 +1,104 @@
-"""The only global changes: a wrapper on the engine's constructor, and the DataParallel refusal.
+"""The one wrapper on the engine's constructor.
 
 torch and DeepSpeed are imported late, so that `import zero3_ckpt` has no side effects.
 """
 
 import functools
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from zero3_ckpt._errors import LateImportWarning
 
 _undo: ExitStack | None = None
+_callbacks: list[Callable[[Any], None]] = []
+_unwrap = ExitStack()
 
 
 def is_installed() -> bool:
-    """Whether ZeRO-3 engines created from now on are patched."""
+    """Tells whether ZeRO-3 engines created from now on are patched.
+
+    Returns:
+        True between `install()` and `uninstall()`. It says nothing about engines that already exist.
+    """
     return _undo is not None
 
 
 def install() -> None:
-    """Patches every ZeRO-3 engine created from now on. A second call does nothing."""
+    """Patches every ZeRO-3 engine created from now on. A second call does nothing.
+
+    `import zero3_ckpt.patch` calls this, unless `ZERO3_CKPT=0`. Every rank has to do the same.
+
+    Raises:
+        Zero3CkptError: The installed torch or DeepSpeed cannot be patched. Nothing has been changed.
+
+    Warns:
+        LateImportWarning: A ZeRO-3 engine already exists. It stays unpatched.
+        Zero3CkptWarning: torch or DeepSpeed is newer than the releases that were tested.
+    """
     global _undo
     if _undo is not None:
         return
-    from zero3_ckpt._internals import support
+    from zero3_ckpt import _preflight
 
-    support.check()
+    _preflight.check()
 
-    from deepspeed import DeepSpeedEngine
     from torch.nn.modules.module import register_module_module_registration_hook
 
-    from zero3_ckpt import _engine, _refusals, _switches
-    from zero3_ckpt._internals import zero
+    from zero3_ckpt import _attach
+    from zero3_ckpt._deepspeed import engines
 
-    if late := zero.stock_models():
+    if late := engines.stock_models():
         warnings.warn(
             f"A ZeRO-3 engine already exists (for {type(late[0]).__name__}) and stays wholly stock. "
             "Move `import zero3_ckpt.patch` up, above deepspeed.initialize.",
             LateImportWarning,
             stacklevel=2,
         )
-    undo = ExitStack()
-    original = DeepSpeedEngine.__init__
-
-    @functools.wraps(original)
-    def construct(engine: Any, *args: Any, **kwargs: Any) -> None:
-        if _undo is not undo:  # uninstalled from beneath another library's wrapper
-            return original(engine, *args, **kwargs)
-        eager_reduce = _switches.is_on("ZERO3_CKPT_EAGER_REDUCE")
-        original(engine, *args, **kwargs)
-        return _engine.attach(engine, eager_reduce)
-
-    def restore() -> None:
-        if DeepSpeedEngine.__init__ is construct:
-            DeepSpeedEngine.__init__ = original
-
-    DeepSpeedEngine.__init__ = construct
-    undo.callback(restore)
-    undo.callback(register_module_module_registration_hook(_refusals.on_submodule_added).remove)
-    _undo = undo
+    _undo = ExitStack()
+    _undo.callback(on_new_engine(_attach.attach, first=True))
+    _undo.enter_context(register_module_module_registration_hook(_attach.refuse_data_parallel))
 
 
 def uninstall() -> None:
-    """Makes engines created from now on stock. Live engines stay patched and go on working."""
+    """Leaves engines created from now on unpatched. Those that exist stay patched and go on working."""
     global _undo
     undo, _undo = _undo, None
     if undo is not None:
         undo.close()
+
+
+def on_new_engine(callback: Callable[[Any], None], first: bool = False) -> Callable[[], None]:
+    """Passes each engine to the callback once it is built. Returns the function that stops this."""
+
+    def remove() -> None:
+        _callbacks.remove(callback)
+        if not _callbacks:
+            _unwrap.close()
+
+    if not _callbacks:
+        _wrap_constructor()
+    _callbacks.insert(0 if first else len(_callbacks), callback)
+    return remove
+
+
+def _wrap_constructor() -> None:
+    from deepspeed import DeepSpeedEngine
+
+    original, is_active = DeepSpeedEngine.__init__, True
+
+    @functools.wraps(original)
+    def construct(engine: Any, *args: Any, **kwargs: Any) -> None:
+        original(engine, *args, **kwargs)
+        for callback in list(_callbacks) if is_active else ():
+            callback(engine)
+
+    def restore() -> None:
+        nonlocal is_active
+        is_active = False  # Another library may have wrapped this wrapper, which then has to stay.
+        if DeepSpeedEngine.__init__ is construct:
+            DeepSpeedEngine.__init__ = original
+
+    DeepSpeedEngine.__init__ = construct
+    _unwrap.callback(restore)

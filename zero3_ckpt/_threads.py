@@ -1,27 +1,45 @@
-"""Keeps backward on the thread that calls it.
+"""Keeps a backward through a patched engine on the thread that calls it.
 
-By default autograd runs a GPU's nodes and the CPU's at the same time. In a graph with both, timing
-would then decide the order of calls, and ranks would put different parameters into one collective.
+By default autograd runs a GPU's nodes and the CPU's at the same time. In a graph with both, timing would then decide
+the order of calls, and ranks would put different weights into one collective. torch's switch for this belongs to
+the calling thread, and nothing announces a `loss.backward()`. So an engine turns the switch off at a forward that
+may be differentiated, and keeps it off until its step. Any other backward on that thread meanwhile is affected too.
 """
 
-from contextlib import ExitStack
+import threading
 
 import torch
 
-from zero3_ckpt._internals import autograd
+from zero3_ckpt import _torch
+
+
+class _Claims(threading.local):
+    def __init__(self) -> None:
+        self.engines: set[OneThread] = set()
+        self.turned_off = False
+
+
+_claims = _Claims()
 
 
 class OneThread:
-    def __init__(self, undo: ExitStack) -> None:
-        self._claimed = False
-        undo.callback(self._restore)
+    """One engine's claims. The switch goes back on when the last engine has released its claim on that thread."""
+
+    def __init__(self) -> None:
+        self._claimed_in: dict[int, set[OneThread]] = {}
 
     def claim(self) -> None:
-        """Lasts until the engine is destroyed, since nothing announces a loss.backward()."""
-        if torch.autograd.is_multithreading_enabled() and autograd.task_id() == autograd.NO_TASK:
-            torch.autograd.set_multithreading_enabled(False)
-            self._claimed = True
+        # Autograd restores the switch after each node, so a claim from inside backward needs no release.
+        if not _torch.in_backward():
+            _claims.engines.add(self)
+            self._claimed_in[threading.get_ident()] = _claims.engines
+            _claims.turned_off |= torch.autograd.is_multithreading_enabled()
+        torch.autograd.set_multithreading_enabled(False)
 
-    def _restore(self) -> None:
-        if self._claimed:
+    def release(self) -> None:
+        while self._claimed_in:
+            self._claimed_in.popitem()[1].discard(self)
+        # Leaving inference mode would undo a change made inside it, so the next release makes the change.
+        if _claims.turned_off and not (_claims.engines or torch.is_inference_mode_enabled() or _torch.in_backward()):
             torch.autograd.set_multithreading_enabled(True)
+            _claims.turned_off = False

@@ -1,7 +1,14 @@
-"""Random programs: blocks, a tree of operations over two streams, a training loop and ZeRO-3 settings."""
+"""Random programs: blocks, a tree of operations over two streams, a training loop and ZeRO-3 settings.
 
+Ranks always differ in their data. With `quirks` they also differ in their graphs, hooks and modes, and with
+`uneven` in the modules that they call.
+"""
+
+import contextlib
+import random
 from dataclasses import dataclass
 
+import deepspeed
 import torch
 from deepspeed.utils import set_z3_leaf_modules
 from hypothesis import strategies as st
@@ -9,6 +16,7 @@ from torch import nn
 
 from tests.support import loops
 from tests.support.models import BLOCKS, checkpointed, size
+from tests.support.training import own_rank
 
 WIDTH = 6
 CHECKPOINT_OPTIONS = {
@@ -29,7 +37,10 @@ SETTINGS = [
         "stage3_param_persistence_threshold": WIDTH,
     },
     {"offload_optimizer": {"device": "cpu"}},
+    {"stage3_prefetch_bucket_size": 30, "stage3_param_persistence_threshold": WIDTH, "reduce_bucket_size": 40},
+    {"stage3_prefetch_bucket_size": 30, "stage3_max_reuse_distance": 300, "reduce_bucket_size": 40},
 ]
+QUIRKS = ["tail", "pass_through", "gradient_hooks", "output_hooks", "eval_mode", "drops_a_graph"]
 
 
 @dataclass
@@ -41,6 +52,9 @@ class Program:
     direct: bool
     fails_in: str | None  # where a batch raises, before the second step's
     zero: dict
+    quirks: dict  # For the name of each quirk, the rank that has it.
+    between: str | None  # What every rank does in some steps, besides training.
+    uneven: bool
 
     def largest_region(self, model):
         """One call outside a checkpoint counts as a region, and so does a weight that the root reads."""
@@ -55,25 +69,32 @@ class Program:
                 return sum(size(model.blocks[index]) for index in called(operation))
             return max(map(largest, operation[-1])) if isinstance(operation[-1], list) else 0
 
-        return max(size(model.stem), *map(largest, self.operations)) + size(model.head)
+        return max(size(model.stem), *map(largest, self.operations)) + size(model.head) + size(model.gate)
 
 
-def operations(modes):
+def operations(modes, uneven, nested):
     stream = st.integers(0, 1)
     calls = st.tuples(st.just("call"), st.integers(0, 3), stream)
-    simple = st.one_of(calls, calls, calls, st.tuples(st.sampled_from(["mix", "borrow"]), stream))
+    simple = st.one_of(calls, calls, calls, st.tuples(st.sampled_from(["mix", "borrow", "gate", "gate"]), stream))
     kinds = st.sampled_from([(mode, options) for mode in modes for options in CHECKPOINT_OPTIONS[mode]])
 
     def nest(children):
         body = st.lists(children, min_size=1, max_size=3)
-        region = st.tuples(st.just("checkpoint"), kinds, body)
-        return st.one_of(region, region, st.tuples(st.sampled_from(["no_grad", "dropped", "odd_steps"]), body))
+        region = st.tuples(st.just("checkpoint"), kinds, body if nested else body.filter(_has_no_checkpoint))
+        conditions = ["no_grad", "dropped", "odd_steps", *["first_rank", "other_ranks", "by_data"] * uneven]
+        return st.one_of(region, region, st.tuples(st.sampled_from(conditions), body))
 
     return st.lists(st.recursive(simple, nest, max_leaves=4), min_size=1, max_size=5)
 
 
+def _has_no_checkpoint(body):
+    return all(
+        item[0] != "checkpoint" and (not isinstance(item[-1], list) or _has_no_checkpoint(item[-1])) for item in body
+    )
+
+
 @st.composite
-def programs(draw):
+def programs(draw, uneven=False):
     loop = draw(st.sampled_from(loops.FIRST_ORDER + loops.SECOND_ORDER))
     modes = ["reentrant", "nonreentrant", "deepspeed"]
     if loop in loops.SECOND_ORDER:
@@ -81,14 +102,22 @@ def programs(draw):
     elif loop is loops.retained:
         modes.remove("deepspeed")  # it frees its inputs in the first backward
     block = st.tuples(st.sampled_from(sorted(BLOCKS)), st.booleans(), st.sampled_from([False, False, True]))
+    quirks = draw(st.dictionaries(st.sampled_from(QUIRKS), st.integers(0, 1), max_size=4))
+    if loop in loops.SECOND_ORDER:
+        quirks.pop("pass_through", None)  # Such a call has no derivative to differentiate, so it is never reached.
+    # Where a checkpoint around checkpoints starts and stops recomputing depends on the graph. The docs list that limit.
+    nested = uneven or not quirks.keys() & {"tail", "pass_through", "drops_a_graph"}
     return Program(
         blocks=draw(st.lists(block, min_size=1, max_size=4)),
         tie=draw(st.booleans()),
-        operations=draw(operations(modes)),
+        operations=draw(operations(modes, uneven, nested)),
         loop=loop.__name__,
         direct=loop not in loops.BACKWARDS and draw(st.booleans()),
-        fails_in=draw(st.sampled_from([None, None, "forward", "backward"])),
+        fails_in=None if uneven else draw(st.sampled_from([None, None, "forward", "backward"])),
         zero=draw(st.sampled_from(SETTINGS)),
+        quirks=quirks,
+        between=draw(st.sampled_from([None, "evaluate", "freeze", "read_weights"])),
+        uneven=uneven,
     )
 
 
@@ -100,6 +129,33 @@ def fail(*_):
     raise Failure
 
 
+def has_quirk(quirks, name):
+    return quirks.get(name) == own_rank()
+
+
+class Gate(nn.Module):
+    """Owns a weight and ends in a child, whose output some ranks change, hook or replace with the input."""
+
+    def __init__(self, quirks):
+        super().__init__()
+        self.quirks, self.scale, self.inner = quirks, nn.Parameter(torch.rand(WIDTH) + 0.5), Scale(quirks)
+
+    def forward(self, x):
+        y = self.inner(x * self.scale)
+        if has_quirk(self.quirks, "output_hooks") and y.requires_grad:
+            y.register_hook(lambda gradient: gradient * self.scale.detach().mean())
+        return y.sin() if has_quirk(self.quirks, "tail") else y
+
+
+class Scale(nn.Module):
+    def __init__(self, quirks):
+        super().__init__()
+        self.quirks, self.weight = quirks, nn.Parameter(torch.rand(WIDTH) + 0.5)
+
+    def forward(self, x):
+        return x if has_quirk(self.quirks, "pass_through") else x * self.weight
+
+
 class Interpreter(nn.Module):
     step = 0
     fails_in = None
@@ -107,7 +163,8 @@ class Interpreter(nn.Module):
     def __init__(self, program):
         super().__init__()
         torch.manual_seed(0)
-        self.operations = program.operations
+        self.operations, self.quirks = program.operations, program.quirks
+        self.gate = Gate(program.quirks)
         self.reads_head = program.loop != "outside_the_root"  # nothing gathers for a read outside every module call
         self.stem, self.head = nn.Linear(4, WIDTH), nn.Linear(WIDTH, WIDTH)
         self.blocks = nn.ModuleList(BLOCKS[kind](WIDTH, frozen) for kind, frozen, _ in program.blocks)
@@ -132,6 +189,8 @@ class Interpreter(nn.Module):
             if kind == "call":
                 index, stream = details
                 streams[stream] = self.blocks[index % len(self.blocks)].drive(streams[stream]).tanh()
+            elif kind == "gate":
+                streams[details[0]] = self.gate(streams[details[0]])
             elif kind == "mix":
                 streams[details[0]] = streams[0] * streams[1].cos()
             elif kind == "borrow" and self.reads_head:
@@ -139,14 +198,23 @@ class Interpreter(nn.Module):
             elif kind == "checkpoint":
                 streams = list(self.region(*details, streams))
             elif kind == "no_grad":
-                with torch.no_grad():
-                    target = self.run(details[0], *streams)[0].clone()
+                with torch.set_grad_enabled(torch.is_grad_enabled() and has_quirk(self.quirks, "drops_a_graph")):
+                    target = self.run(details[0], *streams)[0].detach().clone()
                 streams[1] = streams[1] + 0.3 * target
             elif kind == "dropped":
                 streams[1] = streams[1] + 0.3 * self.run(details[0], *streams)[0].detach()
-            elif kind == "odd_steps" and self.odd:
+            elif self.holds(kind):
                 streams = list(self.run(details[0], *streams))
         return tuple(streams)
+
+    def holds(self, condition):
+        by_data = random.Random(torch.initial_seed()).random() < 0.5  # The seed stands for the batch.
+        return {
+            "odd_steps": self.odd,
+            "first_rank": own_rank() == 0,
+            "other_ranks": own_rank() > 0,
+            "by_data": by_data,
+        }.get(condition)
 
     def region(self, kind, body, streams):
         mode, options = kind[0], dict(kind[1])
@@ -170,6 +238,34 @@ def loop_of(program):
             else:
                 raise AssertionError("the batch did not fail")
             net.fails_in = None
-        loop(model, backward, a, b)
+        net.train(not has_quirk(program.quirks, "eval_mode"))
+        if net.step == 2:
+            _interrupt(program, model, a, b)
+        with contextlib.ExitStack() as undo:
+            for parameter in net.parameters() if has_quirk(program.quirks, "gradient_hooks") else ():
+                if parameter.requires_grad:
+                    undo.enter_context(parameter.register_hook(lambda gradient: None))
+            loop(model, _freezing(net.head, backward) if program.between == "freeze" and net.odd else backward, a, b)
+
+    return run
+
+
+def _interrupt(program, model, a, b):
+    if program.between == "evaluate":
+        with torch.no_grad():
+            for _ in range(2 + program.uneven * own_rank()):
+                model(b, a)
+    elif program.between == "read_weights":
+        for parameter in model.parameters():
+            is_absent = hasattr(parameter, "ds_id") and parameter.ds_status.name == "NOT_AVAILABLE"
+            with deepspeed.zero.GatheredParameters([parameter] if is_absent else []):
+                assert parameter.numel()
+
+
+def _freezing(module, backward):
+    def run(loss, **options):
+        module.weight.requires_grad_(False)
+        backward(loss, **options)
+        module.weight.requires_grad_(True)
 
     return run

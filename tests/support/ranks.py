@@ -16,6 +16,7 @@ import traceback
 from pathlib import Path
 
 import torch
+from packaging.version import Version
 
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
@@ -44,23 +45,35 @@ def _complete_the_cpu_accelerator(deepspeed):
     accelerator.is_fp16_supported = lambda self: True
     accelerator.current_device = lambda self: "cpu"
     accelerator.Stream = lambda self, **_: None
+    if release() <= (0, 19, 5):
+        _gather_lists_one_at_a_time(deepspeed)
+
+
+def release():
+    import deepspeed
+
+    return Version(deepspeed.__version__).release
+
+
+def _gather_lists_one_at_a_time(deepspeed):
+    """Older releases wait only for the last gather of a list. That is enough on NCCL, and a race on gloo."""
     gather = deepspeed.zero.Init._allgather_params_coalesced
 
     def one_at_a_time(self, parameters, *args, **kwargs):
-        """Up to 0.18.9 it waits for the last gather alone, which is enough on NCCL's one stream."""
         for parameter in parameters:
             gather(self, [parameter], *args, **kwargs)
 
     deepspeed.zero.Init._allgather_params_coalesced = one_at_a_time
 
 
-def _serve(rank, size, port, pipe, stack_file, backend, staging):
+def _serve(rank, size, port, pipe, stack_file, backend):
     os.environ.update(MASTER_PORT=str(port), WORLD_SIZE=str(size), RANK=str(rank), LOCAL_SIZE=str(size))
+    # gloo's threads spin when one preempts another that holds a lock. This policy makes its collectives much quicker.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     faulthandler.register(signal.SIGUSR1, os.open(stack_file, os.O_WRONLY | os.O_CREAT))
     import deepspeed
 
     import zero3_ckpt
-    from zero3_ckpt.diagnostics import _probes
 
     accelerator = deepspeed.get_accelerator()
     os.environ["LOCAL_RANK"] = str(rank % accelerator.device_count())
@@ -69,8 +82,8 @@ def _serve(rank, size, port, pipe, stack_file, backend, staging):
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_NET="Socket")
     if accelerator.device_name() == "cpu":
         _complete_the_cpu_accelerator(deepspeed)
-    elif not staging:
-        _probes.leave_tensors_on_the_gpu()  # so that stock can serve as a reference
+    # TF32 would round a GPU's products too coarsely for the comparison with plain PyTorch.
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     accelerator.set_device(int(os.environ["LOCAL_RANK"]))
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     deepspeed.init_distributed(backend)
@@ -86,10 +99,11 @@ def _serve(rank, size, port, pipe, stack_file, backend, staging):
 
 
 class Pool:
-    nccl_on_a_shared_gpu = False
+    timeout = TIMEOUT
+    backend = None  # By default this is NCCL if each rank has a GPU of its own, and else gloo.
 
-    def __init__(self, size, staged_gloo=False):
-        nccl = not staged_gloo and gpu_count() >= (1 if self.nccl_on_a_shared_gpu else size)
+    def __init__(self, size):
+        backend = (self.backend or ("nccl" if gpu_count() >= size else "gloo")) if gpu_count() else "gloo"
         context = multiprocessing.get_context("forkserver")
         # Importing DeepSpeed may start CUDA, which does not survive a fork.
         context.set_forkserver_preload(["torch"] if gpu_count() else ["deepspeed", "torch._dynamo"])
@@ -98,7 +112,7 @@ class Pool:
         port = free_port()
         for rank in range(size):
             ours, theirs = context.Pipe()
-            arguments = (rank, size, port, theirs, self.stack_file(rank), "nccl" if nccl else "gloo", staged_gloo)
+            arguments = (rank, size, port, theirs, self.stack_file(rank), backend)
             process = context.Process(target=_serve, args=arguments)
             process.start()
             theirs.close()
@@ -135,11 +149,11 @@ class Pool:
         self.folder.cleanup()
 
 
-def run(function, *args, size=2, fresh=False, timeout=TIMEOUT, **kwargs):
+def run(function, *args, size=2, fresh=False, timeout=None, **kwargs):
     """Calls a module-level function on each rank, with the patch installed. `fresh` spends a pool on it."""
     pool = Pool(size) if fresh or size not in _pools else _pools.pop(size)
     try:
-        results = pool.run(function, args, kwargs, timeout)
+        results = pool.run(function, args, kwargs, timeout or Pool.timeout)
     except BaseException:
         pool.close()
         raise

@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
-import ctypes
+import itertools
+import os
 from dataclasses import dataclass, field
+from unittest import mock
 
 import deepspeed
 import torch
@@ -11,6 +13,8 @@ import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
 
 import zero3_ckpt
+from tests.support.ranks import release
+from zero3_ckpt.diagnostics import _probes
 
 LEARNING_RATE = 0.1
 TOLERANCE = 1e-3  # of the parameter's own update
@@ -35,6 +39,7 @@ def make_config(zero=None, **config):
         "gradient_clipping": 0.0,
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
+        "timers": {"throughput": {"enabled": False}},  # It would synchronize a GPU at every forward, and hide races.
         "zero_optimization": {**KEEP_NOTHING, **(zero or {})},
         **config,
     }
@@ -48,9 +53,14 @@ def sgd(model):
 def stock():
     zero3_ckpt.uninstall()
     try:
-        yield
+        with _probes.without_cpu_staging():
+            yield
     finally:
         zero3_ckpt.install()
+
+
+def uneven_ranks():
+    return mock.patch.dict(os.environ, ZERO3_CKPT_UNEVEN_RANKS="1")
 
 
 @contextlib.contextmanager
@@ -59,8 +69,9 @@ def engine_for(model, zero=None, optimizer=sgd, **config):
     try:
         yield engine
     finally:
-        # 0.16 deletes this buffer even where the settings made none.
-        vars(engine.optimizer).setdefault("_DeepSpeedZeroOptimizer_Stage3__ipg_bucket_flat_buffer", None)
+        if release() < (0, 17) and not engine.zero_contiguous_gradients():
+            # Stock 0.16 crashes in destroy() here, because it deletes a buffer that it never made.
+            vars(engine.optimizer)["_DeepSpeedZeroOptimizer_Stage3__ipg_bucket_flat_buffer"] = None
         engine.destroy()
 
 
@@ -77,6 +88,20 @@ def torch_linear():
 def batch(step, rank=None, dtype=torch.float32):
     torch.manual_seed(100 * step + (dist.get_rank() if rank is None else rank))  # fixes the dropout masks too
     return [torch.randn(3, 4, device=device()).to(dtype) for _ in range(2)]
+
+
+def own_rank():
+    """The rank whose batch this is, read from its seed. So it also works where one process plays every rank."""
+    return torch.initial_seed() % 100
+
+
+def stock_defaults():
+    return {
+        "stage3_param_persistence_threshold": 100_000,
+        "stage3_max_reuse_distance": 10**9,
+        "stage3_prefetch_bucket_size": 50_000_000,
+        "reduce_bucket_size": 500_000,
+    }
 
 
 def one_backward(model, backward, a, b):
@@ -105,40 +130,35 @@ def weights_of(model):
     return weights
 
 
-class _Mallinfo(ctypes.Structure):
-    _fields_ = [("counters", ctypes.c_size_t * 10)]
-
-
-def allocated_bytes():
-    """On a GPU, the peak since the last call."""
+def peak_bytes(function):
+    """The most bytes that torch's allocator has handed out while the function runs, above those at its start."""
     if device().type == "cuda":
-        peak = torch.cuda.max_memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        return peak
-    mallinfo = ctypes.CDLL(None).mallinfo2
-    mallinfo.restype = _Mallinfo
-    counters = mallinfo().counters
-    return counters[4] + counters[7]  # mapped, and in use in the arenas
+        before = torch.cuda.memory_allocated()
+        function()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        function()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
 
 
 class Meter:
     """Samples after every gather, which is the only time that the amount gathered can rise."""
 
-    def __init__(self, model, count_bytes=False):
+    def __init__(self, model):
         self.model = model
-        # Only on request: mallinfo walks the heap, which takes ever longer in a reused rank.
-        self.allocated_bytes = allocated_bytes if count_bytes else lambda: 0
-        self.peak = self.forward_peak = self.left = self.traffic = self.peak_bytes = 0
+        self.peak = self.forward_peak = self.left = self.traffic = self.gathers = 0
         for parameter in model.parameters():
             parameter.all_gather_coalesced = self._sampling(parameter.all_gather_coalesced)
 
     def _sampling(self, gather):
         def sample(parameters, *args, **kwargs):
             handle = gather(parameters, *args, **kwargs)
+            self.gathers += 1
             self.traffic += sum(p.ds_numel for p in parameters)
             if torch._C._current_graph_task_id() != -1:
                 self.peak = max(self.peak, gathered(self.model))
-                self.peak_bytes = max(self.peak_bytes, self.allocated_bytes())
             else:
                 self.forward_peak = max(self.forward_peak, gathered(self.model))
             return handle
@@ -155,6 +175,13 @@ def distance(expected, actual, start):
         for name in expected
     ]
     return torch.stack(errors).max().item()
+
+
+def gradient_distance(model, expected):
+    """The worst error in the optimizer's gradients, over the largest gradient."""
+    actual = {name: safe_get_full_grad(p).to(device()) for name, p in model.named_parameters() if p.requires_grad}
+    scale = max((gradient.abs().max().item() for gradient in expected.values()), default=0) + 1e-9
+    return max((expected.get(name, 0) - gradient).abs().max().item() / scale for name, gradient in actual.items())
 
 
 def trainable(model):
@@ -182,7 +209,7 @@ def train_plainly(model, loop, steps, micro_batches, backwards, clip):
 
 @dataclass
 class Outcome:
-    """Sizes are in elements. `traffic` is the last step's, in whole models."""
+    """Sizes are in elements. `traffic`, in whole models, and `gathers` are the last step's."""
 
     error: float
     gradient_error: float
@@ -190,7 +217,7 @@ class Outcome:
     forward_peak: int
     left: int
     traffic: float
-    growth_bytes: int | None
+    gathers: int
     weights: dict = field(repr=False)
 
     def assert_right(self):
@@ -199,54 +226,46 @@ class Outcome:
 
     def assert_flat(self, bound):
         self.assert_right()
-        assert self.peak <= bound, (self, bound)
+        assert 0 < self.peak <= bound and 0 < self.forward_peak <= bound, (self, bound)
         assert self.left == 0, self
 
 
 def train(
-    model, loop=one_backward, *, steps=3, micro_batches=1, backwards=1, direct=False, check_gradients=False,
-    count_bytes=False, dtype=torch.float32, prepare=None, zero=None, **config
+    model, loop=one_backward, *, steps=3, micro_batches=1, backwards=1, direct=False, dtype=torch.float32,
+    prepare=None, zero=None, **config
 ):  # fmt: skip
     """`loop` makes `backwards` backward calls. `direct` uses loss.backward(), and `prepare` gets the new engine."""
     model.to(device())
     start = trainable(model)
     clip = config.get("gradient_clipping")
     gradients, expected = train_plainly(copy.deepcopy(model), loop, steps, micro_batches, backwards, clip)
-    gradient_error = 0.0
+    gradient_errors = []
     with engine_for(model, zero, gradient_accumulation_steps=micro_batches * backwards, **config) as engine:
         if prepare:
             prepare(engine)
-        meter = Meter(model, count_bytes)
+        meter = Meter(model)
 
         def backward(loss, **options):
-            nonlocal gradient_error
             loss.backward(**options) if direct else engine.backward(loss, **options)
             meter.left = max(meter.left, gathered(model))
-            if check_gradients and engine.is_gradient_accumulation_boundary():
-                actual = {n: safe_get_full_grad(p).to(device()) for n, p in model.named_parameters() if p.requires_grad}
-                wanted = {n: gradients[model.step].get(n, torch.zeros_like(g)) for n, g in actual.items()}
-                scale = max(gradient.abs().max().item() for gradient in wanted.values())
-                gradient_error = max(
-                    gradient_error, *((wanted[n] - actual[n]).abs().max().item() / scale for n in actual)
-                )
+            if engine.is_gradient_accumulation_boundary():
+                gradient_errors.append(gradient_distance(model, gradients[model.step]))
             engine.step()
 
         for step in range(steps):
             model.step, model.rank = step, dist.get_rank()
-            meter.allocated_bytes()
-            meter.traffic = meter.peak_bytes = 0
-            before = meter.allocated_bytes()
+            meter.traffic = meter.gathers = 0
             for micro in range(step * micro_batches, (step + 1) * micro_batches):
                 model.micro = micro
                 loop(engine, backward, *batch(micro, dtype=dtype))
         weights = weights_of(model)
     return Outcome(
         error=distance(expected, weights, start),
-        gradient_error=gradient_error,
+        gradient_error=max(gradient_errors),
         peak=meter.peak,
         forward_peak=meter.forward_peak,
         left=meter.left,
         traffic=meter.traffic / sum(p.ds_numel for p in model.parameters()),
-        growth_bytes=meter.peak_bytes - before if count_bytes else None,
+        gathers=meter.gathers,
         weights=weights,
     )

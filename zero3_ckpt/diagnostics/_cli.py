@@ -22,7 +22,8 @@ def _parser() -> argparse.ArgumentParser:
     run = actions.add_parser("run", help="run a command with the patch in each of its Python processes")
     run.add_argument("--watch", type=Path, metavar="DIR", help="write a report for each rank into DIR")
     run.add_argument("--check-ranks", action="store_true", help="stop when ranks take different branches")
-    run.add_argument("--rank-timeout", type=_seconds, metavar="SECONDS", help="how long --check-ranks waits (60)")
+    run.add_argument("--rank-timeout", type=_seconds, metavar="SECONDS", help="how long a rank waits for others")
+    run.add_argument("--uneven-ranks", action="store_true", help="train ranks that call different modules")
     run.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND...")
     actions.add_parser("check", help="test this installation, stock and patched, on two ranks")
     report = actions.add_parser("report", help="print or plot saved reports")
@@ -54,9 +55,10 @@ def main() -> int:
             command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
             if not command:
                 parser.error("run needs a command, as in: zero3-ckpt run deepspeed train.py")
-            if arguments.rank_timeout and not arguments.check_ranks:
-                parser.error("--rank-timeout needs --check-ranks")
-            run(command, arguments.watch, (arguments.rank_timeout or 60.0) if arguments.check_ranks else None)
+            if arguments.rank_timeout and not (arguments.check_ranks or arguments.uneven_ranks):
+                parser.error("--rank-timeout needs --check-ranks or --uneven-ranks")
+            rank_timeout = arguments.rank_timeout or (60.0 if arguments.check_ranks else None)
+            run(command, arguments.watch, rank_timeout, arguments.uneven_ranks)
         if arguments.action == "check":
             from zero3_ckpt.diagnostics._check import check
 

@@ -118,15 +118,17 @@ def main(result: Path) -> None:
     os.environ["LOCAL_RANK"] = str(int(os.environ["RANK"]) % devices)
     accelerator.set_device(int(os.environ["LOCAL_RANK"]))
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would need a compiler
-    _probes.leave_tensors_on_the_gpu()
     backend = accelerator.communication_backend_name() if devices > 1 else "gloo"
     deepspeed.init_distributed(backend)
     gc.freeze()  # DeepSpeed calls gc.collect() often
     faults: dict[str, list[str]] = {fault: [] for fault in FAULTS}
-    for prepare in (zero3_ckpt.uninstall, zero3_ckpt.install):
-        prepare()
+    with _probes.without_cpu_staging():
+        zero3_ckpt.uninstall()
         for fault, pattern in FAULTS.items():
             faults[fault].append(provoke(pattern))
+    zero3_ckpt.install()  # The patched run is exactly what a user's would be.
+    for fault, pattern in FAULTS.items():
+        faults[fault].append(provoke(pattern))
     dist.barrier()
     if dist.get_rank() == 0:
         result.write_text(json.dumps({"accelerator": f"{accelerator.device_name()} over {backend}", "faults": faults}))

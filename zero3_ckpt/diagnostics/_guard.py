@@ -1,17 +1,17 @@
-"""The rank guard. Ranks compare notes through the rendezvous store, which can time out where a collective cannot."""
+"""The rank guard, with which ranks compare notes before every collective."""
 
 import atexit
 import itertools
-import json
 import math
 from contextlib import ExitStack, suppress
-from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from zero3_ckpt._errors import RankMismatchError, Zero3CkptError
+from zero3_ckpt._deepspeed import engines
+from zero3_ckpt._errors import UNEVEN_RANKS_REMEDY, RankMismatchError, Zero3CkptError
+from zero3_ckpt._schedule.roll_call import RollCall
 from zero3_ckpt.diagnostics import _probes
 
 LEAF_ADVICE = (
@@ -20,14 +20,22 @@ LEAF_ADVICE = (
 )
 SETUP_ADVICE = "Start every rank the same way: with the patch, the guard and the same ZERO3_CKPT variables."
 _GAVE_UP = "gave up"
-_GOODBYE = timedelta(seconds=5)
 _serial = itertools.count()
 
 
 def check_ranks(engine: Any, timeout: float = 60.0) -> None:
-    """From now on, raises `RankMismatchError` on every rank if they diverge. Call it on every rank.
+    """Makes every rank raise `RankMismatchError` as soon as ranks diverge, naming what each was about to do.
 
-    `timeout` is how many seconds a rank waits for the others. It has to cover what one rank does alone.
+    Call it on every rank, after `deepspeed.initialize`. With `ZERO3_CKPT_UNEVEN_RANKS=1` ranks may diverge, and
+    this only sets how long they wait for each other.
+
+    Args:
+        engine: A ZeRO-3 engine, patched or not.
+        timeout: How many seconds a rank waits for the others. It has to cover any work that one rank does alone.
+
+    Raises:
+        Zero3CkptError: `engine` is not a ZeRO-3 engine, or `timeout` is not a positive number.
+        RankMismatchError: Only some ranks are patched, or their `ZERO3_CKPT` variables differ.
     """
     offload = _probes.require_zero3(engine, "check_ranks")
     if not 0 < timeout < math.inf:
@@ -35,9 +43,14 @@ def check_ranks(engine: Any, timeout: float = 60.0) -> None:
     if "_zero3_ckpt_guard" in vars(engine):
         engine._zero3_ckpt_guard.timeout = timeout
         return
-    guard = _Guard(engine, timeout)
     patch = _probes.patch_of(engine)
-    setup = "stock" if patch is None else "patched" if patch.eager_reduce else "patched, ZERO3_CKPT_EAGER_REDUCE=0"
+    if patch is not None and patch.uneven_ranks:
+        patch.uneven_ranks.exchange.timeout = timeout  # These ranks may differ, and already agree on each collective.
+        return
+    setup = "stock" if patch is None else "patched"
+    if patch is not None and not patch.options.eager_reduce:
+        setup += ", ZERO3_CKPT_EAGER_REDUCE=0"
+    guard = _Guard(engine, timeout)
     guard.agree("start an engine that is", [setup], SETUP_ADVICE)
     undo = ExitStack()
     _probes.before_collectives(undo, engine, torch.compiler.disable(guard.announce))
@@ -53,11 +66,8 @@ class _Guard:
         self.timeout = timeout
         self._names = {id(item): name for name, item in engine.module.named_parameters()}
         self._names.update({id(item): name or "the root module" for name, item in engine.module.named_modules()})
-        self._ranks = dist.get_process_group_ranks(
-            next(engine.module.parameters()).ds_process_group or dist.group.WORLD
-        )
-        self._rank = dist.get_rank()
-        self._store = dist.PrefixStore(f"zero3_ckpt/{next(_serial)}", _probes.rendezvous_store())
+        ranks = dist.get_process_group_ranks(engines.process_group(engine))
+        self._roll_call, self._rank = RollCall(f"guard/{next(_serial)}", ranks), dist.get_rank()
         self._round = 0
         self._failure: str | None = None
 
@@ -74,41 +84,32 @@ class _Guard:
                     f"Ranks have diverged: rank 0 has exited without the others ({error}).\n{mine}\n{advice}"
                 )
         if self._failure is not None:
-            raise RankMismatchError(self._failure)
+            raise RankMismatchError(f"{self._failure}\n{UNEVEN_RANKS_REMEDY}")
 
     def leave(self) -> None:
         """Spares the others the wait, should they go on."""
         if self._failure is None:
             with suppress(dist.DistError):
-                self._store.set(f"{self._round + 1}/{self._rank}", json.dumps(["finish", []]))
+                self._roll_call.post(self._round + 1, ["finish", []])
 
     def _compare(self, mine: list[Any], advice: str) -> str | None:
         self._round += 1
-        keys = {rank: f"{self._round}/{rank}" for rank in self._ranks}
-        self._store.set(keys[self._rank], json.dumps(mine))
-        with suppress(dist.DistStoreError):
-            self._store.wait(list(keys.values()), timedelta(seconds=self.timeout))
-        present = keys
-        if not self._store.check(list(keys.values())):
-            present = {rank: key for rank, key in keys.items() if self._store.check([key])}
-        notes = dict(zip(present, map(json.loads, self._store.multi_get(list(present.values()))), strict=True))
-        if len(notes) == len(keys) and all(note == mine for note in notes.values()):
-            self._store.delete_key(f"{self._round - 1}/{self._rank}")  # everyone here has read it
+        ranks, notes = self._roll_call.ranks, self._roll_call.take(self._round, mine, self.timeout)
+        if len(notes) == len(ranks) and all(note == mine for note in notes.values()):
+            self._roll_call.withdraw(self._round - 1)  # Every rank that is here has read it.
             return None
         if given_up := [note[1] for note in notes.values() if note[0] == _GAVE_UP]:
             return f"{given_up[0]}\nThis rank has come too late:\n{_describe({self._rank: mine})}"
         lines = ["Ranks have diverged, and no weight has changed since they agreed.", _describe(notes)]
-        if absent := [rank for rank in keys if rank not in notes]:
+        if absent := [rank for rank in ranks if rank not in notes]:
             lines += [
                 f"  rank {rank} has gone on without the others: not here after {self.timeout:g} s" for rank in absent
             ]
             lines += ["If a rank is only slow, raise the guard's timeout."]
         failure = "\n".join([*lines, advice])
         if absent:
-            self._store.set(keys[self._rank], json.dumps([_GAVE_UP, failure]))
-        with suppress(dist.DistError):  # rank 0 hosts the store, and must not exit before the others have read
-            self._store.set(f"read/{self._rank}", "")
-            self._store.wait([f"read/{rank}" for rank in notes], _GOODBYE)
+            self._roll_call.post(self._round, [_GAVE_UP, failure])
+        self._roll_call.say_goodbye(list(notes))
         return failure
 
 

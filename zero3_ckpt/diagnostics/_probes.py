@@ -1,28 +1,33 @@
 """The private names that only the diagnostics use. They work on stock and patched engines alike."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from importlib import import_module
 from typing import Any
+from unittest import mock
 
-import torch.distributed as dist
+import torch
 from deepspeed import DeepSpeedEngine
 from deepspeed.accelerator import get_accelerator
 from torch import nn
 
+from zero3_ckpt import _torch
+from zero3_ckpt._deepspeed import engines, legacy
+from zero3_ckpt._deepspeed.parameters import NOT_AVAILABLE
+from zero3_ckpt._deepspeed.patches import Patch
 from zero3_ckpt._errors import Zero3CkptError
-from zero3_ckpt._internals import buckets, zero
-from zero3_ckpt._internals.shards import Parameter, Shards, StandIn
-from zero3_ckpt._internals.trace import PRIVATE, Blank
+from zero3_ckpt._lifetime.records import Region
 from zero3_ckpt._wrapping import wrap
 
+Parameter = Any  # An nn.Parameter with DeepSpeed's attributes.
 
-def require_zero3(engine: Any, caller: str) -> zero.Offload:
+
+def require_zero3(engine: Any, caller: str) -> engines.Offload:
     if not isinstance(engine, DeepSpeedEngine):
         got = type(engine).__name__
         hint = "the first item that deepspeed.initialize returns, or trainer.model_wrapped once training has begun"
         raise Zero3CkptError(f"{caller} needs a ZeRO-3 engine and got an object of type {got}. Pass {hint}.")
-    offload = zero.offload_of(engine)
+    offload = engines.offload_of(engine)
     if offload is None:
         raise Zero3CkptError(
             f"{caller} needs a ZeRO-3 engine and got one at ZeRO stage {int(engine.zero_optimization_stage())}. "
@@ -31,11 +36,11 @@ def require_zero3(engine: Any, caller: str) -> zero.Offload:
     return offload
 
 
-def patch_of(engine: zero.Engine) -> Any:
+def patch_of(engine: engines.Engine) -> Any:
     return vars(engine).get("_zero3_ckpt")
 
 
-def settings(engine: zero.Engine) -> dict[str, int]:
+def settings(engine: engines.Engine) -> dict[str, int]:
     return {
         "stage3_max_reuse_distance": int(engine.zero_max_reuse_distance()),
         "stage3_max_live_parameters": int(engine.zero_max_live_parameters()),
@@ -44,32 +49,30 @@ def settings(engine: zero.Engine) -> dict[str, int]:
     }
 
 
-def fetched_with(module: nn.Module) -> list[Parameter]:
+def fetched_with(module: Any) -> list[Parameter]:
     """Empty for a module that ZeRO-3 does not hook, such as a leaf module's child."""
-    return Shards.parameters_of(module) if "ds_id" in vars(module) else []
+    if "ds_id" not in vars(module):
+        return []
+    own = module.parameters() if vars(module).get("_z3_leaf") else module._parameters.values()
+    return [p for p in own if p is not None] + list(module._external_params.values())
 
 
-def is_borrowed(parameter: Parameter) -> bool:
-    return any(isinstance(getattr(holder, "unit", None), StandIn) for holder in parameter.ds_active_sub_modules)
+def is_held_for_no_module(parameter: Parameter) -> bool:
+    """The patch also holds weights for a whole checkpointed region, and for a single node."""
+    items = [holder.item for holder in parameter.ds_active_sub_modules if hasattr(holder, "item")]
+    return any(isinstance(item, Region) or item.module is None for item in items)
 
 
-def prefetched(offload: zero.Offload) -> Any:
-    return getattr(offload.get_param_coordinator(), PRIVATE + "inflight_param_registry")
-
-
-def leave_tensors_on_the_gpu() -> None:
+def without_cpu_staging() -> AbstractContextManager[Any]:
     """Stock 0.20.3 loses every reduction that it moves to the CPU for gloo, which would hide its other faults."""
-    if get_accelerator().device_name() == "cuda":  # Apple's GPUs cannot do without it
-        vars(import_module("deepspeed.comm.torch"))["_needs_cpu_staging"] = lambda *_: False
+    if get_accelerator().device_name() != "cuda":  # Apple's GPUs cannot do without it.
+        return nullcontext()
+    return mock.patch.object(import_module("deepspeed.comm.torch"), "_needs_cpu_staging", lambda *_: False, create=True)
 
 
-def rendezvous_store() -> dist.Store:
-    return dist.distributed_c10d._get_default_store()
-
-
-def before_collectives(undo: ExitStack, engine: zero.Engine, announce: Callable[[str, list[Any]], None]) -> None:
+def before_collectives(undo: ExitStack, engine: engines.Engine, announce: Callable[[str, list[Any]], None]) -> None:
     """Calls `announce(action, modules or parameters)` before ZeRO-3 communicates."""
-    offload, optimizer = require_zero3(engine, "check_ranks"), zero.optimizer_of(engine)
+    offload, optimizer = require_zero3(engine, "check_ranks"), engines.optimizer_of(engine)
 
     def before(target: Any, method: str, action: str, subjects: Callable[..., list[Any]] | None = None) -> None:
         def announced(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -80,29 +83,35 @@ def before_collectives(undo: ExitStack, engine: zero.Engine, announce: Callable[
 
         wrap(undo, target, method, announced)
 
-    def fetched(unit: Any) -> list[Any]:
-        if isinstance(unit, Blank):
-            return [] if unit.stands_for is None else [unit.stands_for]
-        return Shards.parameters_of(unit) if isinstance(unit, StandIn) else [unit]
-
     def missing(owner: Parameter) -> Callable[..., list[Parameter]]:
-        return lambda param_list=None, *_, **__: [p for p in param_list or [owner] if not Shards.is_gathered(p)]
+        return lambda param_list=None, *_, **__: [p for p in param_list or [owner] if p.ds_status is NOT_AVAILABLE]
 
-    def bucketed(*_: Any, **__: Any) -> list[Parameter]:
-        found = [parameter for bucket in buckets.contents(optimizer) for parameter in bucket]
+    def bucketed(*args: Any, **kwargs: Any) -> list[Parameter]:
+        found = legacy.bucket_being_reduced(optimizer, *args, **kwargs)
         return sorted(found, key=lambda p: p.ds_id) if engine.zero_reduce_scatter() else found
 
-    before(offload.get_param_coordinator(), "reset_step", "call the model")
-    before(offload.get_param_coordinator(), "trace_prologue", "gather", fetched)
-    for parameter in filter(zero.is_sharded, offload.module.parameters()):
+    @torch.compiler.disable
+    def announce_call(module: nn.Module, args: Any) -> None:
+        # Recomputation may differ between ranks without harm, and so may generation with ZeRO's hooks off.
+        last = offload.forward_hooks[-1:]  # The root gets its hooks last.
+        if last and last[0].id in _torch.forward_hooks(offload.module)[1] and not _torch.in_backward():
+            announce("gather", [module])
+
+    if (patch := patch_of(engine)) is None:
+        before(offload.get_param_coordinator(), "reset_step", "call the model")
+        before(offload.get_param_coordinator(), "trace_prologue", "gather", lambda module: [module])
+    else:
+        before(patch.parameters, "gather", "gather", lambda weights: [weight.parameter for weight in weights])
+        for module in filter(fetched_with, offload.module.modules()):
+            undo.enter_context(module.register_forward_pre_hook(announce_call, prepend=True))
+    for parameter in filter(engines.is_sharded, offload.module.parameters()):
         before(parameter, "all_gather", "gather", missing(parameter))
     if optimizer is not None:
-        flush = "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"
-        before(optimizer, flush, "reduce the gradients of", bucketed)
+        before(optimizer, Patch.REDUCE_BUCKET.method, "reduce the gradients of", bucketed)
         before(optimizer, "step", "take an optimizer step")
 
 
-def when_destroyed(undo: ExitStack, offload: zero.Offload) -> None:
+def when_destroyed(undo: ExitStack, offload: engines.Offload) -> None:
     """Closes `undo` with the engine, so that nothing here keeps it alive."""
 
     def destroy(original: Callable[[], None]) -> None:

@@ -1,7 +1,6 @@
 """`zero3-ckpt run`: starts a command whose Python processes patch DeepSpeed when they import it."""
 
 import atexit
-import functools
 import itertools
 import os
 import signal
@@ -12,13 +11,15 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from zero3_ckpt._errors import Zero3CkptError
+from zero3_ckpt._install import on_new_engine
+from zero3_ckpt._switches import UNEVEN_RANKS
 
 WATCH, CHECK_RANKS = "ZERO3_CKPT_WATCH", "ZERO3_CKPT_CHECK_RANKS"
 _SECONDS_BETWEEN_SAVES = 2
 _engines = itertools.count()
 
 
-def run(command: list[str], watch: Path | None, rank_timeout: float | None) -> NoReturn:
+def run(command: list[str], watch: Path | None, rank_timeout: float | None, uneven_ranks: bool) -> NoReturn:
     """Becomes the command, so that signals and the exit code need no passing on."""
     startup = str(Path(__file__).with_name("_startup"))
     others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", startup)]
@@ -31,6 +32,8 @@ def run(command: list[str], watch: Path | None, rank_timeout: float | None) -> N
         os.environ[WATCH] = str(watch.resolve())
     if rank_timeout is not None:
         os.environ[CHECK_RANKS] = str(rank_timeout)
+    if uneven_ranks:
+        os.environ[UNEVEN_RANKS] = "1"
     for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and the command would inherit that
         signal.signal(getattr(signal, name), signal.SIG_DFL)
     try:
@@ -42,7 +45,7 @@ def run(command: list[str], watch: Path | None, rank_timeout: float | None) -> N
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 
-def activate(deepspeed: Any) -> None:
+def activate() -> None:
     """Runs in each of the command's processes, once it has imported DeepSpeed."""
     import zero3_ckpt.patch
 
@@ -53,18 +56,15 @@ def activate(deepspeed: Any) -> None:
         seconds = float(timeout or 0)
     except ValueError:
         raise Zero3CkptError(f"{CHECK_RANKS}={timeout!r} is no number. Set it to the timeout in seconds.") from None
-    original = deepspeed.DeepSpeedEngine.__init__
 
-    @functools.wraps(original)
-    def construct(engine: Any, *args: Any, **kwargs: Any) -> None:
-        original(engine, *args, **kwargs)
+    def observe(engine: Any) -> None:
         if engine.zero_optimization_partition_weights():
             if folder:
                 _watch_into(Path(folder), engine)
             if seconds:
                 zero3_ckpt.check_ranks(engine, seconds)
 
-    deepspeed.DeepSpeedEngine.__init__ = construct
+    on_new_engine(observe)
 
 
 def _watch_into(folder: Path, engine: Any) -> None:

@@ -14,11 +14,13 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch import nn
 
-from zero3_ckpt._internals import autograd, buckets, zero
-from zero3_ckpt._internals.shards import Parameter, Shards
-from zero3_ckpt._tensors import find_tensors
+from zero3_ckpt import _torch
+from zero3_ckpt._deepspeed import engines
+from zero3_ckpt._deepspeed.patches import Patch
+from zero3_ckpt._lifetime.tensors import find_tensors
 from zero3_ckpt._wrapping import wrap
 from zero3_ckpt.diagnostics import _probes
+from zero3_ckpt.diagnostics._probes import Parameter
 from zero3_ckpt.diagnostics._report import IN_USE, LEAKED, PERSISTENCE, PREFETCH, REUSE, Report
 
 MOST_POINTS = 2000
@@ -59,8 +61,8 @@ class _Timeline:
 class Watcher:
     def __init__(self, engine: Any, on_progress: Callable[[Report], None] = lambda report: None) -> None:
         offload = _probes.require_zero3(engine, "watch")
-        self._on_progress, self._prefetched = on_progress, _probes.prefetched(offload)
-        named = [(name, p) for name, p in offload.module.named_parameters() if zero.is_sharded(p)]
+        self._on_progress, self._prefetched = on_progress, engines.in_flight(offload)
+        named = [(name, p) for name, p in offload.module.named_parameters() if engines.is_sharded(p)]
         self._sizes: dict[Parameter, int] = {p: p.ds_numel * p.element_size() for _, p in named}
         self._owners = {p: name.rpartition(".")[0] or "(root)" for name, p in named}
         self.report = Report(
@@ -86,8 +88,8 @@ class Watcher:
             undo.enter_context(module.register_forward_pre_hook(before, prepend=True))
             undo.enter_context(module.register_forward_hook(during, prepend=True, always_call=True))
             undo.enter_context(module.register_forward_hook(after, always_call=True))
-        if (optimizer := zero.optimizer_of(engine)) is not None:
-            wrap(undo, optimizer, buckets.REDUCE, self._reduce)
+        if (optimizer := engines.optimizer_of(engine)) is not None:
+            wrap(undo, optimizer, Patch.REDUCE.method, self._reduce)
             wrap(undo, optimizer, "step", self._step)
         _probes.when_destroyed(undo, offload)
         undo.callback(self._finish)
@@ -110,8 +112,8 @@ class Watcher:
 
     def _before_forward(self, module: nn.Module, args: Any) -> None:
         self._callers[module].update(self._running[-1:])
-        task = autograd.task_id()
-        if task != autograd.NO_TASK:
+        task = _torch.graph_task_id()
+        if task != _torch.NO_GRAPH_TASK:
             if self._recomputed.get(task, (None,))[0] != _position():
                 self._recomputed[task] = (_position(), set())
             self._recomputed[task][1].add(module)
@@ -135,7 +137,7 @@ class Watcher:
         if self._reached[0] != _position():
             self._reached = (_position(), set())
         self._reached[1].add(module)
-        if autograd.accumulates_everything():
+        if _torch.accumulates_every_gradient():
             self._unreduced.update(p for p in _probes.fetched_with(module) if p.requires_grad)
         self._sample(module)
 
@@ -162,14 +164,14 @@ class Watcher:
     def _sample(self, module: nn.Module) -> None:
         if self._stopped:
             return
-        report, in_backward = self.report, autograd.task_id() != autograd.NO_TASK
+        report, in_backward = self.report, _torch.in_backward()
         gathered = [p for p in self._sizes if p.ds_status.name != "NOT_AVAILABLE"]
         total = sum(map(self._sizes.__getitem__, gathered))
         in_use = self._in_use()
         leaked = set()
         if _probes.fetched_with(module):  # elsewhere, a release may be pending until the next fetch
-            idle = (p for p in gathered if Shards.holders(p) and not p.ds_persist and p not in in_use)
-            leaked = {p for p in idle if not _probes.is_borrowed(p)}
+            idle = (p for p in gathered if p.ds_active_sub_modules and not p.ds_persist and p not in in_use)
+            leaked = {p for p in idle if not _probes.is_held_for_no_module(p)}
         if sum(map(self._sizes.__getitem__, leaked)) > report.leaked_bytes:
             report.leaking_modules = self._by_module(p for p in gathered if p in leaked)
         if total > (report.backward_peak_bytes if in_backward else report.forward_peak_bytes):
@@ -210,7 +212,7 @@ class Watcher:
         settings = self.report.settings
         if parameter.ds_persist:
             return PERSISTENCE
-        if Shards.holders(parameter) or parameter.is_external_param:
+        if parameter.ds_active_sub_modules or parameter.is_external_param:
             return IN_USE
         if parameter in self._prefetched:
             return PREFETCH
@@ -224,8 +226,8 @@ class Watcher:
 
 
 def _position() -> int:
-    node = autograd.current_node()
-    return -1 if node is None else autograd.number(node)
+    node = _torch.current_node()
+    return -1 if node is None else _torch.sequence_number(node)
 
 
 def _as_hook(method: Any) -> Any:

@@ -9,7 +9,7 @@ import sys
 def _on_import(deepspeed: object) -> None:
     from zero3_ckpt.diagnostics._run import activate
 
-    activate(deepspeed)
+    activate()
 
 
 def _start() -> None:

@@ -1,0 +1,162 @@
+"""What only a GPU can get wrong. A stream is made to lag, so that a missing wait shows."""
+
+import time
+from unittest import mock
+
+import deepspeed
+import pytest
+import torch
+
+from tests.support import loops, models, ranks
+from tests.support.models import Block, Model, features
+from tests.support.ranks import on_ranks
+from tests.support.training import train
+
+pytestmark = [pytest.mark.gpu, pytest.mark.core]
+CPU = {"device": "cpu"}
+LAG_CYCLES = 5_000_000
+OVERLAP = {"overlap_comm": True, "stage3_prefetch_bucket_size": 600, "stage3_param_persistence_threshold": 16}
+
+
+def stall(*_, cycles=LAG_CYCLES):
+    torch.cuda._sleep(cycles)
+
+
+def stall_before(owner, name, stream=None, cycles=LAG_CYCLES):
+    original = getattr(owner, name)
+
+    def late(*args, **kwargs):
+        with torch.cuda.stream(stream):
+            stall(cycles=cycles)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, late)
+
+
+def compute_lags(engine):
+    def after_forward(module, inputs, output):
+        stall()
+        if output.requires_grad:
+            output.register_hook(stall)
+
+    for block in engine.module.blocks:
+        block.linear.register_forward_hook(after_forward)
+
+
+def finishing_late(gather, cycles):
+    def start(*args, **kwargs):
+        handle = gather(*args, **kwargs)
+        for part in getattr(handle, "handles", [handle]):
+            if hasattr(part, "allgather_handle"):
+                part.allgather_handle = LateWork(part.allgather_handle, cycles)
+        return handle
+
+    return start
+
+
+class LateWork:
+    def __init__(self, work, cycles):
+        self.work, self.cycles = work, cycles
+
+    def wait(self):
+        self.work.wait()
+        stall(cycles=self.cycles)
+
+
+def gather_lags(engine, cycles=LAG_CYCLES):
+    for parameter in engine.module.parameters():
+        stall_before(parameter, "all_gather_coalesced", cycles=cycles)
+        # A blocking upload of offloaded shards would wait that stall out, so the copy out of the gather lags too.
+        parameter.all_gather_coalesced = finishing_late(parameter.all_gather_coalesced, cycles)
+
+
+def reduction_lags(engine):
+    optimizer = engine.optimizer
+    stall_before(optimizer, "reduce_ready_partitions_and_remove_grads", optimizer.reduce_and_partition_stream)
+
+
+def update_lags(engine):
+    engine.optimizer.optimizer.register_step_post_hook(lambda *_: stall(cycles=200_000_000))
+
+
+# A lone rank gathers without copying, so only its reductions can race.
+LAGS = [(lag, 2) for lag in (compute_lags, gather_lags, reduction_lags, update_lags)] + [(reduction_lags, 1)]
+
+
+@pytest.mark.parametrize(("lag", "size"), LAGS)
+@pytest.mark.parametrize(("wiring", "mode"), [(models.alternating, "reentrant"), (models.siamese, "nonreentrant")])
+def test_a_lagging_stream(wiring, mode, lag, size):
+    ranks.run(train_with_lag, wiring, mode, lag, size=size)
+
+
+@on_ranks(fresh=True)
+def test_a_lag_does_show_a_missing_wait():
+    """If this fails, the lags are too short for this GPU, and the other tests here prove little."""
+    without_the_wait = mock.patch("zero3_ckpt._deepspeed.streams.Streams.wait_for_gathers")
+    with without_the_wait, pytest.raises(AssertionError, match="Outcome"):
+        train_with_lag(models.siamese, "off", gather_lags)
+
+
+def train_with_lag(wiring, mode, lag):
+    for threshold in (16, 0):
+        zero = {**OVERLAP, "reduce_bucket_size": 600, "stage3_param_persistence_threshold": threshold}
+        train(Model(wiring, mode, depth=2), zero=zero, prepare=lag).assert_right()
+
+
+@on_ranks
+def test_an_offloaded_optimizer_waits_for_the_zeros_of_a_skipped_block():
+    def skipping(model, a, b):
+        return model.blocks[model.step % 2](model.stem(a)).pow(2).mean()
+
+    def prepare(engine):
+        if not hasattr(engine.optimizer, "_fill_missing_grad_partitions"):  # which a wrapper here would turn off
+            stall_before(engine.optimizer, "partition_grads")
+
+    train(Model(skipping, depth=2), zero={**OVERLAP, "offload_optimizer": CPU}, prepare=prepare).assert_right()
+
+
+@on_ranks
+def test_gathered_parameters_waits_for_a_prefetch():
+    def peeking(model, a, b):
+        x = model.stem(a)
+        table = model.blocks[0]._parameters.get("table")
+        with deepspeed.zero.GatheredParameters(table):
+            scale = table.detach().abs().mean()
+        return (scale * model.blocks[1](model.blocks[0](x))).pow(2).mean()
+
+    def prepare(engine):
+        gather_lags(engine, cycles=50_000_000)
+
+    zero = {**OVERLAP, "offload_param": CPU, "offload_optimizer": CPU}
+    train(Model(peeking, depth=2), steps=5, zero=zero, prepare=prepare).assert_right()
+
+
+def through_the_cpu(x, seconds):
+    """Backward takes that long to come back to the GPU."""
+    on_cpu = x.cpu().sin()
+    if on_cpu.requires_grad:
+        on_cpu.register_hook(lambda _: time.sleep(seconds))
+    return on_cpu.to(x.device)
+
+
+class PartlyOnCpu(Block):
+    def forward(self, x):
+        return super().forward(x + through_the_cpu(x @ self.table, 0.02))
+
+
+@pytest.mark.parametrize("direct", [False, True], ids=["engine.backward", "loss.backward"])
+@on_ranks(timeout=60)
+def test_a_block_with_a_part_on_the_cpu(direct):
+    model = Model(block=PartlyOnCpu, depth=2)
+    train(model, direct=direct).assert_flat(model.block_size)
+
+
+@pytest.mark.parametrize("direct", [False, True], ids=["engine.backward", "loss.backward"])
+@on_ranks(timeout=60)
+def test_ranks_agree_on_the_order_however_long_their_cpu_takes(direct):
+    def loop(model, backward, a, b):
+        first, second = model(a, b), model(b, a)
+        backward((first - through_the_cpu(second, 0.015 * loops.bare(model).rank)).pow(2).mean())
+
+    model = Model(features, depth=6)
+    train(model, loop, direct=direct).assert_flat(model.block_size)

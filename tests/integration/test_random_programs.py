@@ -1,0 +1,32 @@
+"""Run 2,000 of each with `--hypothesis-profile long --hypothesis-seed N`."""
+
+import contextlib
+
+from hypothesis import given
+
+from tests.support import loops, ranks
+from tests.support.collectives import train_alike
+from tests.support.models import size
+from tests.support.programs import Interpreter, loop_of, programs
+from tests.support.training import uneven_ranks
+
+
+def check(program):
+    model, loop = Interpreter(program), getattr(loops, program.loop)
+    bound = program.largest_region(model) + program.uneven * max(map(size, [*model.blocks, model.head]))
+    options = {"backwards": loops.BACKWARDS.get(loop, 1), "direct": program.direct, "zero": program.zero}
+    with uneven_ranks() if program.uneven else contextlib.nullcontext():
+        outcome = train_alike(model, loop_of(program), steps=4, **options)
+    if "stage3_prefetch_bucket_size" not in program.zero:
+        assert outcome.left == 0, outcome
+        assert outcome.peak <= bound or loop in loops.SECOND_ORDER, (outcome, bound)
+
+
+@given(programs())
+def test_ranks_that_call_the_same_modules(program):
+    ranks.run(check, program)
+
+
+@given(programs(uneven=True))
+def test_ranks_that_draw_their_own_paths(program):
+    ranks.run(check, program)

@@ -1,0 +1,178 @@
+"""DeepSpeed's stream code under a fake GPU: the patch has no race, and each of its waits is needed."""
+
+import contextlib
+import os
+from unittest import mock
+
+import deepspeed
+import pytest
+import torch
+import torch.distributed as dist
+from deepspeed.utils import set_z3_leaf_modules
+
+from tests.support import models, ranks
+from tests.support.models import Block, Model, features
+from tests.support.ranks import on_ranks, release
+from tests.support.training import batch, engine_for
+
+pytestmark = pytest.mark.skipif(ranks.gpu_count() > 0, reason="the fake GPU needs DS_ACCELERATOR=cpu")
+CPU, WIDTH = {"device": "cpu"}, 8
+ZERO = {
+    "overlap_comm": True, "reduce_bucket_size": 200, "stage3_prefetch_bucket_size": 100,
+    "stage3_param_persistence_threshold": WIDTH,
+}  # fmt: skip
+SETTINGS = {  # ZeRO's options, and the engine's.
+    "fp32": ({}, {}),
+    "none_persistent": ({"stage3_param_persistence_threshold": 0}, {}),
+    "keep_all": ({"reduce_bucket_size": 5000, "stage3_max_reuse_distance": 10**9}, {}),
+    "tiny_bucket": ({"reduce_bucket_size": 20, "stage3_prefetch_bucket_size": 0}, {}),
+    "all_reduce": ({"reduce_scatter": False, "contiguous_gradients": False}, {}),
+    "bf16": ({}, {"bf16": {"enabled": True}, "gradient_accumulation_steps": 2, "gradient_clipping": 1.0}),
+    "fp16": ({}, {"fp16": {"enabled": True, "initial_scale_power": 4}}),
+    "offload": ({"offload_optimizer": CPU, "offload_param": CPU}, {}),
+    "fast_leaves": ({"stage3_module_granularity_threshold": 1}, {}),
+    "uneven": ({}, {}),
+}
+
+
+def beside(function, x, other):
+    """Runs the function on a stream of its own, with the waits that correct user code has."""
+    from tests.support.fake_gpu.streams import COMPUTE, SIDE, on_stream
+
+    SIDE.wait_stream(COMPUTE)
+    x.record_stream(SIDE)
+    with on_stream(SIDE):
+        first = function(x)
+    second = other()
+    COMPUTE.wait_stream(SIDE)
+    first.record_stream(COMPUTE)
+    return (first + second).pow(2).mean()
+
+
+def side_layer(model, a, b):
+    x = model.stem(a)
+    return beside(model.blocks[0], x, lambda: model.blocks[2](model.blocks[1](x)))
+
+
+def side_tower(model, a, b):
+    return beside(model.tower, a, lambda: model.tower(b))
+
+
+def skipping(model, a, b):
+    return model.blocks[model.step % 3](model.stem(a)).pow(2).mean()
+
+
+def by_rank(model, a, b):
+    x = model.blocks[(model.step + dist.get_rank()) % 3](model.stem(a))
+    return model.blocks[1](x).pow(2).mean()
+
+
+def peeking(model, a, b):
+    """Reads a weight that is being prefetched."""
+    x, table = model.stem(a), model.blocks[0]._parameters.get("table")
+    with deepspeed.zero.GatheredParameters(table):
+        scale = table.detach().abs().mean()
+    return (scale * model.blocks[1](model.blocks[0](x))).pow(2).mean()
+
+
+def editing(model, a, b):
+    table = model.blocks[0]._parameters.get("table")
+    with deepspeed.zero.GatheredParameters(table, modifier_rank=0), torch.no_grad():
+        table.mul_(0.9)
+    return models.single(model, a, b)
+
+
+def failing(model, a, b):
+    if model.step == 1:
+        a.requires_grad_().register_hook(lambda _: 1 / 0)
+    return models.alternating(model, a, b)
+
+
+PATTERNS = {
+    "single": (models.single, "off"), "siamese": (models.siamese, "nonreentrant"),
+    "reentrant": (models.alternating, "reentrant"), "two_calls": (features, "off"), "side_layer": (side_layer, "off"),
+    "side_tower": (side_tower, "off"), "skipping": (skipping, "off"), "peeking": (peeking, "off"),
+    "editing": (editing, "off"), "failing": (failing, "reentrant"), "by_rank": (by_rank, "off"),
+}  # fmt: skip
+CASES = [("fp32", pattern) for pattern in PATTERNS if pattern != "by_rank"] + [
+    ("none_persistent", "single"), ("keep_all", "side_tower"), ("keep_all", "reentrant"), ("tiny_bucket", "side_tower"),
+    ("all_reduce", "siamese"), ("bf16", "reentrant"), ("fp16", "skipping"), ("offload", "skipping"),
+    ("offload", "peeking"), ("fast_leaves", "siamese"), ("uneven", "by_rank"), ("uneven", "side_tower"),
+]  # fmt: skip
+
+
+def unordered_accesses(setting, pattern):
+    from tests.support.fake_gpu import device
+    from tests.support.fake_gpu.checker import CHECKER
+    from tests.support.fake_gpu.streams import AUTOGRAD
+
+    (zero, config), model = SETTINGS[setting], Model(*PATTERNS[pattern], depth=3, width=WIDTH)
+    if "leaves" in setting:
+        set_z3_leaf_modules(model, [Block])
+    switch = mock.patch.dict(os.environ, ZERO3_CKPT_UNEVEN_RANKS=str(int(setting == "uneven")))
+    with switch, device.fake_gpu(), engine_for(model, {**ZERO, **zero}, **config) as engine:
+        device.mark_what_is_offloaded(engine.optimizer)
+        deepspeed.get_accelerator().synchronize()
+        CHECKER.reports, CHECKER.busy_streams = set(), set()
+        with device.Kernels():
+            for model.step in range(3 * engine.gradient_accumulation_steps()):
+                AUTOGRAD.reset()
+                a, b = batch(model.step, dtype=model.stem.bias.dtype)
+                loss = (engine(a, b) - engine(b, a)).pow(2).mean() if pattern == "two_calls" else engine(a, b)
+                AUTOGRAD.follow(loss)
+                with contextlib.suppress(ZeroDivisionError):
+                    engine.backward(loss)
+                    engine.step()
+    assert {"compute", "nccl", "reduce"} <= CHECKER.busy_streams
+    return CHECKER.reports
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("setting", "pattern"), CASES)
+@on_ranks
+def test_nothing_is_unordered(setting, pattern):
+    assert unordered_accesses(setting, pattern) == set()
+
+
+NEEDED_FOR = {
+    "finishing_gather": ("fp32", "side_layer"),
+    "wait_for_gathers": ("fp32", "single"),
+    "mark_in_use": ("fp32", "side_layer"),
+    "synchronize": ("none_persistent", "single"),
+    "gradient_written": ("fp32", "side_tower"),
+    "wait_for_gradients": ("fp32", "side_tower"),
+    "wait_for_bucket": ("keep_all", "side_tower"),
+    "make_reduction_wait": ("keep_all", "reentrant"),
+}
+
+
+def without(wait):
+    from zero3_ckpt._deepspeed.streams import Streams
+
+    return mock.patch.object(Streams, wait, lambda *_: contextlib.nullcontext())
+
+
+@pytest.mark.parametrize("wait", NEEDED_FOR)
+@on_ranks
+def test_the_checker_objects_without_each_wait(wait):
+    with without(wait):
+        assert unordered_accesses(*NEEDED_FOR[wait])
+
+
+@pytest.mark.core
+@on_ranks
+def test_older_releases_need_the_wait_around_missing_gradients():
+    with without("writing_gradient_shards"):
+        assert bool(unordered_accesses("fp16", "skipping")) == (release() < (0, 20))
+
+
+@on_ranks
+def test_the_host_queues_a_bounded_number_of_gathers():
+    from tests.support.fake_gpu import device, streams
+    from zero3_ckpt._deepspeed.streams import Streams
+
+    with device.fake_gpu(), mock.patch.object(streams.Event, "synchronize") as wait:
+        limiter = Streams(None, None)
+        for _ in range(10):
+            limiter.limit_queued_gathers()
+    assert wait.call_count == 7

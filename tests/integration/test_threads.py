@@ -1,0 +1,75 @@
+"""Graphs with a CPU part and a device part, on a real autograd device thread."""
+
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.support import loops, ranks
+from tests.support.models import Block, Model, features
+from tests.support.ranks import on_ranks
+from tests.support.training import batch, engine_for, take_steps, train
+
+needs_a_python_backend = pytest.mark.skipif(
+    ranks.gpu_count() > 0 or not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
+    reason="test_gpu.py covers a GPU, and older torch cannot fake a device",
+)
+is_multithreaded = torch.autograd.is_multithreading_enabled
+
+
+@needs_a_python_backend
+@on_ranks(fresh=True)
+def test_ranks_agree_on_the_order_however_long_their_device_takes():
+    from tests.support import device_thread
+    from tests.support.device_thread import through_the_device, uses_the_device_thread
+
+    class PartlyOnDevice(Block):
+        def forward(self, x):
+            return super().forward(x + through_the_device(x @ self.table, 0.005))
+
+    def loop(model, backward, a, b):
+        first, second = model(a, b), model(b, a)
+        with torch.inference_mode():
+            model(a.clone(), b.clone())
+        device_thread.backward_threads.clear()
+        backward((first - through_the_device(second, 0.03 * dist.get_rank())).pow(2).mean())
+        assert model is loops.bare(model) or device_thread.backward_threads == {threading.get_ident()}
+
+    assert uses_the_device_thread()
+    for direct in (False, True):
+        for block in (Block, PartlyOnDevice):
+            model = Model(features, block=block, depth=3)
+            train(model, loop, direct=direct).assert_flat(model.block_size)
+    assert uses_the_device_thread()
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("direct", [False, True], ids=["engine.backward", "loss.backward"])
+@on_ranks(fresh=True)
+def test_the_claim_lasts_from_a_training_forward_to_the_step(direct):
+    seen = []
+    with engine_for(Model()) as engine:
+        with torch.no_grad():
+            engine(*batch(0))
+        assert is_multithreaded()
+        loss = engine(*batch(0))
+        loss.register_hook(lambda _: seen.append(is_multithreaded()))
+        loss.backward() if direct else loops.on_thread(engine.backward, loss)
+        engine.step()
+        assert seen == [False] and is_multithreaded()
+
+
+@on_ranks(fresh=True)
+def test_the_claim_survives_another_engine_and_inference_mode():
+    with engine_for(Model()) as engine:
+        with engine_for(Model()) as other:
+            other(*batch(0))
+            loss = engine(*batch(0))
+            take_steps(other)
+            assert not is_multithreaded()
+        with torch.inference_mode():
+            engine(*batch(0))
+        assert not is_multithreaded()
+        loss.backward()
+    assert is_multithreaded()

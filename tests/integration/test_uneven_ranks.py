@@ -1,0 +1,145 @@
+"""Ranks that call different modules, with ZERO3_CKPT_UNEVEN_RANKS=1."""
+
+from unittest import mock
+
+import deepspeed
+import pytest
+import torch
+import torch.distributed as dist
+
+import zero3_ckpt
+from tests.support import loops, ranks
+from tests.support.collectives import train_alike
+from tests.support.models import MODES, Model
+from tests.support.ranks import on_ranks
+from tests.support.training import batch, engine_for, own_rank, take_steps, train, uneven_ranks
+
+PREFETCH = {"stage3_prefetch_bucket_size": 600, "stage3_max_reuse_distance": 10**9}
+CPU = {"device": "cpu"}
+
+
+def own_path(model, a, b):
+    """Each rank has its own blocks, order and count. No rank calls the last block, and rank 1 stops backward early."""
+    x = model.stem(a)
+    for turn in range(1 + (model.step + own_rank()) % 3):
+        x = model.region(model.blocks[(turn * (1 + own_rank()) + model.step) % (len(model.blocks) - 1)], x)
+        if own_rank() == 1 and turn == 0 and model.step == 1:
+            x = x.detach().requires_grad_()
+    return x.float().pow(2).mean()
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("mode", [*MODES, "deepspeed"])
+@on_ranks
+@uneven_ranks()
+def test_each_rank_takes_its_own_path_in_flat_memory(mode):
+    for frozen in (False, True):
+        model = Model(own_path, mode, frozen)
+        train_alike(model).assert_flat(2 * model.block_size)  # One is this rank's, and one passes through.
+
+
+OPTIONS = {
+    "prefetch": {"zero": {**PREFETCH, "stage3_param_persistence_threshold": 16}},
+    "persistent": {"zero": {"stage3_param_persistence_threshold": 10**6}},
+    "accumulation_and_clipping": {"micro_batches": 2, "gradient_clipping": 0.05},
+    "offload": {"zero": {"offload_optimizer": CPU, "offload_param": CPU}, "micro_batches": 2},
+    "loss.backward": {"direct": True},
+}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("option", OPTIONS)
+@on_ranks
+@uneven_ranks()
+def test_options(option):
+    train_alike(Model(own_path, "nonreentrant"), steps=4, **OPTIONS[option])
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+@on_ranks
+@uneven_ranks()
+def test_low_precision(name, dtype):
+    """The reference is in float32, so the bound is the error of an even job at this precision."""
+    config = {name: {"enabled": True, **({"initial_scale_power": 0} if name == "fp16" else {})}}
+    even = train(Model(lambda model, a, b: model.tower(a).float().pow(2).mean()), dtype=dtype, **config)
+    assert train(Model(own_path), dtype=dtype, **config).error <= 2 * even.error < 0.5
+
+
+@uneven_ranks()
+def train_with_prefetch():
+    train_alike(Model(own_path, "reentrant", width=5), zero=PREFETCH)
+
+
+@pytest.mark.parametrize("size", [3, 4])
+def test_more_ranks(size):
+    ranks.run(train_with_prefetch, size=size, fresh=True)
+
+
+@pytest.mark.core
+@on_ranks
+@uneven_ranks()
+def test_unequal_sampling_with_the_loops_own_collectives():
+    def loop(model, backward, a, b):
+        is_engine = model is not loops.bare(model)
+        with torch.no_grad():
+            score = [model(b * turn, a) for turn in range(1, 2 + 2 * own_rank())][-1]
+        with deepspeed.zero.GatheredParameters(weight := loops.bare(model).stem.weight):
+            score = score + weight.detach().mean()
+        loss = model(a, b) * score.sigmoid()
+        if is_engine:
+            dist.all_reduce(loss.detach().clone())
+        backward(loss)
+        if is_engine:
+            dist.barrier()
+
+    train_alike(Model(own_path), loop, zero=PREFETCH)
+
+
+@on_ranks
+@uneven_ranks()
+def test_an_even_job_exchanges_about_once_for_each_gather():
+    from zero3_ckpt._schedule.exchange import Exchange
+
+    with engine_for(Model(depth=8), PREFETCH) as engine:
+        take_steps(engine)
+        with mock.patch.object(Exchange, "_round", autospec=True, side_effect=Exchange._round) as rounds:
+            take_steps(engine)
+    assert rounds.call_count <= 4 * (8 + 1) + 8
+
+
+@on_ranks(fresh=True)
+@uneven_ranks()
+def test_a_skipped_step_is_an_error_on_every_rank():
+    with engine_for(Model()) as engine:
+        engine.backward(engine(*batch(0)))
+        with pytest.raises(zero3_ckpt.RankMismatchError, match="(?s)skipped.*rank 0 .*step.*rank 1 .*backward"):
+            engine.step() if dist.get_rank() == 0 else take_steps(engine)
+        assert engine.global_steps == 0
+
+
+@on_ranks(fresh=True)
+@uneven_ranks()
+def test_a_collective_inside_a_diverged_forward_ends_in_an_error():
+    def stuck(model, a, b):
+        if dist.get_rank() == 1:
+            dist.barrier()
+        return model.tower(a).mean()
+
+    with engine_for(Model(stuck)) as engine:
+        zero3_ckpt.check_ranks(engine, timeout=1)
+        with pytest.raises(zero3_ckpt.RankMismatchError, match="rank 0 needs stem") as caught:
+            take_steps(engine)
+        if dist.get_rank() == 0:
+            assert "rank 1 does not answer" in str(caught.value)
+            dist.barrier()
+
+
+@on_ranks(fresh=True)
+def test_the_option_on_one_rank_only():
+    if dist.get_rank() == 1:
+        with engine_for(Model()):
+            return
+    impatient = mock.patch("zero3_ckpt._schedule.exchange._SETUP_TIMEOUT", 1)
+    refusal = pytest.raises(zero3_ckpt.RankMismatchError, match="set on rank 0, but rank 1 runs without")
+    with uneven_ranks(), impatient, refusal, engine_for(Model()):
+        pass

@@ -1,0 +1,66 @@
+"""Decides whether a new engine can be patched. It is patched wholly or not at all."""
+
+import logging
+import warnings
+
+from torch import nn
+
+import zero3_ckpt
+from zero3_ckpt import _preflight, _uneven
+from zero3_ckpt._deepspeed import engines
+from zero3_ckpt._engine import PatchedEngine
+from zero3_ckpt._errors import Zero3CkptError, Zero3CkptWarning
+from zero3_ckpt._lifetime.forward import warn_of_change_in_place
+from zero3_ckpt._switches import Options
+
+_DATA_PARALLEL = (
+    "A ZeRO-3 model cannot run inside nn.DataParallel: its parameters are sharded over processes, so there is "
+    "nothing to copy to other devices. Remove the nn.DataParallel wrapper, and start one process per GPU with "
+    "`deepspeed` or `torchrun`."
+)
+
+logger = logging.getLogger("zero3_ckpt")
+if logger.level == logging.NOTSET:
+    logger.setLevel(logging.INFO)
+
+
+def attach(engine: engines.Engine) -> None:
+    offload = engines.offload_of(engine)
+    if offload is None:
+        return
+    if any(isinstance(module, nn.DataParallel) for module in engine.module.modules()):
+        engine.destroy()
+        raise Zero3CkptError(_DATA_PARALLEL)
+    if option := engines.unsafe_option(engine):
+        _leave_stock(f"it cannot make {option} safe. Turn that off to use the patch")
+        return
+    if missing := engines.missing_attributes(engine):
+        raise _preflight.DEEPSPEED.refusal(f"its engine lacks {', '.join(missing)}")
+    hooks = engines.stock_hooks(offload)
+    if offload.module not in hooks or not all(found.is_complete() for found in hooks.values()):
+        _leave_stock("its module hooks are not DeepSpeed's own. Remove the patch that replaces them to use this one")
+        return
+    options = Options.from_environment()
+    for name, module in offload.module.named_modules():
+        if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None:
+            warn_of_change_in_place(f"{name}.weight")  # If it is persistent, no call would notice.
+    PatchedEngine(engine, options, _uneven.connect(engine) if options.uneven_ranks else None)
+    if engine.global_rank == 0:
+        _log(f"zero3_ckpt {zero3_ckpt.__version__}: this ZeRO-3 engine is patched ({type(engine.module).__name__})")
+
+
+def refuse_data_parallel(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """torch calls this whenever any module is given a submodule."""
+    if isinstance(parent, nn.DataParallel) and child is not None and any(map(engines.is_sharded, child.parameters())):
+        raise Zero3CkptError(_DATA_PARALLEL)
+
+
+def _leave_stock(reason: str) -> None:
+    warnings.warn(f"zero3_ckpt leaves this engine wholly stock: {reason}.", Zero3CkptWarning, stacklevel=5)
+
+
+def _log(message: str) -> None:
+    handler = logging.NullHandler() if logger.hasHandlers() else logging.StreamHandler()
+    logger.addHandler(handler)
+    logger.info(message)
+    logger.removeHandler(handler)

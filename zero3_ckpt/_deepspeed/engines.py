@@ -1,0 +1,138 @@
+"""Finds the parts of a DeepSpeed engine."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+from deepspeed import DeepSpeedHybridEngine
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero import parameter_offload
+from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload, ZeROOrderedDict
+from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from zero3_ckpt import _torch
+from zero3_ckpt._deepspeed.patches import COORDINATOR_PRIVATE
+
+# DeepSpeed ships no types.
+Engine = Any
+Optimizer = Any
+Offload = Any  # The object that owns the module hooks and the coordinator.
+
+_STOCK_HOOK_HOMES = (parameter_offload.__name__, "deepspeed.utils.nvtx")
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "ds_id")
+
+
+def is_stock_hook(hook: Any) -> bool:
+    return getattr(hook, "__module__", None) in _STOCK_HOOK_HOMES
+
+
+def device() -> str:
+    return get_accelerator().current_device_name()
+
+
+def stock_models() -> list[nn.Module]:
+    """The models of live ZeRO-3 engines that are not patched."""
+    models = parameter_offload.FWD_MODULE_STACK
+    return [model for model in models if any(map(is_stock_hook, _torch.forward_hooks(model)[1].values()))]
+
+
+def offload_of(engine: Engine) -> Offload | None:
+    """This is None below stage 3. An engine without an optimizer keeps it in the optimizer's place."""
+    found = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
+    return found if isinstance(found, DeepSpeedZeRoOffload) else None
+
+
+def optimizer_of(engine: Engine) -> Optimizer | None:
+    return engine.optimizer if isinstance(engine.optimizer, DeepSpeedZeroOptimizer_Stage3) else None
+
+
+def in_flight(offload: Offload) -> Any:
+    return getattr(offload.get_param_coordinator(), COORDINATOR_PRIVATE + "inflight_param_registry")
+
+
+def gather_stream(offload: Offload) -> Any:
+    return getattr(offload.get_param_coordinator(), COORDINATOR_PRIVATE + "allgather_stream")
+
+
+def process_group(engine: Engine) -> Any:
+    """The ranks over which the model is sharded."""
+    optimizer = optimizer_of(engine)
+    group = optimizer.dp_process_group if optimizer else next(engine.module.parameters()).ds_process_group
+    return group or dist.group.WORLD
+
+
+def unsafe_option(engine: Engine) -> str | None:
+    """Names what takes over the gathers or reductions that the patch has to steer."""
+    optimizer = optimizer_of(engine)
+    if getattr(offload_of(engine), "zenflow", False):
+        return "ZenFlow"
+    if hasattr(engine, "is_deepcompile_enabled") and engine.is_deepcompile_enabled():
+        return "DeepCompile"
+    if isinstance(engine, DeepSpeedHybridEngine):
+        return "the hybrid engine"
+    if getattr(optimizer, "autoep_folding_tp_group", None) is not None:
+        return "AutoEP folding"
+    if optimizer is not None and type(optimizer) is not DeepSpeedZeroOptimizer_Stage3:
+        return type(optimizer).__name__  # MiCS, SuperOffload and Reflow have classes of their own.
+    return None
+
+
+def missing_attributes(engine: Engine) -> list[str]:
+    """Those that the patch needs, and that exist only once an engine is built."""
+    offload: Offload = offload_of(engine)
+    private = [COORDINATOR_PRIVATE + name for name in ("inflight_param_registry", "allgather_stream")]
+    of_parameter = "ds_active_sub_modules ds_persist ds_status is_external_param ds_zero_param_process_group"
+    wanted = [
+        (offload, ["forward_hooks", "backward_hooks", "persistent_parameters"]),
+        (offload.module, ["_external_params"]),
+        (offload.get_param_coordinator(), private),
+        (next(offload.module.parameters()), of_parameter.split()),
+    ]
+    if (optimizer := optimizer_of(engine)) is not None:
+        bucket = "ipg_buckets" if hasattr(optimizer, "ipg_buckets") else "params_in_ipg_bucket"
+        names = [bucket, "fp16_groups", "_leaf_module_hooks", "reduce_and_partition_stream", "micro_step_id"]
+        wanted.append((optimizer, names))
+    return [name for owner, names in wanted for name in names if not hasattr(owner, name)]
+
+
+class StockHooks:
+    """The four hooks that DeepSpeed puts on a module, once for each parent that the module has."""
+
+    def __init__(self) -> None:
+        self.before: list[RemovableHandle] = []
+        self.after: list[RemovableHandle] = []
+        self.backward: list[RemovableHandle] = []
+
+    def is_complete(self) -> bool:
+        return 2 * len(self.before) == 2 * len(self.after) == len(self.backward) > 0
+
+
+def stock_hooks(offload: Offload) -> dict[nn.Module, StockHooks]:
+    """DeepSpeed's own hooks by module. Hooks that other libraries keep in the same lists are left out."""
+    found: dict[nn.Module, StockHooks] = defaultdict(StockHooks)
+    forward = {handle.id: handle for handle in offload.forward_hooks}
+    backward = {handle.id: handle for handle in offload.backward_hooks}
+    for module in offload.module.modules():
+        for is_after, table in enumerate(_torch.forward_hooks(module)):
+            for key in (key for key, hook in table.items() if is_stock_hook(hook)):
+                if key in forward:
+                    (found[module].after if is_after else found[module].before).append(forward[key])
+                elif key in backward:
+                    found[module].backward.append(backward[key])
+    return found
+
+
+def parameter_tables(model: nn.Module) -> Iterator[Any]:
+    return (module._parameters for module in model.modules() if isinstance(module._parameters, ZeROOrderedDict))
+
+
+def leave_forward(model: nn.Module) -> None:
+    """After a forward that raised, stock goes on gathering every parameter that is read."""
+    for table in parameter_tables(model):
+        table._in_forward = False

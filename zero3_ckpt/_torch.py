@@ -1,0 +1,143 @@
+"""The private parts of torch that the patch relies on. `_preflight` checks them before this is imported."""
+
+import functools
+import inspect
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+Node = Any
+# AccumulateGrad nodes carry the highest sequence number, so they run as soon as they are ready.
+ACCUMULATE_GRAD = 2**64 - 1
+NO_GRAPH_TASK = -1
+
+next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
+graph_task_id: Callable[[], int] = torch._C._current_graph_task_id
+current_node: Callable[[], Node] = torch._C._current_autograd_node
+# This is False under autograd.grad and backward(inputs=...), which pick the gradients that they want.
+accumulates_every_gradient: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+
+# Before torch 2.8, a saved tensor cannot be looked at without unpacking it, which may start a recomputation.
+CAN_INSPECT_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+
+_GRAD, _BACKWARD = (inspect.unwrap(entry).__code__ for entry in (torch.autograd.grad, torch.autograd.backward))
+_NOTHING = nullcontext()
+
+
+def sequence_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def in_backward() -> bool:
+    return graph_task_id() != NO_GRAPH_TASK
+
+
+def in_autograd_grad() -> bool:
+    """Whether the running backward is a `torch.autograd.grad`, which writes to no parameter's `.grad`."""
+    frame: FrameType | None = None if accumulates_every_gradient() else sys._getframe()
+    while frame is not None and frame.f_code is not _GRAD and frame.f_code is not _BACKWARD:
+        frame = frame.f_back
+    return frame is not None and frame.f_code is _GRAD
+
+
+def has_at_most_one_element(node: Node) -> bool:
+    """Whether the result of the node's forward was empty or a scalar."""
+    return all(math.prod(result.shape) <= 1 for result in getattr(node, "_input_metadata", ()))
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def version(tensor: Tensor) -> int:
+    """Counts changes in place."""
+    return tensor._version
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def gradient_hook_count(parameter: nn.Parameter) -> int:
+    return len(parameter._backward_hooks or ()) + len(parameter._post_accumulate_grad_hooks or ())
+
+
+def saved_tensors(node: Node) -> Iterator[tuple[Tensor, Any]]:
+    """Each tensor that the node saved, with the slot that holds it. Those already under hooks are left out."""
+    for name in _slot_names(node.__class__):
+        try:
+            slots = getattr(node, name)
+        except RuntimeError:
+            continue  # A backward has freed them.
+        for slot in slots if isinstance(slots, (tuple, list)) else (slots,):
+            if slot is not None and slot.unpack_hook is None and isinstance(tensor := slot.data, Tensor):
+                yield tensor, slot
+
+
+@functools.lru_cache(maxsize=1024)
+def _slot_names(node_class: Any) -> list[str]:
+    return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
+
+
+def ordinary_tensors() -> AbstractContextManager[Any]:
+    """Leaves inference mode and torch.func transforms, whose special tensors cannot become a parameter's data."""
+    if not (torch.is_inference_mode_enabled() or in_func_transform()):
+        return _NOTHING
+    stack = ExitStack()
+    stack.enter_context(torch._C._DisableFuncTorch())
+    stack.enter_context(torch.inference_mode(False))
+    stack.enter_context(torch.no_grad())
+    return stack
+
+
+class _GraphTaskEnd:
+    """Autograd calls this when a backward succeeds, and drops it uncalled when one raises."""
+
+    def __init__(self, on_success: Callable[[], None], on_failure: Callable[[], None]) -> None:
+        self.on_success, self.on_failure = on_success, on_failure
+        self.succeeded = False
+
+    def __call__(self) -> None:
+        self.on_success()
+        self.succeeded = True
+
+    def __del__(self) -> None:
+        if not self.succeeded:
+            self.on_failure()
+
+
+def at_graph_task_end(on_success: Callable[[], None], on_failure: Callable[[], None]) -> None:
+    """`on_failure` runs in a finalizer, so it must not raise, warn or start a collective."""
+    torch.autograd.Variable._execution_engine.queue_callback(_GraphTaskEnd(on_success, on_failure))
+
+
+def rendezvous_store() -> torch.distributed.Store:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The hooks that run before and after the module, by handle id."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def replace_forward_hooks(
+    module: nn.Module,
+    pre: RemovableHandle,
+    post: RemovableHandle,
+    before: Callable[..., Any],
+    after: Callable[..., Any],
+) -> None:
+    """Swaps two hooks under their handles, which keeps their place among the user's hooks."""
+    module._forward_pre_hooks[pre.id] = before
+    module._forward_hooks[post.id] = after
+    module._forward_pre_hooks_with_kwargs[pre.id] = True
+    module._forward_hooks_always_called[post.id] = True

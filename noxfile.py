@@ -1,7 +1,4 @@
-"""`nox` runs the tests on each supported DeepSpeed release. Arguments after `--` go to pytest.
-
-The releases share the current environment's torch and libraries, and each is unpacked into a folder of its own.
-"""
+"""Runs the tests on other releases. Arguments after `--` go to pytest."""
 
 import os
 import sys
@@ -9,15 +6,36 @@ from pathlib import Path
 
 import nox
 
-RELEASES = ["0.16.4", "0.16.9", "0.17.6", "0.18.9", "0.19.9", "0.20.3"]
+nox.options.sessions = ["tests"]
+# The oldest, the newest, and those that frameworks pin.
+RELEASES = ["0.16.4", "0.16.9", "0.17.1", "0.17.6", "0.18.4", "0.18.9", "0.19.5", "0.19.9", "0.20.3"]
+TORCH_RELEASES = ["2.6", "2.14", "2.15", "2.16"]
 
 
 @nox.session(python=False)
 @nox.parametrize("release", RELEASES, ids=RELEASES)
 def tests(session: nox.Session, release: str) -> None:
+    """One DeepSpeed release, unpacked beside the current environment's torch and libraries."""
     folder = Path(".nox", f"deepspeed-{release}").resolve()
     if not (folder / "deepspeed").is_dir():
         install = ["install", "--quiet", "--no-deps", "--target", str(folder), f"deepspeed=={release}"]
         session.run(sys.executable, "-m", "pip", *install, env={"DS_BUILD_OPS": "0"})
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     session.run(sys.executable, "-m", "pytest", *session.posargs, env={"PYTHONPATH": path})
+
+
+@nox.session(venv_backend="uv")
+@nox.parametrize("release", TORCH_RELEASES, ids=TORCH_RELEASES)
+def torch(session: nox.Session, release: str) -> None:
+    """The core tests on one torch release, in an environment of its own."""
+    session.install("-e", ".", f"torch=={release}.*", "hypothesis", "pytest", env={"DS_BUILD_OPS": "0"})
+    session.run("python", "-m", "pytest", *(session.posargs or ["-m", "core"]))
+
+
+@nox.session(venv_backend="uv")
+def newest(session: nox.Session) -> None:
+    """What a new user gets today: the newest of everything, with nothing pinned."""
+    session.install("-e", ".[dev,libraries]", "mpich", "pip", "setuptools", env={"DS_BUILD_OPS": "0"})
+    session.install("--no-deps", "diffsynth")
+    session.run("zero3-ckpt", "check")
+    session.run("python", "-m", "pytest", *session.posargs)

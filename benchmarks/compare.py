@@ -1,92 +1,110 @@
-"""Runs stock ZeRO-3, patched ZeRO-3 and FSDP2 side by side: on every GPU, or on two CPU ranks."""
+"""Stock ZeRO-3, patched ZeRO-3 and FSDP2 side by side on a narrow Llama, on real ranks: GPUs, or else the CPU."""
 
 import argparse
 import gc
-import logging
 import os
 import socket
-import warnings
+import statistics
 
 import deepspeed
 import torch
-from measure import measure
-from workloads import Workload
+from measure import ENGINES, Run, start_quietly
+from workloads import Llama
 
-ENGINES = ["stock", "patched", "fsdp2"]
-VARIANTS = ["patched-late-reduce", "patched-guard"]
-PLOTTED = {"siamese": "Siamese tower, full fine-tune", "two_branch_lora": "Two branches in one checkpoint, LoRA"}
-
-
-def plan(depths: list[int], width: int):
-    yield Workload("single", depths[0], width), ENGINES
-    for pattern in PLOTTED:
-        for depth in depths:
-            variants = VARIANTS if (pattern, depth) == ("siamese", depths[0]) else []
-            yield Workload(pattern, depth, width), ENGINES + variants
-    yield Workload("siamese", depths[0], 2 * width, tokens=2 * width), ENGINES + VARIANTS  # compute-bound
+WARM_UP = 2
+OPTIONS = ["late-reduce", "guard", "uneven-ranks"]
 
 
-def plot(results: dict, depths: list[int], width: int, path: str) -> None:
+def plan(arguments: argparse.Namespace):
+    size = {"width": arguments.width, "tokens": arguments.tokens}
+    shallowest = arguments.depths[0]
+    yield Llama(calls=1, lora=False, checkpointing=True, depth=shallowest, **size), ENGINES  # Stock has no leak here.
+    for depth in arguments.depths:
+        yield Llama(calls=2, lora=True, checkpointing=False, depth=depth, **size), ENGINES
+        yield (
+            Llama(calls=2, lora=False, checkpointing=True, depth=depth, **size),
+            ENGINES + OPTIONS * (depth == shallowest),
+        )
+
+
+def measure(job: Llama, engines: list[str], steps: int) -> dict[str, dict]:
+    runs = {name: Run(job, name, torch.float32) for name in engines}
+    gc.freeze()
+    # The engines take turns, so that a machine that speeds up or slows down does so for all.
+    rounds = [{name: run.time_a_step() for name, run in runs.items()} for _ in range(WARM_UP + steps)][WARM_UP:]
+    return {
+        name: {**run.measure_and_close(), "ms": [1000 * times[name] for times in rounds]} for name, run in runs.items()
+    }
+
+
+def plot(results: dict, path: str) -> None:
     from matplotlib.figure import Figure
 
+    labels = dict.fromkeys(job.label for job in results if job.calls == 2)
     figure = Figure(figsize=(9, 3.6), layout="constrained")
-    for axes, (pattern, title) in zip(figure.subplots(1, 2, sharey=True), PLOTTED.items(), strict=True):
+    for axes, label in zip(figure.subplots(1, len(labels), sharey=True), labels, strict=True):
+        jobs = [job for job in results if job.label == label]
+        depths = [job.depth for job in jobs]
         for engine, marker in zip(ENGINES, "os^", strict=True):
-            peaks = [results[Workload(pattern, depth, width)][engine]["peak_mib"] for depth in depths]
-            axes.plot(depths, peaks, marker=marker, label=engine)
-        axes.set(title=title, xlabel="blocks", xticks=depths)
+            axes.plot(depths, [results[job][engine]["peak"] / 2**20 for job in jobs], marker=marker, label=engine)
+        axes.set(title=f"Llama, {label}", xlabel="layers", xticks=depths)
     figure.axes[0].set(ylabel="peak allocated in a step (MiB)", ylim=(0, None))
     figure.axes[0].legend()
     figure.savefig(path, dpi=110)
 
 
-def run_rank(rank: int, ranks: int, arguments: argparse.Namespace) -> None:
+def join_ranks(rank: int, ranks: int) -> None:
     accelerator = deepspeed.get_accelerator()
-    devices = ranks if accelerator.device_name() == "cpu" else accelerator.device_count()
+    is_cpu = accelerator.device_name() == "cpu"
+    devices = ranks if is_cpu else accelerator.device_count()
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank % devices), WORLD_SIZE=str(ranks), LOCAL_SIZE=str(ranks))
-    if devices < ranks:  # NCCL refuses two ranks on one GPU, unless it takes them for two hosts
+    if devices < ranks:  # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_NET="Socket")
-    warnings.simplefilter("ignore")
-    for name in ("DeepSpeed", "zero3_ckpt"):
-        logging.getLogger(name).setLevel(logging.ERROR)
     accelerator.set_device(rank % devices)
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # plain gloo, as FSDP2 has
-    deepspeed.init_distributed("gloo" if accelerator.device_name() == "cpu" else None)
-    gc.freeze()
-    results = {}
-    if rank == 0:
-        print(
-            f"DeepSpeed {deepspeed.__version__}, torch {torch.__version__}, {ranks} {accelerator.device_name()} ranks"
-        )
-        print("| Pattern | Blocks | Width x tokens | Engine | Peak MiB | Gathered | Reduced | Step ms |")
-        print("|---|--:|--:|---|--:|--:|--:|--:|")
-    for workload, engines in plan(arguments.depths, arguments.width):
-        results[workload] = measure(workload, engines, arguments.steps)
-        for engine, found in results[workload].items():
-            figures = "{peak_mib:.1f} | {gathered:.2f} | {reduced:.2f} | {ms:.0f}".format(**found)
-            if rank == 0:
-                shape = f"{workload.depth} | {workload.width} x {workload.tokens}"
-                print(f"| {workload.pattern} | {shape} | {engine} | {figures} |", flush=True)
+    start_quietly("gloo" if is_cpu else None)
+
+
+def spawn(function, ranks: int | None, *arguments: object) -> None:
+    """A lone rank gathers nothing, so there are two even on one GPU."""
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(listener.getsockname()[1]))
+    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    ranks = ranks or max(2, torch.cuda.device_count())
+    torch.multiprocessing.spawn(function, (ranks, *arguments), nprocs=ranks)
+
+
+def run_rank(rank: int, ranks: int, arguments: argparse.Namespace) -> None:
+    join_ranks(rank, ranks)
+    results, say = {}, print if rank == 0 else lambda *_, **__: None
+    device = deepspeed.get_accelerator().device_name()
+    say(f"DeepSpeed {deepspeed.__version__}, torch {torch.__version__}, {ranks} {device} ranks")
+    say("| Job | Layers | Engine | Peak MiB | All-gathers | Reductions | Traffic | Step ms (range) |")
+    say("|---|--:|---|--:|--:|--:|--:|--:|", flush=True)
+    for job, engines in plan(arguments):
+        results[job] = measure(job, engines, arguments.steps)
+        for engine, found in results[job].items():
+            counts = "{gathers} | {reductions} | {traffic:.1f}".format(**found)
+            times = f"{statistics.median(found['ms']):.0f} ({min(found['ms']):.0f} to {max(found['ms']):.0f})"
+            say(
+                f"| {job.label} | {job.depth} | {engine} | {found['peak'] / 2**20:.1f} | {counts} | {times} |",
+                flush=True,
+            )
     if rank == 0 and arguments.plot:
-        plot(results, arguments.depths, arguments.width, arguments.plot)
+        plot(results, arguments.plot)
     torch.distributed.barrier()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--depths", type=int, nargs="+", default=[12, 48, 120])
-    parser.add_argument("--width", type=int, default=256)
+    parser.add_argument("--depths", type=int, nargs="+", default=[8, 24])
+    parser.add_argument("--width", type=int, default=128)
+    parser.add_argument("--tokens", type=int, default=4)
     parser.add_argument("--ranks", type=int, help="more ranks than GPUs will share them")
-    parser.add_argument("--steps", type=int, default=7, help="how many steps to time")
+    parser.add_argument("--steps", type=int, default=5, help="how many steps to time")
     parser.add_argument("--plot", help="draw peak memory against depth into this file")
     arguments = parser.parse_args()
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(listener.getsockname()[1]))
-    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    accelerator = deepspeed.get_accelerator()
-    ranks = arguments.ranks or (2 if accelerator.device_name() == "cpu" else accelerator.device_count())
-    torch.multiprocessing.spawn(run_rank, (ranks, arguments), nprocs=ranks)
+    spawn(run_rank, arguments.ranks, arguments)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
-"""Measures one workload on several engines, on the rank that calls it."""
+"""Trains one job on one engine, and measures it on the rank that calls this."""
 
-import ctypes
-import gc
+import itertools
+import logging
 import os
-import statistics
 import time
+import warnings
+from collections import Counter
+from unittest import mock
 
 import deepspeed
 import torch
@@ -12,124 +14,129 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from workloads import Model, Workload
+from torch.utils._pytree import tree_leaves
+from workloads import Job
 
 import zero3_ckpt
 
-WARM_UP = 3  # DeepSpeed prefetches once it has recorded a step
+ENGINES = ["stock", "patched", "fsdp2"]
+VARIABLES = {"late-reduce": {"ZERO3_CKPT_EAGER_REDUCE": "0"}, "uneven-ranks": {"ZERO3_CKPT_UNEVEN_RANKS": "1"}}
 TORCH_LINEAR = torch.nn.functional.linear
+LLAMA_8B_WIDTH = 4096
 
 
-class Mallinfo(ctypes.Structure):
-    _fields_ = [("counters", ctypes.c_size_t * 10)]
+def start_quietly(backend: str | None) -> None:
+    warnings.simplefilter("ignore")
+    for name in ("DeepSpeed", "zero3_ckpt", "transformers"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # FSDP2 has plain gloo too.
+    deepspeed.init_distributed(backend)
 
 
-class Recorder(TorchDispatchMode):
-    """Sees every operator of every engine alike: samples allocated bytes after each, and adds up the collectives."""
+def zero3_settings(width: int, is_real_size: bool) -> dict[str, object]:
+    """transformers' ZeRO-3 file. For a narrow model, its two limits of 1e9 shrink with the size of a layer."""
+    limit = int(1e9 if is_real_size else 1e9 * (width / LLAMA_8B_WIDTH) ** 2)
+    return {
+        "stage": 3,
+        "overlap_comm": True,
+        "reduce_bucket_size": width**2,
+        "stage3_prefetch_bucket_size": int(0.9 * width**2),
+        "stage3_param_persistence_threshold": 10 * width,
+        "stage3_max_live_parameters": limit,
+        "stage3_max_reuse_distance": limit,
+    }
 
-    def __init__(self, device: torch.device) -> None:
+
+class Collectives(TorchDispatchMode):
+    """Counts every engine's collectives alike, from below."""
+
+    def __init__(self) -> None:
         super().__init__()
-        if device.type == "cpu":
-            mallinfo = ctypes.CDLL(None).mallinfo2
-            mallinfo.restype = Mallinfo
-            self.allocated = lambda: sum(mallinfo().counters[4:8:3])  # mapped, and in use in the arenas
-        else:
-            self.allocated = deepspeed.get_accelerator().memory_allocated
-        self.start = self.peak = self.allocated()
-        self.gathered = self.reduced = 0
+        self.calls, self.elements = Counter(), 0
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if DTensor in types:
             return NotImplemented
-        if "_allgather_base" in str(operator):
-            self.gathered += args[0].numel()
-        elif "_reduce_scatter_base" in str(operator):
-            self.reduced += args[1].numel()
-        result = operator(*args, **(kwargs or {}))
-        self.peak = max(self.peak, self.allocated())
-        return result
-
-
-def zero3(model: Model, optimizer: torch.optim.Optimizer, workload: Workload, engine_name: str):
-    (zero3_ckpt.uninstall if engine_name == "stock" else zero3_ckpt.install)()
-    os.environ["ZERO3_CKPT_EAGER_REDUCE"] = "0" if engine_name == "patched-late-reduce" else "1"
-    block = workload.block_elements
-    zero = {
-        "stage": 3,
-        "stage3_param_persistence_threshold": 4 * workload.width,
-        "stage3_prefetch_bucket_size": block,
-        "stage3_max_live_parameters": 3 * block,
-        "stage3_max_reuse_distance": 0,
-        "reduce_bucket_size": 3 * block // 2,
-    }
-    config = {"train_micro_batch_size_per_gpu": 1, "zero_allow_untested_optimizer": True, "gradient_clipping": 0.0}
-    engine = deepspeed.initialize(model=model, optimizer=optimizer, config={**config, "zero_optimization": zero})[0]
-    if engine_name == "patched-guard":
-        zero3_ckpt.check_ranks(engine)
-    return lambda inputs: engine.backward(engine(inputs)), engine.step, engine.destroy
-
-
-def fsdp2(model: Model, device: torch.device):
-    mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
-    for module in (*model.blocks, model):
-        fully_shard(module, mesh=mesh)
-    optimizer = sgd(model)
-
-    def step() -> None:
-        optimizer.step()
-        optimizer.zero_grad(set_to_none=False)  # ZeRO-3 keeps its gradient shards too
-
-    return lambda inputs: model(inputs).backward(), step, lambda: None
-
-
-def sgd(model: Model) -> torch.optim.Optimizer:
-    return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1e-3)
+        if operator.namespace == "c10d" and any(kind in str(operator) for kind in ("gather", "reduce")):
+            self.calls["gathers" if "gather" in str(operator) else "reductions"] += 1
+            self.elements += max(leaf.numel() for leaf in tree_leaves(args) if torch.is_tensor(leaf))
+        return operator(*args, **(kwargs or {}))
 
 
 class Run:
-    """One engine with its own copy of the model."""
+    """One engine with its own copy of the model. A real-size model is never whole, and its values mean nothing."""
 
-    def __init__(self, workload: Workload, engine_name: str) -> None:
+    def __init__(self, job: Job, engine_name: str, dtype: torch.dtype, is_real_size: bool = False) -> None:
+        self.job, self.dtype, self.is_fsdp2 = job, dtype, engine_name == "fsdp2"
         self.device = torch.device(deepspeed.get_accelerator().current_device_name())
         torch.manual_seed(0)
-        model = Model(workload).to(self.device)
-        self.inputs = torch.randn(2, workload.tokens, 2, device=self.device)
+        with torch.device("meta" if is_real_size else self.device):
+            model, blocks = job.build()
+        model.to(dtype)
         self.elements = sum(p.numel() for p in model.parameters())
-        self.trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
-        self.backward, self.step, self.destroy = (
-            fsdp2(model, self.device) if engine_name == "fsdp2" else zero3(model, sgd(model), workload, engine_name)
-        )
-        self.linear = TORCH_LINEAR if engine_name == "fsdp2" else torch.nn.functional.linear
-        self.seconds: list[float] = []
+        if self.is_fsdp2:
+            mesh = dist.init_device_mesh(self.device.type, (dist.get_world_size(),))
+            for module in (*blocks, model):
+                fully_shard(module, mesh=mesh)
+        if is_real_size:
+            model.to_empty(device=self.device)  # Pages that nothing touches take no memory.
+        self.optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1e-6)
+        self.model = model if self.is_fsdp2 else self._initialize(model, engine_name, is_real_size)
+        self.linear = TORCH_LINEAR if self.is_fsdp2 else torch.nn.functional.linear
+
+    def _initialize(self, model: torch.nn.Module, engine_name: str, is_real_size: bool) -> deepspeed.DeepSpeedEngine:
+        (zero3_ckpt.uninstall if engine_name == "stock" else zero3_ckpt.install)()
+        config = {
+            "train_micro_batch_size_per_gpu": 1,
+            "zero_allow_untested_optimizer": True,
+            "gradient_clipping": 0.0,
+            "bf16": {"enabled": self.dtype is torch.bfloat16},
+            "timers": {"throughput": {"enabled": False}},  # It synchronizes a GPU at every forward.
+            "zero_optimization": zero3_settings(self.job.width, is_real_size),
+        }
+        with mock.patch.dict(os.environ, VARIABLES.get(engine_name, {})):
+            engine = deepspeed.initialize(model=model, optimizer=self.optimizer, config=config)[0]
+        if engine_name == "guard":
+            zero3_ckpt.check_ranks(engine)
+        return engine
 
     def differentiate(self) -> None:
-        torch.nn.functional.linear = self.linear  # ZeRO-3 swaps it for the whole process
-        self.backward(self.inputs)
+        assert torch.autograd.is_multithreading_enabled(), "a patched engine has turned threads off for the others"
+        torch.nn.functional.linear = self.linear  # ZeRO-3 swaps it for the whole process.
+        loss = self.job.loss(self.model, self.device, self.dtype)
+        loss.backward() if self.is_fsdp2 else self.model.backward(loss)
 
-    def time_a_step(self) -> None:
+    def update(self) -> None:
+        if self.is_fsdp2:
+            self.optimizer.step()
+            self.optimizer.zero_grad(set_to_none=False)  # ZeRO-3 keeps its gradient shards too.
+        else:
+            self.model.step()
+
+    def time_a_step(self) -> float:
         started = time.perf_counter()
         self.differentiate()
-        self.step()
+        self.update()
         deepspeed.get_accelerator().synchronize()
-        self.seconds.append(time.perf_counter() - started)
+        return time.perf_counter() - started
 
-    def finish(self) -> dict[str, float]:
-        gc.collect()
-        with Recorder(self.device) as recorder:
+    def measure_and_close(self) -> dict[str, float]:
+        with Collectives() as seen:
+            peak = self._peak_bytes()
+            self.update()
+        if not self.is_fsdp2:
+            self.model.destroy()
+        return {"peak": peak, "traffic": seen.elements / self.elements, **seen.calls}
+
+    def _peak_bytes(self) -> int:
+        """The most that torch's allocator holds in a forward and backward, above what it holds between steps."""
+        if self.device.type != "cpu":
+            accelerator = deepspeed.get_accelerator()
+            accelerator.reset_peak_memory_stats()
+            before = accelerator.memory_allocated()
             self.differentiate()
-        self.step()
-        self.destroy()
-        return {
-            "peak_mib": (recorder.peak - recorder.start) / 2**20,
-            "gathered": recorder.gathered / self.elements,
-            "reduced": recorder.reduced / self.trained,
-            "ms": 1000 * statistics.median(self.seconds[WARM_UP:]),
-        }
-
-
-def measure(workload: Workload, engine_names: list[str], steps: int) -> dict[str, dict[str, float]]:
-    runs = {name: Run(workload, name) for name in engine_names}
-    for _ in range(WARM_UP + steps):
-        for run in runs.values():  # in turn, so that a machine that speeds up or slows down does so for all
-            run.time_a_step()
-    return {name: run.finish() for name, run in runs.items()}
+            return accelerator.max_memory_allocated() - before
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            self.differentiate()
+        events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+        return max(itertools.accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))

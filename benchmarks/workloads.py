@@ -1,52 +1,66 @@
-"""The models that the benchmark trains."""
+"""The jobs that the benchmarks train: real architectures with random weights."""
 
 from dataclasses import dataclass
 
+import peft
 import torch
+import transformers
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 
 @dataclass(frozen=True)
-class Workload:
-    pattern: str  # single, siamese, or two_branch_lora
+class Job:
+    calls: int  # How often the model is called for one backward. DPO and embedding towers call it twice.
+    lora: bool
+    checkpointing: bool
     depth: int
     width: int
     tokens: int = 4
 
     @property
-    def block_elements(self) -> int:
-        return 2 * self.width**2
+    def label(self) -> str:
+        tuning, calls = "LoRA" if self.lora else "full", "once" if self.calls == 1 else "twice"
+        return f"{tuning}, called {calls}{', checkpointed' * self.checkpointing}"
+
+    def with_adapters(self, model: nn.Module, targets: list[str]) -> nn.Module:
+        if self.lora:
+            peft.inject_adapter_in_model(peft.LoraConfig(r=max(1, self.width // 512), target_modules=targets), model)
+        return model.train()
 
 
-class Block(nn.Module):
-    def __init__(self, width: int, lora: bool) -> None:
-        super().__init__()
-        self.norm, self.up, self.down = nn.LayerNorm(width), nn.Linear(width, width), nn.Linear(width, width)
-        self.requires_grad_(not lora)
-        self.adapter = nn.Sequential(nn.Linear(width, 2, False), nn.Linear(2, width, False)) if lora else None
+@dataclass(frozen=True)
+class Llama(Job):
+    """It has Llama 3 8B's proportions, which at width 4096 and depth 32 make it that model."""
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        change = self.down(self.up(self.norm(x)).tanh())
-        return x + 0.1 * (change if self.adapter is None else change + self.adapter(x))
+    vocabulary: int = 256
+
+    def build(self) -> tuple[nn.Module, nn.ModuleList]:
+        heads = max(4, self.width // 128)
+        config = transformers.LlamaConfig(
+            vocab_size=self.vocabulary, hidden_size=self.width, intermediate_size=7 * self.width // 2,
+            num_hidden_layers=self.depth, num_attention_heads=heads, num_key_value_heads=heads // 4, use_cache=False,
+        )  # fmt: skip
+        model = transformers.LlamaForCausalLM(config)
+        if self.checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        targets = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+        return self.with_adapters(model, targets), model.model.layers
+
+    def loss(self, model: nn.Module, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+        batches = torch.randint(self.vocabulary, (self.calls, 1, self.tokens), device=device)
+        return sum(model(input_ids=tokens).logits.float().pow(2).mean() for tokens in batches)
 
 
-class Model(nn.Module):
-    """Every pattern uses non-reentrant checkpoints, on which stock does not crash."""
+@dataclass(frozen=True)
+class Wan(Job):
+    """At width 5120 its blocks are those of Wan-Animate-2, which has 40."""
 
-    def __init__(self, workload: Workload) -> None:
-        super().__init__()
-        self.pattern = workload.pattern
-        self.stem = nn.Linear(2, workload.width)
-        self.blocks = nn.ModuleList(Block(workload.width, "lora" in self.pattern) for _ in range(workload.depth))
+    def build(self) -> tuple[nn.Module, nn.ModuleList]:
+        from wan import WanAnimate2
 
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        branches = [self.stem(data) for data in inputs[: 1 if self.pattern == "single" else 2]]
-        if self.pattern == "two_branch_lora":
-            for block in self.blocks:
-                branches = checkpoint(lambda *xs, block=block: [block(x) for x in xs], *branches, use_reentrant=False)
-        else:
-            for index in range(len(branches)):
-                for block in self.blocks:
-                    branches[index] = checkpoint(block, branches[index], use_reentrant=False)
-        return torch.stack(branches).prod(0).pow(2).mean()
+        sizes = {"dim": self.width, "ffn_dim": 27 * self.width // 10, "num_heads": self.width // 128}
+        model = WanAnimate2(self.checkpointing, num_layers=self.depth, **sizes)
+        return self.with_adapters(model, ["q", "k", "v", "o", "ffn.0", "ffn.2"]), model.dit.blocks
+
+    def loss(self, model: nn.Module, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+        return model(torch.empty(0, device=device, dtype=dtype))

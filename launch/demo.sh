@@ -3,4 +3,4 @@
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 prepare requirements.txt
-exec python launch/demo.py
+exec python examples/demo.py

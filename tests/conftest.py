@@ -13,13 +13,24 @@ hypothesis.settings.register_profile("long", max_examples=2000, derandomize=Fals
 hypothesis.settings.load_profile("quick")
 
 
+class FailuresAtOnce:
+    """pytest keeps tracebacks for its summary, which a run that is cut short never prints."""
+
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            print(f"\n{report.longreprtext}", flush=True)
+
+
 def pytest_addoption(parser):
+    parser.addoption("--report-failures-at-once", action="store_true", help="print each traceback as it comes")
     parser.addoption("--all", action="store_true", help="add the slow tests, such as every library job and NVMe")
     parser.addoption("--backend", choices=["nccl", "gloo"], help="how GPU ranks talk, even if they share one GPU")
     parser.addoption("--rank-timeout", type=float, default=ranks.Pool.timeout, help="seconds until ranks count as hung")
 
 
 def pytest_configure(config):
+    if config.getoption("--report-failures-at-once"):
+        config.pluginmanager.register(FailuresAtOnce())
     ranks.Pool.backend, ranks.Pool.timeout = config.getoption("--backend"), config.getoption("--rank-timeout")
 
 

@@ -12,10 +12,12 @@ from zero3_ckpt._install import install, is_installed, uninstall
 if TYPE_CHECKING:
     from zero3_ckpt.diagnostics._guard import check_ranks
     from zero3_ckpt.diagnostics._report import Report
+    from zero3_ckpt.diagnostics._trainer import PeakCallback as PeakCallback
     from zero3_ckpt.diagnostics._watch import watch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
+# PeakCallback is left out, because `import *` must not need transformers.
 __all__ = [
     "LateImportWarning",
     "RankMismatchError",
@@ -30,7 +32,7 @@ __all__ = [
     "watch",
 ]
 
-_DIAGNOSTICS = {"Report": "_report", "check_ranks": "_guard", "watch": "_watch"}
+_DIAGNOSTICS = {"PeakCallback": "_trainer", "Report": "_report", "check_ranks": "_guard", "watch": "_watch"}
 
 
 def __getattr__(name: str) -> Any:

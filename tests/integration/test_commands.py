@@ -11,6 +11,7 @@ import pytest
 import zero3_ckpt
 from tests.support import commands
 from tests.support.commands import ROOT, TWO_RANKS
+from tests.support.ranks import slow
 
 JOB = ROOT / "tests/support/foreign_job.py"
 
@@ -24,13 +25,35 @@ def test_run_finishes_a_script_that_crashes_on_stock_and_reports_both(tmp_path):
     code, output = run_job("--watch", tmp_path / "stock", ZERO3_CKPT="0")
     assert code != 0 and "AssertionError" in output and "finished step" not in output, output
     code, output = run_job("--watch", tmp_path / "patched", "--check-ranks")
-    assert code == 0 and output.count("finished step 1") == 2, output
+    assert code == 0 and output.count("finished step 1") == 2 and "no ZeRO-3 engine" not in output, output
     for rank in range(2):
         crashed, finished = (zero3_ckpt.Report.load(tmp_path / f"{f}/rank{rank}.json") for f in ("stock", "patched"))
         assert (crashed.patched, crashed.steps, crashed.rank) == (False, 0, rank) and crashed.backward_peak_bytes
-        assert (finished.patched, finished.steps) == (True, 2)
+        assert (finished.patched, finished.steps, finished.completed) == (True, 2, True)
+        assert not crashed.completed and "No leak" not in str(crashed)
+    code, output = commands.zero3_ckpt("report", tmp_path / "patched")
+    assert output.count("ZeRO-3 peaks") == 1 and "rank1.json" in output and "The worst is" in output, output
+    commands.zero3_ckpt("run", "--watch", tmp_path / "patched", "true")
+    code, output = commands.zero3_ckpt("report", tmp_path / "patched")
+    assert code == 1 and "Left out 2 files" in output, output
 
 
+def test_run_trains_diverging_ranks_when_asked_and_survives_an_unwritable_report(tmp_path):
+    (tmp_path / "rank0.json").mkdir()
+    code, output = run_job("--uneven-ranks", "--watch", tmp_path, arguments=["diverge"])
+    assert code == 0 and output.count("finished step 1") == 2 and output.count("cannot write") == 1, output
+
+
+@pytest.mark.slow
+def test_the_example_with_mixed_batches():
+    script = str(ROOT / "examples/mixed_batches.py")
+    code, output = commands.zero3_ckpt(
+        "run", "--uneven-ranks", ROOT / "launch/deepspeed.sh", SCRIPT=script, **TWO_RANKS
+    )
+    assert code == 0 and "step 3, rank 0, image False" in output and "step 3, rank 1, image True" in output, output
+
+
+@pytest.mark.slow
 def test_run_stops_diverging_ranks_before_their_first_step():
     code, output = run_job("--check-ranks", arguments=["diverge"])
     assert code != 0 and "finished step" not in output, output
@@ -41,7 +64,8 @@ def test_run_passes_arguments_and_the_exit_code_and_keeps_a_sitecustomize(tmp_pa
     (tmp_path / "sitecustomize.py").write_text("theirs = 'kept'")
     source = "import sys, sitecustomize; print(sys.argv[1:], sitecustomize.theirs, 'torch' in sys.modules); sys.exit(7)"
     found = commands.zero3_ckpt("run", sys.executable, "-c", source, "--watch", "a b", PYTHONPATH=str(tmp_path))
-    assert found == (7, "['--watch', 'a b'] kept False\n")
+    no_engine = "zero3-ckpt: the command made no ZeRO-3 engine on this machine, so nothing was patched.\n"
+    assert found == (7, "['--watch', 'a b'] kept False\n" + no_engine)
 
 
 def test_run_passes_signals():
@@ -80,7 +104,7 @@ def test_check_fails_where_the_patch_does_not_work(tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [TWO_RANKS, pytest.param({"RANKS": "1"}, marks=pytest.mark.gpu)], ids=["two", "one"])
-@pytest.mark.parametrize("launcher", ["deepspeed", "torchrun", "accelerate", "mpiexec"])
+@pytest.mark.parametrize("launcher", ["torchrun", *slow("deepspeed", "accelerate", "mpiexec")])
 def test_launchers(launcher, ranks):
     arguments = [] if launcher == "accelerate" else ["--checkpointing", "reentrant", "--depth", "3"]
     code, output = commands.command(ROOT / f"launch/{launcher}.sh", *arguments, **ranks)
@@ -90,7 +114,7 @@ def test_launchers(launcher, ranks):
 @pytest.mark.slow
 @pytest.mark.parametrize("example", ["dpo_lora", "siamese_embedder"])
 def test_examples_on_pretrained_models(example, tmp_path):
-    script = str(ROOT / f"launch/{example}.py")
+    script = str(ROOT / f"examples/{example}.py")
     code, output = commands.command(ROOT / "launch/deepspeed.sh", "--output", tmp_path, SCRIPT=script, timeout=900)
     losses = [float(loss) for loss in re.findall(r"(?:'loss': '?|: loss )([0-9.]+)", output)]
     assert code == 0 and "engine is patched" in output and losses[-1] < losses[0], output

@@ -104,9 +104,7 @@ def test_rank_zero_logs_one_line():
 BREAKAGES = {
     "DeepSpeed 0.15.4: this release is too old": lambda: mock.patch.object(deepspeed, "__version__", "0.15.4"),
     "torch 2.1.0: this release is too old": lambda: mock.patch.object(torch, "__version__", "2.1.0"),
-    "DeepSpeed .*release_and_reset_all": lambda: mock.patch.object(
-        PartitionedParameterCoordinator, "release_and_reset_all", None
-    ),
+    "DeepSpeed .*reset_step": lambda: mock.patch.object(PartitionedParameterCoordinator, "reset_step", None),
     "DeepSpeed .*_register_deepspeed_module": lambda: mock.patch.object(
         DeepSpeedZeRoOffload, "_register_deepspeed_module", lambda self, module, more: None
     ),

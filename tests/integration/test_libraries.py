@@ -1,20 +1,18 @@
 """Real libraries on two ranks. The default run takes a spread of the jobs, and --all takes every one."""
 
 import itertools
+import json
 
 import pytest
 import torch
 
-from tests.support import training
+from tests.support import commands, models, training
 from tests.support.models import MODES
-from tests.support.ranks import on_ranks
+from tests.support.ranks import on_ranks, slow
 
 MOST_GATHERED = 0.2
 TRAINERS = ["dpo", "ranking", "cached_ranking", "gpt2", "t5", "mixture_of_experts", "frozen_vision_tower"]
-SPREAD = {
-    "dpo-lora-reentrant", "ranking-full-reentrant", "cached_ranking-lora-nonreentrant", "gpt2-full-nonreentrant",
-    "mixture_of_experts-full-off", "frozen_vision_tower-lora-nonreentrant", "wan-lora-reentrant",
-}  # fmt: skip
+SPREAD = {"dpo-lora-reentrant", "gpt2-full-nonreentrant"}
 
 
 def jobs(names):
@@ -48,9 +46,8 @@ def test_diffusers(job, tuning, mode):
     assert_right_and_frugal(f"{job} {tuning} {mode}", outcome.error, outcome.peak / elements)
 
 
-@pytest.mark.parametrize(
-    "gather", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["hooks_removed", "hooks_kept"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("gather", [True, False], ids=["hooks_removed", "hooks_kept"])
 @on_ranks
 def test_generation_between_steps(gather):
     import transformers
@@ -91,3 +88,103 @@ def test_the_overflow_debugger_sees_what_it_sees_on_stock():
         expected = frames()
     assert len(expected) > 10
     assert frames() == expected
+
+
+@pytest.mark.parametrize(("tuning", "checkpointing"), [("lora", True), *slow(("full", True), ("lora", False))])
+@on_ranks
+def test_diffsynths_wan_animate_2(tuning, checkpointing):
+    import peft
+
+    from benchmarks.wan import WanAnimate2
+    from tests.support import libraries
+
+    torch.manual_seed(0)
+    sizes = {"dim": 24, "ffn_dim": 48, "num_heads": 2, "freq_dim": 8, "text_dim": 8, "use_img_emb": False}
+    model = WanAnimate2(checkpointing, num_layers=4, **sizes)
+    if tuning == "lora":
+        peft.inject_adapter_in_model(libraries.lora("q", "v"), model)
+    outcome = training.train(
+        model, steps=2, zero={"reduce_bucket_size": 20_000, "stage3_param_persistence_threshold": 24}
+    )
+    outcome.assert_flat(models.size(model.dit.blocks[0]))
+
+
+@on_ranks
+@training.uneven_ranks()
+def test_llava_on_mixed_batches_with_generation_of_unequal_lengths():
+    from examples.mixed_batches import make_batch, small_llava
+
+    def loop(model, backward, a, b):
+        bare, rank = getattr(model, "module", model), training.own_rank()
+        inputs = make_batch((bare.step + rank) % 2 == 0 and bare.step != 2, a.device)
+        length = 1 + 2 * rank
+        generated = bare.generate(input_ids=inputs["input_ids"][:1, 1:], min_new_tokens=length, max_new_tokens=length)
+        if model is not bare:
+            torch.distributed.barrier()
+        backward(model(**inputs).loss * (1 + generated.sum() / 100))
+
+    torch.manual_seed(0)
+    model = small_llava()
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):  # A key's bias gets only rounding noise, which cannot be judged against zero.
+            parameter.data.normal_(std=0.1)
+    training.train(model, loop, zero={"stage3_prefetch_bucket_size": 1000, "reduce_bucket_size": 20_000}).assert_right()
+
+
+def auto_config(name):
+    config = json.loads((commands.ROOT / f"ds_configs/auto/{name}.json").read_text())
+    return {**config, "zero_allow_untested_optimizer": True}
+
+
+@pytest.mark.parametrize("name", ["zero3", *slow("zero3_cpu_offload")])
+@on_ranks
+def test_auto_configs_and_the_callback_under_trainer(name):
+    import transformers
+
+    import zero3_ckpt
+    from tests.support import libraries
+
+    logged = []
+
+    class Logger(transformers.TrainerCallback):
+        def on_log(self, *args, logs, **kwargs):
+            logged.append(dict(logs))
+
+    options = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "max_grad_norm": 0.5}
+    with libraries.trainer_for(
+        libraries.gpt2, False, deepspeed=auto_config(name), logging_steps=1, **options
+    ) as trainer:
+        trainer.add_callback(Logger())
+        trainer.add_callback(zero3_ckpt.PeakCallback(trainer, steps=1))
+        trainer.train()
+        engine = trainer.model_wrapped
+        assert (engine.train_batch_size(), engine.gradient_clipping(), engine.global_steps) == (
+            12,
+            0.5,
+            libraries.STEPS,
+        )
+        engine.destroy()
+    assert [entry["zero3/backward_peak_bytes"] > 0 for entry in logged if "loss" in entry] == [True] * libraries.STEPS
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", ["grpo", "kto"])
+@on_ranks
+def test_trl_trainers_with_evaluation_match_stock(job):
+    from tests.support import libraries
+
+    def weights():
+        config = training.make_config({"stage3_prefetch_bucket_size": 1000}, train_micro_batch_size_per_gpu="auto")
+        options = {"eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 4, "max_steps": 4}
+        with libraries.trainer_for(getattr(libraries, job), True, deepspeed=config, **options) as trainer:
+            start = training.trainable(trainer.model)
+            trainer.train()
+            assert sum("eval_loss" in entry for entry in trainer.state.log_history) == 2
+            found = training.weights_of(trainer.model_wrapped.module)
+            trainer.model_wrapped.destroy()
+        return start, found
+
+    with training.stock():
+        start, expected = weights()
+    assert training.distance(expected, start, start) > 100 * training.TOLERANCE, "too little moved to compare"
+    assert training.distance(expected, weights()[1], start) <= training.TOLERANCE

@@ -63,7 +63,7 @@ def test_nothing_stays_held_and_the_next_step_is_right(phase, mode, direct):
         depth = len(FWD_MODULE_STACK)
         fail_a_batch(engine, phase, direct)
         assert engine.module.stem.weight.numel() == 0  # reading it must not gather it
-        assert gathered(engine.module) == 0 and len(FWD_MODULE_STACK) == depth
+        assert gathered(engine.parameters()) == 0 and len(FWD_MODULE_STACK) == depth
         assert not any(p.ds_active_sub_modules for p in engine.parameters())
 
     train(

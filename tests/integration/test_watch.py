@@ -1,8 +1,11 @@
 """The residency report."""
 
+import contextlib
 import gc
 import json
+import re
 
+import deepspeed
 import pytest
 import torch
 
@@ -10,8 +13,18 @@ import zero3_ckpt
 from tests.support import commands, loops, models, ranks
 from tests.support.models import BLOCKS, MODES, Keyword, Model, features
 from tests.support.ranks import on_ranks
-from tests.support.training import Meter, batch, engine_for, stock, take_steps, weights_of
-from zero3_ckpt.diagnostics._watch import MOST_POINTS
+from tests.support.training import (
+    Meter,
+    batch,
+    engine_for,
+    make_config,
+    stock,
+    stock_defaults,
+    take_steps,
+    torch_linear,
+    weights_of,
+)
+from zero3_ckpt.diagnostics._timeline import MOST_POINTS
 
 
 def watched(model, zero=None, steps=3):
@@ -132,6 +145,49 @@ def test_reports_are_saved_printed_and_plotted(reports, tmp_path):
 def test_a_report_of_format_1_still_opens():
     report = zero3_ckpt.Report.load(commands.ROOT / "tests/data/report_format_1.json")
     assert report.backward_peak_share > 0.9 and "blocks.11.up" in report.leaking_modules
+    assert report.completed and report.suggest(report.model_bytes // 4)["stage3_max_live_parameters"] > 0
+
+
+@pytest.mark.parametrize(("patched", "mode"), [(False, "nonreentrant"), (True, "off"), (True, "reentrant")])
+@on_ranks
+def test_suggested_settings_meet_their_budget_at_the_first_try(patched, mode):
+    with contextlib.nullcontext() if patched else stock():
+        report = watched(Model(models.single, mode, depth=16), stock_defaults(), steps=1)[0]
+    assert report.backward_peak_share == 1
+    with pytest.raises(zero3_ckpt.Zero3CkptError, match=r"smallest that can be met is \d+ .*blocks\.") as caught:
+        report.suggest(100)
+    smallest = int(re.search(r"is (\d+) bytes", str(caught.value))[1])
+    for budget in (report.model_bytes // 4, smallest):
+        after = watched(Model(models.single, mode, depth=16), report.suggest(budget))[0]
+        assert budget / 3 < max(after.forward_peak_bytes, after.backward_peak_bytes) <= budget
+
+
+@pytest.mark.parametrize("budget", ["400KiB", "0.4 mb", "400k", "409600"])
+def test_a_budget_is_taken_as_people_type_it(budget):
+    code, output = commands.zero3_ckpt("report", commands.ROOT / "tests/data/report_format_1.json", "--budget", budget)
+    assert (
+        code == 0
+        and 60_000
+        < json.loads(output[output.index("{") :].rpartition("}")[0] + "}")["stage3_max_live_parameters"]
+        < 70_000
+    )
+
+
+@pytest.mark.parametrize("budget", ["1,5 GB", "2 gigs", "-1"])
+def test_an_unclear_budget_is_refused(budget):
+    code, output = commands.zero3_ckpt("report", "none.json", f"--budget={budget}")
+    assert code == 1 and "is not a size" in output
+
+
+@on_ranks
+def test_weights_that_autograd_keeps_and_inherited_persistence_are_reported():
+    with stock(), torch_linear():
+        model = Model(models.single)
+        deepspeed.initialize(model=model, config=make_config({"stage3_param_persistence_threshold": 16}))[0].destroy()
+        with engine_for(model) as engine, torch_linear(), zero3_ckpt.watch(engine) as report:
+            take_steps(engine)
+    assert report.saved_by_autograd_bytes >= 4 * 4 * 16**2 and "Yes: autograd keeps" in str(report)
+    assert report.inherited_persistent_bytes == 4 * (16 + 4 * 32) and "No leak" not in report.verdict
 
 
 DAMAGE = {
@@ -141,6 +197,9 @@ DAMAGE = {
     "not a zero3_ckpt report": lambda text: '{"bf16": {}}',
     "newer format version 2": lambda text: json.dumps({**json.loads(text), "format_version": 2}),
     "'steps' holds": lambda text: json.dumps({**json.loads(text), "steps": "three"}),
+    "'model_bytes' holds 1000": lambda text: json.dumps({**json.loads(text), "model_bytes": 10**400}),
+    "'rank' holds -1": lambda text: json.dumps({**json.loads(text), "rank": -1}),
+    "larger than 32 MiB": lambda text: text + " " * 2**25,
     "'timeline' is missing": lambda text: text.replace('"timeline"', '"other"'),
 }
 

@@ -68,6 +68,41 @@ def dpo(use_lora, arguments):
     )
 
 
+def small_llama():
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**{**DECODER, "num_hidden_layers": 2}))
+
+
+def grpo(use_lora, arguments):
+    import trl
+
+    def reward(completion_ids, **_):
+        return [float(sum(ids)) for ids in completion_ids]
+
+    return trl.GRPOTrainer(
+        small_llama(),
+        reward,
+        trl.GRPOConfig(**arguments, num_generations=2, max_completion_length=3, beta=0.1),
+        train_dataset=texts("prompt"),
+        eval_dataset=texts("prompt").select(range(4)),
+        processing_class=tokenizer(),
+        peft_config=lora("q_proj", "v_proj"),
+    )
+
+
+def kto(use_lora, arguments):
+    import trl
+
+    rows = texts("prompt", "completion").add_column("label", [True, False] * 12)
+    return trl.KTOTrainer(
+        small_llama(),
+        args=trl.KTOConfig(**arguments, beta=1.0),
+        train_dataset=rows,
+        eval_dataset=rows.select(range(8)),
+        processing_class=tokenizer(),
+        peft_config=lora("q_proj", "v_proj"),
+    )
+
+
 def ranking(use_lora, arguments, cached=False):
     import sentence_transformers as st
     from sentence_transformers.sentence_transformer import losses

@@ -15,6 +15,7 @@ import time
 import traceback
 from pathlib import Path
 
+import pytest
 import torch
 from packaging.version import Version
 
@@ -23,6 +24,7 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "MASTER_ADDR": "127.0.0.1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 TIMEOUT = 240
 _pools = {}
@@ -175,6 +177,11 @@ def on_ranks(test=None, **options):
 
     launch.body = test
     return launch
+
+
+def slow(*values):
+    """Test parameters that run only with --all."""
+    return [pytest.param(*value if isinstance(value, tuple) else [value], marks=pytest.mark.slow) for value in values]
 
 
 def close_pools():

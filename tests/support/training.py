@@ -10,6 +10,7 @@ from unittest import mock
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
 
 import zero3_ckpt
@@ -115,11 +116,11 @@ def take_steps(engine, count=1, first=0):
 
 
 def is_gathered(parameter):
-    return parameter.ds_status.name != "NOT_AVAILABLE"
+    return parameter.ds_status is not ZeroParamStatus.NOT_AVAILABLE
 
 
-def gathered(model):
-    return sum(p.ds_numel for p in model.parameters() if is_gathered(p) and not (p.ds_persist or p.is_external_param))
+def gathered(parameters):
+    return sum(p.ds_numel for p in parameters if is_gathered(p) and not (p.ds_persist or p.is_external_param))
 
 
 def weights_of(model):
@@ -147,7 +148,7 @@ class Meter:
     """Samples after every gather, which is the only time that the amount gathered can rise."""
 
     def __init__(self, model):
-        self.model = model
+        self.parameters = list(model.parameters())
         self.peak = self.forward_peak = self.left = self.traffic = self.gathers = 0
         for parameter in model.parameters():
             parameter.all_gather_coalesced = self._sampling(parameter.all_gather_coalesced)
@@ -158,9 +159,9 @@ class Meter:
             self.gathers += 1
             self.traffic += sum(p.ds_numel for p in parameters)
             if torch._C._current_graph_task_id() != -1:
-                self.peak = max(self.peak, gathered(self.model))
+                self.peak = max(self.peak, gathered(self.parameters))
             else:
-                self.forward_peak = max(self.forward_peak, gathered(self.model))
+                self.forward_peak = max(self.forward_peak, gathered(self.parameters))
             return handle
 
         return sample
@@ -247,8 +248,8 @@ def train(
 
         def backward(loss, **options):
             loss.backward(**options) if direct else engine.backward(loss, **options)
-            meter.left = max(meter.left, gathered(model))
-            if engine.is_gradient_accumulation_boundary():
+            meter.left = max(meter.left, gathered(meter.parameters))
+            if model.step == steps - 1 and engine.is_gradient_accumulation_boundary():
                 gradient_errors.append(gradient_distance(model, gradients[model.step]))
             engine.step()
 

@@ -15,7 +15,7 @@ from torch.compiler import is_compiling
 
 from zero3_ckpt import _torch
 from zero3_ckpt._deepspeed import engines
-from zero3_ckpt._deepspeed.parameters import AVAILABLE, IN_FLIGHT, Parameters
+from zero3_ckpt._deepspeed.parameters import AVAILABLE, Parameters
 from zero3_ckpt._deepspeed.patches import Patch
 from zero3_ckpt._lifetime.forward import ForwardCalls
 from zero3_ckpt._lifetime.records import Call
@@ -154,10 +154,9 @@ class ModuleHooks:
 
             def items(self) -> Any:
                 # Code that loops over parameters() gathers only what is NOT_AVAILABLE, and would read this as empty.
-                if not is_compiling() and running and parameters.in_flight:
-                    found: list[Any] = [p for p in self.values() if getattr(p, "ds_status", None) is IN_FLIGHT]
-                    if found:
-                        parameters.wait([parameters.weight_of(parameter) for parameter in found])
+                in_flight = not is_compiling() and running and parameters.in_flight
+                if in_flight and (found := [parameters.weight_of(p) for p in self.values() if p in in_flight]):
+                    parameters.wait(found)
                 return super().items()
 
         for table in engines.parameter_tables(self._offload.module):

@@ -8,7 +8,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import nn
 
 from zero3_ckpt import _torch
-from zero3_ckpt._deepspeed import engines
+from zero3_ckpt._deepspeed import copy_out, engines
 from zero3_ckpt._deepspeed.nvme import SwapBuffers
 from zero3_ckpt._deepspeed.patches import COORDINATOR_PRIVATE
 from zero3_ckpt._deepspeed.streams import Streams
@@ -115,6 +115,16 @@ class Parameters:
                 else:
                     self.drop_data(parameter)
 
+    def drop_all(self) -> bool:
+        """Returns False, with nothing done, where partitioning has more to do than that: under hpZ or NVMe."""
+        if self.swap_buffers is not None or self.all[0].parameter.ds_zero_param_process_group is not None:
+            return False
+        for weight in self._by_id.values():
+            weight.holders.clear()
+            if weight.parameter.ds_status is AVAILABLE:
+                self.drop_data(weight.parameter)
+        return True
+
     def drop_data(self, parameter: Any) -> None:
         """What `partition` comes to for a parameter that has its shard, without its logging and memory probes."""
         if self._streams.exist:
@@ -155,12 +165,13 @@ class Parameters:
         """Gathers on the current stream, which is ordered after the optimizer's update."""
         self._digest.note(Collective.ALL_GATHER, [weight.index for weight in weights])
         parameters = [weight.parameter for weight in weights]
-        parameters[0].all_gather_coalesced(parameters).wait()
+        with torch.no_grad():
+            copy_out.finish(parameters[0].all_gather_coalesced(parameters))
 
     def _finish_gather(self, parameter: Any) -> None:
         handle = self.in_flight[parameter]
         with _torch.ordinary_tensors(), torch.no_grad(), self._streams.finishing_gather():
-            handle.wait()
+            copy_out.finish(handle)
         arrived = [other for other, its_handle in self.in_flight.items() if its_handle is handle]
         for other in arrived:
             del self.in_flight[other]

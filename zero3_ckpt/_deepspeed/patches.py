@@ -55,7 +55,7 @@ class Patch(Enum):
     # Does nothing, so DeepSpeed records no trace and prefetches nothing.
     RESTART_TRACE = "coordinator", "reset_step"
     # Finish the schedule's gathers before DeepSpeed or the user touches those weights.
-    RELEASE_ALL = "coordinator", "release_and_reset_all"
+    RELEASE_ALL = "offload", "partition_all_parameters"
     GATHER = "parameter", "all_gather"
     PARTITION = "parameter", "partition"
 

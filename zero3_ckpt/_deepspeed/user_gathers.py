@@ -26,7 +26,7 @@ class UserGathers:
         for weight in parameters.all:
             Patch.GATHER.apply(undo, weight.parameter, partial(self._gather, weight))
             Patch.PARTITION.apply(undo, weight.parameter, partial(self._partition, weight))
-        Patch.RELEASE_ALL.apply(undo, offload.get_param_coordinator(), self._release_all)
+        Patch.RELEASE_ALL.apply(undo, offload, self._release_all)
 
     def expire(self) -> None:
         """Stock frees a weight after its module's next use. Here one that is never partitioned lasts until backward."""
@@ -90,17 +90,15 @@ class UserGathers:
             self._parameters.gather_now([weight])
             weight.holders.update(holders)
 
-    def _release_all(self, release_all: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _release_all(self, release_all: Callable[[], None]) -> None:
         parameters = self._parameters
         parameters.wait_for_all()
         self.expire()
-        if parameters.swap_buffers is None:
-            for weight in parameters.all:
-                if weight.parameter.ds_status is AVAILABLE and weight.parameter.ds_zero_param_process_group is None:
-                    parameters.drop_data(weight.parameter)
+        parameters.may_lack_persistent = True
+        if parameters.drop_all():
+            return  # DeepSpeed would walk the whole model three times to do the same.
         self._is_releasing_all = True
         try:
-            release_all(*args, **kwargs)
+            release_all()
         finally:
             self._is_releasing_all = False
-        parameters.may_lack_persistent = True

@@ -166,8 +166,10 @@ class Schedule:
         if plan is None or group is None:
             return False
         position = plan.next_use(weight, self._cursor)
-        if position is not None and self._limits.prefetch and position < (group.following or group).end:
-            return True
+        if position is not None and self._limits.prefetch:
+            last = group.following or group
+            if position < (last if group.size + last.size <= self._limits.live else group).end:
+                return True
         # Stock keeps weights for reuse only while one engine call and its backward repeat, and so does this.
         if steady is None or plan not in steady or self._has_strayed:
             return False

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import sys
 from pathlib import Path
 
@@ -29,20 +30,8 @@ def _parser() -> argparse.ArgumentParser:
     report = actions.add_parser("report", help="print or plot saved reports")
     report.add_argument("files", type=Path, nargs="+", metavar="FILE", help="a report, or a folder of them")
     report.add_argument("--plot", type=Path, metavar="OUT", help="also draw them on one chart")
+    report.add_argument("--budget", metavar="SIZE", help="print settings that gather at most this much, as in 2GiB")
     return parser
-
-
-def _show(files: list[Path], plot: Path | None) -> None:
-    paths = []
-    for path in files:
-        found = sorted(path.glob("*.json")) if path.is_dir() else [path]
-        if not found:
-            raise Zero3CkptError(f"{path} holds no reports. The job has to create a ZeRO-3 engine under --watch.")
-        paths += found
-    reports = [zero3_ckpt.Report.load(path) for path in paths]
-    print("\n\n".join(map(str, reports)))
-    if plot is not None:
-        reports[0].plot(plot, *reports[1:])
 
 
 def main() -> int:
@@ -63,7 +52,15 @@ def main() -> int:
             from zero3_ckpt.diagnostics._check import check
 
             return check()
-        _show(arguments.files, arguments.plot)
+        from zero3_ckpt.diagnostics._show import show
+
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        show(arguments.files, arguments.plot, arguments.budget)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python would flush again at exit.
+        print("zero3-ckpt: the output was closed before all of it was written.", file=sys.stderr)
+        return 1
     except Zero3CkptError as error:
         print(f"zero3-ckpt: {error}", file=sys.stderr)
         return 1

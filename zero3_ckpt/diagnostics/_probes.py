@@ -63,6 +63,11 @@ def is_held_for_no_module(parameter: Parameter) -> bool:
     return any(isinstance(item, Region) or item.module is None for item in items)
 
 
+def is_its_own_shard(parameter: Parameter) -> bool:
+    """A lone rank gathers without copying."""
+    return bool(parameter.data_ptr() == parameter.ds_tensor.data_ptr())
+
+
 def without_cpu_staging() -> AbstractContextManager[Any]:
     """Stock 0.20.3 loses every reduction that it moves to the CPU for gloo, which would hide its other faults."""
     if get_accelerator().device_name() != "cuda":  # Apple's GPUs cannot do without it.

@@ -13,49 +13,41 @@ from typing import Any
 import torch
 from deepspeed.accelerator import get_accelerator
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from zero3_ckpt import _torch
+from zero3_ckpt._checkpoints import Checkpoints
 from zero3_ckpt._deepspeed import engines
 from zero3_ckpt._deepspeed.patches import Patch
 from zero3_ckpt._lifetime.tensors import find_tensors
 from zero3_ckpt._wrapping import wrap
 from zero3_ckpt.diagnostics import _probes
+from zero3_ckpt.diagnostics._advice import IN_USE, LEAKED, PERSISTENCE, PREFETCH, REUSE
 from zero3_ckpt.diagnostics._probes import Parameter
-from zero3_ckpt.diagnostics._report import IN_USE, LEAKED, PERSISTENCE, PREFETCH, REUSE, Report
-
-MOST_POINTS = 2000
+from zero3_ckpt.diagnostics._report import Report
+from zero3_ckpt.diagnostics._timeline import Timeline
 
 
 @contextmanager
 def watch(engine: Any) -> Iterator[Report]:
-    """Measures the steps inside it. The report is complete on leaving, by an exception too."""
-    watcher = Watcher(engine)
+    """Measures what ZeRO-3 gathers in the steps inside the `with` block. It changes no result, but slows them.
+
+    Args:
+        engine: A ZeRO-3 engine, patched or not.
+
+    Yields:
+        The `Report`, which is filled in by the time that the block is left, by an exception too.
+
+    Raises:
+        Zero3CkptError: `engine` is not a ZeRO-3 engine.
+    """
+    watcher, completed = Watcher(engine), False
     try:
         yield watcher.report
+        completed = True
     finally:
         watcher.stop()
-
-
-class _Timeline:
-    """One step's samples. When it is full, neighbours merge into their maximum."""
-
-    def __init__(self) -> None:
-        self.points: list[int] = []
-        self.backward_starts_at: int | None = None
-        self._stride, self._samples = 1, 0
-
-    def add(self, size: int, in_backward: bool) -> None:
-        if self._samples % self._stride:
-            self.points[-1] = max(self.points[-1], size)
-        else:
-            if len(self.points) == MOST_POINTS:
-                self.points = list(map(max, self.points[::2], self.points[1::2]))
-                self.backward_starts_at = self.backward_starts_at and self.backward_starts_at // 2
-                self._stride *= 2
-            self.points.append(size)
-        self._samples += 1
-        if in_backward and self.backward_starts_at is None:
-            self.backward_starts_at = len(self.points) - 1
+        watcher.report.completed = completed
 
 
 class Watcher:
@@ -71,14 +63,20 @@ class Watcher:
             model_parameters=sum(p.ds_numel for p in self._sizes),
             model_bytes=sum(self._sizes.values()),
             settings=_probes.settings(engine),
+            model_class=type(offload.module).__name__,
+            bytes_per_element=max(p.element_size() for p in self._sizes),
         )
+        self._describe_model(engine)
+        self._checkpoints = Checkpoints()
+        self._region: set[nn.Module] = set()  # What the latest non-reentrant checkpoint has recomputed.
+        self._gathered_data: dict[Parameter, StorageWeakRef] = {}
         self._running: list[nn.Module] = []
         self._callers: dict[nn.Module, set[nn.Module]] = defaultdict(set)
         self._recomputed: dict[int, tuple[int, set[nn.Module]]] = {}  # by task: for which node, and what
         self._reached: tuple[int, set[nn.Module]] = (-1, set())  # the running node, and whose output it made
         self._unreduced: set[Parameter] = set()
         self._bucketed: set[Parameter] = set()
-        self._timeline, self._plotted_peak = _Timeline(), (False, -1)
+        self._timeline, self._plotted_peak = Timeline(), (False, -1)
         self._accelerator = get_accelerator() if get_accelerator().device_name() != "cpu" else None
         self._earlier_device_peak = self._accelerator.max_memory_allocated() if self._accelerator else 0
         self._stopped = False
@@ -93,6 +91,16 @@ class Watcher:
             wrap(undo, optimizer, "step", self._step)
         _probes.when_destroyed(undo, offload)
         undo.callback(self._finish)
+
+    def _describe_model(self, engine: Any) -> None:
+        report, by_size = self.report, Counter[int]()
+        for parameter, size in self._sizes.items():
+            by_size[parameter.ds_numel] += size
+            if parameter.ds_persist and parameter.ds_numel > report.settings[PERSISTENCE]:
+                report.inherited_persistent_bytes += size
+        report.tensor_sizes = sorted(by_size)
+        report.bytes_of_each_size = [by_size[size] for size in report.tensor_sizes]
+        report.reduce_bucket_bytes = int(engine.zero_reduce_bucket_size()) * report.bytes_per_element
 
     def stop(self) -> None:
         self._undo.close()
@@ -115,7 +123,9 @@ class Watcher:
         task = _torch.graph_task_id()
         if task != _torch.NO_GRAPH_TASK:
             if self._recomputed.get(task, (None,))[0] != _position():
-                self._recomputed[task] = (_position(), set())
+                self._recomputed[task], self._region = (_position(), set()), set()
+            if self._checkpoints.is_recomputing():
+                self._region.add(module)
             self._recomputed[task][1].add(module)
         elif not self._running:
             self._forget_backward()
@@ -123,10 +133,23 @@ class Watcher:
 
     def _before_release(self, module: nn.Module, args: Any, output: Any) -> None:
         self._sample(module)
+        for parameter in _probes.fetched_with(module) if torch.is_grad_enabled() and not _torch.in_backward() else ():
+            if parameter in self._sizes and not _probes.is_its_own_shard(parameter):
+                self._gathered_data[parameter] = StorageWeakRef(parameter.untyped_storage())
+
+    def _count_saved_weights(self) -> None:
+        """Gathered data that outlives its release is kept by a saved view. A saved cast is not seen."""
+        alive = (p for p, data in self._gathered_data.items() if not data.expired() and p.numel() == 0)
+        self.report.saved_by_autograd_bytes = max(
+            self.report.saved_by_autograd_bytes, sum(map(self._sizes.__getitem__, alive))
+        )
+        self._gathered_data.clear()
 
     def _after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
         if self._running and self._running[-1] is module:
             self._running.pop()
+        if not self._running:
+            self._count_saved_weights()
         if _probes.fetched_with(module) or not self._running:
             for node in {tensor.grad_fn for tensor in find_tensors(output)}:
                 if node is not None:
@@ -151,13 +174,14 @@ class Watcher:
         self.report.steps += 1
         self._sample_device()
         self.publish()
-        self._timeline = _Timeline()
+        self._timeline = Timeline()
         self._running.clear()
         self._forget_backward()
         return result
 
     def _forget_backward(self) -> None:
         self._recomputed.clear()
+        self._region.clear()
         self._unreduced.clear()
         self._reached = (-1, set())
 
@@ -167,7 +191,11 @@ class Watcher:
         report, in_backward = self.report, _torch.in_backward()
         gathered = [p for p in self._sizes if p.ds_status.name != "NOT_AVAILABLE"]
         total = sum(map(self._sizes.__getitem__, gathered))
-        in_use = self._in_use()
+        active = self._active_modules()
+        in_use = _parameters_of(active.union(*(found for _, found in self._recomputed.values())))
+        needed = [p for p in _parameters_of(active | self._region) if p in self._sizes]
+        if sum(map(self._sizes.__getitem__, needed)) > sum(report.needed_at_once.values()):
+            report.needed_at_once = self._by_module(needed)
         leaked = set()
         if _probes.fetched_with(module):  # elsewhere, a release may be pending until the next fetch
             idle = (p for p in gathered if p.ds_active_sub_modules and not p.ds_persist and p not in in_use)
@@ -198,15 +226,14 @@ class Watcher:
             seen = peak if peak != self._earlier_device_peak else self._accelerator.memory_allocated()
             self.report.device_peak_bytes = max(self.report.device_peak_bytes or 0, seen)
 
-    def _in_use(self) -> set[Parameter]:
+    def _active_modules(self) -> set[nn.Module]:
         modules = {*self._running, *self._reached[1]}
         queue = list(modules)
         while queue:
             callers = self._callers[queue.pop()] - modules
             modules |= callers
             queue += callers
-        modules.update(*(found for _, found in self._recomputed.values()))
-        return {parameter for module in modules for parameter in _probes.fetched_with(module)}
+        return modules
 
     def _reason(self, parameter: Parameter) -> str:
         settings = self.report.settings
@@ -223,6 +250,10 @@ class Watcher:
         for parameter in parameters:
             sizes[self._owners[parameter]] += self._sizes[parameter]
         return dict(sizes)
+
+
+def _parameters_of(modules: set[nn.Module]) -> set[Parameter]:
+    return {parameter for module in modules for parameter in _probes.fetched_with(module)}
 
 
 def _position() -> int:

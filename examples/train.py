@@ -1,4 +1,4 @@
-"""Trains a small two-branch model under ZeRO-3. Start it with any of the scripts in this folder."""
+"""Trains a small two-branch model under ZeRO-3. Start it with any of the launcher scripts in launch/."""
 
 import argparse
 import os

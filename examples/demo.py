@@ -9,7 +9,7 @@ from pathlib import Path
 
 import zero3_ckpt
 
-LAUNCH = Path(__file__).resolve().parent
+LAUNCH = Path(__file__).resolve().parent.parent / "launch"
 
 
 def row(checkpointing: str, patched: bool) -> str:

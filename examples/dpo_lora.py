@@ -1,0 +1,54 @@
+"""DPO with LoRA on a small pretrained model: SCRIPT=examples/dpo_lora.py launch/deepspeed.sh"""
+
+import argparse
+
+from datasets import Dataset
+from peft import LoraConfig
+from ranks import default_config, join_ranks, on_cpu
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from trl import DPOConfig, DPOTrainer
+
+import zero3_ckpt.patch  # noqa: F401
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--model", default="distilbert/distilgpt2")
+parser.add_argument("--output", default="output/dpo_lora")
+parser.add_argument("--steps", type=int, default=4)
+parser.add_argument("--local_rank", help=argparse.SUPPRESS)
+arguments = parser.parse_args()
+join_ranks()
+
+# Replace this with your own preferences.
+capitals = {"France": "Paris", "Japan": "Tokyo", "Kenya": "Nairobi", "Peru": "Lima"}
+capitals |= {"Italy": "Rome", "Egypt": "Cairo", "Norway": "Oslo", "Cuba": "Havana"}
+preferences = Dataset.from_list(
+    [
+        {"prompt": f"The capital of {c} is", "chosen": f" {city}.", "rejected": " unknown."}
+        for c, city in capitals.items()
+    ]
+)
+tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+config = default_config()
+
+trainer = DPOTrainer(
+    AutoModelForCausalLM.from_pretrained(arguments.model),
+    args=DPOConfig(
+        arguments.output,
+        deepspeed=config,
+        use_cpu=on_cpu(),
+        bf16=config.endswith("bf16.json"),
+        fp16=config.endswith("fp16.json"),
+        per_device_train_batch_size=4,  # as in the DeepSpeed config
+        learning_rate=5e-4,
+        max_steps=arguments.steps,
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+    ),
+    train_dataset=preferences,
+    processing_class=tokenizer,
+    peft_config=LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"),
+)
+trainer.train()
+trainer.save_model()

@@ -1,0 +1,50 @@
+#!/usr/bin/env bash
+# Usage: launch/gpu-check.sh OUT
+# Runs the checks that need a GPU, most important first, in the current environment and within eight minutes.
+# OUT/summary.txt gets a line as each stage ends, and OUT/log.txt gets all output. Without a GPU it is a rehearsal.
+set -uo pipefail
+mkdir -p "${1:?Give a folder for the results, as in: launch/gpu-check.sh output/gpu}" || exit
+OUT=$(cd "$1" && pwd)
+cd "$(dirname "$0")/.." || exit
+export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 NCCL_DEBUG=${NCCL_DEBUG:-WARN}
+DEADLINE=465
+status=0
+: >"$OUT/summary.txt"
+: >"$OUT/log.txt"
+
+# Usage: stage NAME MOST_SECONDS SECONDS_TO_LEAVE_FOR_LATER_STAGES COMMAND...
+stage() {
+  local name=$1 limit=$2 left=$((DEADLINE - SECONDS - $3)) started=$SECONDS result
+  shift 3
+  echo "===== $name: $*" >>"$OUT/log.txt"
+  if ((left < 5)); then
+    result="NOT RUN, for lack of time"
+  else
+    # timeout signals its whole process group, so hung ranks end too.
+    timeout --kill-after=3 $((limit < left ? limit : left)) "$@" >>"$OUT/log.txt" 2>&1
+    case $? in
+      0) result=passed ;;
+      124 | 137) result="OUT OF TIME, with the results so far in log.txt" ;;
+      *) result=FAILED ;;
+    esac
+  fi
+  [ "$result" = passed ] || status=1
+  echo "$name: $result ($((SECONDS - started)) s)" | tee -a "$OUT/summary.txt"
+}
+
+pytest=(python -m pytest -v --tb=long -p no:cacheprovider --report-failures-at-once --rank-timeout 45)
+basics=tests/integration/test_basics.py
+stage versions 30 0 python -c '
+import platform, deepspeed, torch, zero3_ckpt
+print("Python", platform.python_version(), *(f"{m.__name__} {m.__version__}" for m in (torch, deepspeed, zero3_ckpt)))
+gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+print(f"{gpus}, CUDA {torch.version.cuda}, NCCL {torch.cuda.nccl.version()}" if gpus else "NO GPU: a rehearsal")'
+tail -n 2 "$OUT/log.txt" | tee -a "$OUT/summary.txt"
+stage "one rank" 60 0 "${pytest[@]}" $basics -k one_rank
+stage "two ranks over NCCL" 60 0 "${pytest[@]}" $basics -k two_ranks --backend nccl
+stage "two ranks over gloo" 60 0 "${pytest[@]}" $basics -k two_ranks --backend gloo
+# gloo makes the host wait, which would hide a race, so the rest uses NCCL.
+stage "lagging streams" 110 100 "${pytest[@]}" tests/integration/test_gpu.py --backend nccl
+stage "core tests" 300 80 "${pytest[@]}" tests/integration -m "core and not gpu" --backend nccl
+stage "peaks and step times" 300 0 python benchmarks/compare.py --depths 8 --width "${WIDTH:-512}" --steps 3
+exit $status

@@ -1,0 +1,134 @@
+"""Turns a report's figures into a verdict, and into settings that fit a budget."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import TYPE_CHECKING
+
+from zero3_ckpt._errors import Zero3CkptError
+from zero3_ckpt.diagnostics._sizes import largest, show_size
+
+if TYPE_CHECKING:
+    from zero3_ckpt.diagnostics._report import Report
+
+IN_USE, LEAKED = "in use", "leaked"
+REUSE, LIVE = "stage3_max_reuse_distance", "stage3_max_live_parameters"
+PREFETCH, PERSISTENCE = "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"
+_LARGE_SHARE = 0.25
+_DEFAULT_PREFETCH = 50_000_000
+_ADD_PATCH = "Put `import zero3_ckpt.patch` above deepspeed.initialize, or start the job with `zero3-ckpt run`."
+
+
+def share(report: Report, size: int) -> float:
+    return size / report.model_bytes if report.model_bytes else 0.0
+
+
+def needed_at_once(report: Report) -> dict[str, int]:
+    """The bytes, by module, that have to be gathered together whatever the settings."""
+    if report.needed_at_once or not report.holders:
+        return report.needed_at_once
+    # A report from release 0.1 knows only what was gathered at the peak, so at least its largest module is needed.
+    name, size = max(
+        (item for modules in report.holders.values() for item in modules.items()), key=_second, default=("", 0)
+    )
+    return max(report.holders.get(IN_USE, {}), {name: size}, key=lambda modules: sum(modules.values()))
+
+
+def smallest_budget(report: Report) -> int:
+    return min(report.model_bytes, sum(needed_at_once(report).values()) + report.inherited_persistent_bytes)
+
+
+def suggest(report: Report, budget: float) -> dict[str, int]:
+    """The patched peak is at most the sum of what is persistent, what may be live, and what is needed at once."""
+    floor = smallest_budget(report)
+    if not floor or not report.model_parameters:
+        raise Zero3CkptError("No module ran while this engine was watched. Watch a forward and a backward.")
+    if not floor <= budget:
+        inherited = ", beside those that an earlier engine made persistent" if report.inherited_persistent_bytes else ""
+        raise Zero3CkptError(
+            f"No settings fit a budget of {budget} bytes. The smallest that can be met is {floor} bytes "
+            f"({show_size(floor)}), for the weights of {largest(needed_at_once(report))}, which are needed "
+            f"together{inherited}. To go lower, checkpoint smaller regions or split the largest module."
+        )
+    threshold, whole = report.settings.get(PERSISTENCE, 0), report.model_parameters
+    if budget >= report.model_bytes:
+        return {REUSE: 2 * whole, LIVE: whole, PREFETCH: _DEFAULT_PREFETCH, PERSISTENCE: threshold}
+    spare, persistent, fitting_threshold = int(budget) - floor, 0, 0
+    for elements, size in zip(report.tensor_sizes, report.bytes_of_each_size, strict=False):
+        if elements > threshold or persistent + size > spare // 2:
+            break
+        persistent, fitting_threshold = persistent + size, elements
+    live = (spare - persistent) // (report.bytes_per_element or math.ceil(report.model_bytes / whole))
+    return {REUSE: 0, LIVE: live, PREFETCH: min(live, _DEFAULT_PREFETCH), PERSISTENCE: fitting_threshold}
+
+
+def patch_reason(report: Report) -> str | None:
+    """What the patch would save on a stock engine, if anything."""
+    large = _LARGE_SHARE * report.model_bytes
+    if report.leaked_bytes:
+        return "parameters leak"
+    if report.saved_by_autograd_bytes >= large:
+        return "autograd keeps released weights alive"
+    if report.gradient_peak_bytes >= large > report.reduce_bucket_bytes:
+        return "full-size gradients wait"
+    return None
+
+
+def need_for_patch(report: Report) -> str:
+    if report.patched:
+        return "It is on. Watch a run with ZERO3_CKPT=0 to see what it saves."
+    if reason := patch_reason(report):
+        return f"Yes: {reason}."
+    if not report.completed or not report.backward_peak_bytes:
+        return "Unknown, since no whole run was seen. If it crashed in backward, try the patch."
+    if sum(report.kept_bytes.values()) >= _LARGE_SHARE * report.model_bytes:
+        return "Unknown, since the settings keep so much that they could hide a leak. Lower them and watch again."
+    return "Not for memory."
+
+
+def judge(report: Report) -> tuple[str, str]:
+    """The verdict and the next step."""
+    if not report.forward_peak_bytes and not report.backward_peak_bytes:
+        return "No module ran while this engine was watched.", "Put a forward and a backward inside the watch."
+    found, next_step = _main_finding(report)
+    if report.leaked_bytes:
+        opening = f"Leak: {share(report, report.leaked_bytes):.0%} of the model stayed gathered after its backward."
+    elif not report.completed:
+        opening = "Unfinished: the run crashed, was killed or is still going, so the true peaks may be higher."
+        next_step = next_step or ("Read the job's error." if report.patched else _ADD_PATCH)
+    elif not report.backward_peak_bytes:
+        opening, next_step = "No leak in forward, and no backward ran.", next_step or "Watch a whole training step."
+    else:
+        opening = "No leak." if report.patched or patch_reason(report) is None else "Wasted memory."
+    elsewhere = "If memory is still short, look at activations and optimizer states: docs/out-of-memory.md."
+    return " ".join([opening, *found]), next_step or elsewhere
+
+
+def _main_finding(report: Report) -> tuple[list[str], str]:
+    found, steps = [], []
+    if report.leaked_bytes and report.patched:
+        steps.append("Please report this, with this table and the output of `zero3-ckpt check`.")
+    elif not report.patched and patch_reason(report):
+        steps.append(_ADD_PATCH)
+    if (saved := share(report, report.saved_by_autograd_bytes)) >= _LARGE_SHARE:
+        found.append(f"Autograd keeps {saved:.0%} of the model alive after its release.")
+    if share(report, report.gradient_peak_bytes) >= _LARGE_SHARE:
+        found.append("Much of the model's gradient waits at full size.")
+        steps.append("Lower reduce_bucket_size, and leave ZERO3_CKPT_EAGER_REDUCE on.")
+    if report.inherited_persistent_bytes:
+        found.append(f"An earlier engine on this model left {show_size(report.inherited_persistent_bytes)} persistent.")
+        steps.append(f"Lower {PERSISTENCE} in that engine's config too.")
+    kept = share(report, sum(report.kept_bytes.values()))
+    if kept >= _LARGE_SHARE:
+        found.append(f"Settings keep {kept:.0%} of the model gathered by design.")
+        budget = max(4 * smallest_budget(report), report.model_bytes // 10)
+        budget = max(smallest_budget(report), min(budget, report.model_bytes // 2))
+        if budget and report.model_parameters:
+            values = json.dumps(suggest(report, budget))
+            steps.append(f"To gather at most {show_size(budget)}, put these into zero_optimization: {values}")
+    return found, " ".join(steps)
+
+
+def _second(item: tuple[str, int]) -> int:
+    return item[1]

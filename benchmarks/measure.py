@@ -1,5 +1,6 @@
 """Trains one job on one engine, and measures it on the rank that calls this."""
 
+import ctypes
 import itertools
 import logging
 import os
@@ -61,6 +62,30 @@ class Collectives(TorchDispatchMode):
             self.calls["gathers" if "gather" in str(operator) else "reductions"] += 1
             self.elements += max(leaf.numel() for leaf in tree_leaves(args) if torch.is_tensor(leaf))
         return operator(*args, **(kwargs or {}))
+
+
+class HeapSampler(TorchDispatchMode):
+    """Reads the bytes that malloc has handed out, after every operator."""
+
+    class _Counters(ctypes.Structure):
+        _fields_ = [("values", ctypes.c_size_t * 10)]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._mallinfo = ctypes.CDLL(None).mallinfo2
+        self._mallinfo.restype = self._Counters
+        self.start = self.peak = self._allocated()
+
+    def _allocated(self) -> int:
+        values = self._mallinfo().values
+        return values[4] + values[7]  # These are the mapped bytes, and those in use in the arenas.
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        result = operator(*args, **(kwargs or {}))
+        self.peak = max(self.peak, self._allocated())
+        return result
 
 
 class Run:
@@ -136,6 +161,10 @@ class Run:
             before = accelerator.memory_allocated()
             self.differentiate()
             return accelerator.max_memory_allocated() - before
+        if dist.get_backend() != "fake":  # torch's profiler would miss what gloo's own threads free.
+            with HeapSampler() as heap:
+                self.differentiate()
+            return heap.peak - heap.start
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
             self.differentiate()
         events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())

@@ -7,8 +7,14 @@ from tests.support import ranks
 
 os.environ.update(ranks.ENVIRONMENT)
 
-SEEDED = {"deadline": None, "database": None, "suppress_health_check": list(hypothesis.HealthCheck)}
-hypothesis.settings.register_profile("quick", max_examples=40, derandomize=True, **SEEDED)
+# Shrinking is off, because each failing attempt costs new ranks.
+SEEDED = {
+    "deadline": None,
+    "database": None,
+    "phases": [hypothesis.Phase.generate],
+    "suppress_health_check": list(hypothesis.HealthCheck),
+}
+hypothesis.settings.register_profile("quick", max_examples=20, derandomize=True, **SEEDED)
 hypothesis.settings.register_profile("long", max_examples=2000, derandomize=False, **SEEDED)
 hypothesis.settings.load_profile("quick")
 

@@ -67,7 +67,9 @@ class PatchedEngine:
             Patch.MODEL_ZERO_GRAD.apply(undo, offload.module, self._zero_grad)
             Patch.CLIENT_ZERO_GRAD.apply(undo, optimizer.optimizer, self._zero_grad)
 
-        self._backward_calls = BackwardCalls(self._schedule, self._gradients or NoGradients(), self, running)
+        self._backward_calls = BackwardCalls(
+            self._schedule, self._gradients or NoGradients(), self, running, block_size
+        )
         self._forward_calls = ForwardCalls(self._schedule, self._backward_calls)
         self._user_gathers = UserGathers(undo, offload, self.parameters, self._streams, self._forward_calls)
         self._hooks = ModuleHooks(undo, offload, self.parameters, self._forward_calls, self)

@@ -10,15 +10,15 @@ import torch
 import zero3_ckpt
 from tests.support import collectives, loops, models
 from tests.support.models import MODES, Model, features
-from tests.support.ranks import on_ranks, run
+from tests.support.ranks import on_ranks, run, spread
 from tests.support.training import batch, engine_for, stock, train
 
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+REDUCTIONS = [{}, {"reduce_scatter": False}, {"contiguous_gradients": False}, OFFLOAD]
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("bucket", [1, 300, 700, 10**6])
-@pytest.mark.parametrize("zero", [{}, {"reduce_scatter": False}, {"contiguous_gradients": False}, OFFLOAD], ids=str)
+@pytest.mark.parametrize(("zero", "bucket"), spread(REDUCTIONS, [1, 300, 700, 10**6]), ids=str)
 @on_ranks
 def test_several_gradients_are_summed_whatever_the_bucket(zero, bucket):
     model = Model(models.alternating, "reentrant", depth=2)

@@ -16,6 +16,7 @@ from zero3_ckpt._torch import CAN_INSPECT_SAVED_TENSORS
 
 needs_inspection = pytest.mark.skipif(not CAN_INSPECT_SAVED_TENSORS, reason="needs torch 2.8")
 WIDTH, SHALLOW, DEEP = 256, 2, 8
+ZERO = {"reduce_bucket_size": 100_000, "stage3_param_persistence_threshold": 10 * WIDTH}  # As transformers sets it.
 
 
 def growth_per_block(**options):
@@ -26,7 +27,7 @@ def growth_per_block(**options):
 
 
 def backward_peak(model):
-    with engine_for(model, {"reduce_bucket_size": 100_000}) as engine, torch_linear():
+    with engine_for(model, ZERO) as engine, torch_linear():
         return peak_bytes(lambda: engine.backward(engine(*batch(0)))) / (4 * model.block_size)
 
 
@@ -36,7 +37,7 @@ class Products(Block):
 
 
 @pytest.mark.parametrize("mode", ["off", "nonreentrant"])
-@on_ranks
+@on_ranks(size=ranks.SIMULATED)
 def test_shared_gradients_do_not_wait(mode):
     assert growth_per_block(mode=mode, block=Products) < 0.1
     with mock.patch.dict(os.environ, ZERO3_CKPT_EAGER_REDUCE="0"):
@@ -66,7 +67,7 @@ class Attending(Block):
 @pytest.mark.core
 @pytest.mark.parametrize("frozen", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("block", [Block, Casting, Autocasting, Attending])
-@on_ranks
+@on_ranks(size=ranks.SIMULATED)
 def test_saved_views_and_casts_are_freed(block, frozen):
     """With torch's own F.linear, as before DeepSpeed 0.19.4, a plain block saves a view too."""
     options = {"wiring": models.single, "block": block, "frozen": frozen}
@@ -98,7 +99,7 @@ def test_a_frozen_tensor_that_only_looks_like_a_cast_is_left_alone():
 
 
 @pytest.mark.parametrize("wiring", [models.single, models.siamese])
-@on_ranks
+@on_ranks(size=ranks.SIMULATED)
 def test_one_checkpoint_around_a_tower_takes_no_more_than_on_stock(wiring):
     class OneRegion(Model):
         def tower(self, data):
@@ -106,4 +107,5 @@ def test_one_checkpoint_around_a_tower_takes_no_more_than_on_stock(wiring):
 
     with stock():
         on_stock = backward_peak(OneRegion(wiring, depth=DEEP, width=WIDTH))
-    assert backward_peak(OneRegion(wiring, depth=DEEP, width=WIDTH)) <= on_stock
+    patched = backward_peak(OneRegion(wiring, depth=DEEP, width=WIDTH))
+    assert patched <= on_stock, (patched, on_stock)

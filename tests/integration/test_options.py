@@ -50,13 +50,13 @@ EXACT = {
 BF16_TOLERANCE, FP16_TOLERANCE = 4 * 2**-8, 4 * 2**-11
 
 
-@pytest.mark.parametrize("option", [name for name in EXACT if name != "hpz"])
+@pytest.mark.parametrize(("option", "mode"), ranks.spread([name for name in EXACT if name != "hpz"], MODES))
 @on_ranks
-def test_options_match_plain_pytorch(option):
-    for mode, frozen in [("off", False), ("reentrant", False), ("nonreentrant", True)]:
-        train(Model(models.alternating, mode, frozen, depth=2), steps=4, **EXACT[option]).assert_right()
+def test_options_match_plain_pytorch(option, mode):
+    train(Model(models.alternating, mode, mode == "nonreentrant", depth=2), steps=4, **EXACT[option]).assert_right()
 
 
+@pytest.mark.slow
 @on_ranks(size=4, fresh=True)  # hpZ's group lasts as long as the process.
 def test_hpz_with_two_groups_of_two():
     for mode, frozen in [("reentrant", True), ("nonreentrant", False)]:
@@ -224,9 +224,9 @@ def train_on_this_many_ranks():
     return torch.distributed.get_world_size()
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.parametrize("size", [1, 3, *ranks.slow(2, 4)])
 def test_rank_counts(size):
-    assert ranks.run(train_on_this_many_ranks, size=size, fresh=size != 2) == [size] * size
+    assert ranks.run(train_on_this_many_ranks, size=size, fresh=size > 2) == [size] * size
 
 
 @pytest.mark.slow
@@ -280,7 +280,7 @@ def options_of_this_release():
     return [name for name, is_present in zip(UNSAFE, present, strict=True) if is_present]
 
 
-@pytest.mark.parametrize("option", options_of_this_release())
+@pytest.mark.parametrize("option", [*options_of_this_release()[:1], *ranks.slow(*options_of_this_release()[1:])])
 @on_ranks(fresh=True)
 def test_an_unsafe_option_leaves_the_engine_stock(option):
     model = torch.nn.LayerNorm(4)

@@ -6,26 +6,22 @@ from deepspeed.utils import set_z3_leaf_modules
 
 from tests.support import loops, models
 from tests.support.models import BLOCKS, MODES, Model, checkpointed, features
-from tests.support.ranks import on_ranks
+from tests.support.ranks import on_ranks, spread
 from tests.support.training import train
 
 every_mode = pytest.mark.parametrize("mode", MODES)
-both_tunings = pytest.mark.parametrize("frozen", [False, True], ids=["full", "lora"])
 WIRINGS = [models.single, models.siamese, models.alternating, models.both_in_one_region, models.dead_branch]
 
 
 @pytest.mark.core
-@both_tunings
-@pytest.mark.parametrize("mode", [*MODES, "deepspeed"])
-@pytest.mark.parametrize("wiring", WIRINGS)
+@pytest.mark.parametrize(("wiring", "mode", "frozen"), spread(WIRINGS, [*MODES, "deepspeed"], [False, True]))
 @on_ranks
 def test_wirings(wiring, mode, frozen):
     model = Model(wiring, mode, frozen, depth=3)
     train(model).assert_flat(model.block_size)
 
 
-@every_mode
-@pytest.mark.parametrize("kind", list(BLOCKS)[1:])
+@pytest.mark.parametrize(("kind", "mode"), spread(list(BLOCKS)[1:], MODES))
 @on_ranks
 def test_kinds_of_block(kind, mode):
     for frozen in (False, True):
@@ -34,8 +30,7 @@ def test_kinds_of_block(kind, mode):
 
 
 @pytest.mark.core
-@every_mode
-@pytest.mark.parametrize("loop", loops.FIRST_ORDER[1:])
+@pytest.mark.parametrize(("loop", "mode"), spread(loops.FIRST_ORDER[1:], MODES))
 @on_ranks
 def test_loops(loop, mode):
     for frozen in (False, True):
@@ -51,9 +46,7 @@ def test_loss_backward_without_the_engine(mode):
     train(model, direct=True).assert_flat(model.block_size)
 
 
-@both_tunings
-@pytest.mark.parametrize("mode", ["off", "nonreentrant"])
-@pytest.mark.parametrize("loop", loops.SECOND_ORDER)
+@pytest.mark.parametrize(("loop", "mode", "frozen"), spread(loops.SECOND_ORDER, ["off", "nonreentrant"], [False, True]))
 @on_ranks
 def test_gradient_penalties(loop, mode, frozen):
     outcome = train(Model(features, mode, frozen, depth=2), loop, micro_batches=2)

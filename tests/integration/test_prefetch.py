@@ -130,8 +130,9 @@ def test_no_weight_is_in_flight_when_control_returns():
 
     def loop(model, backward, a, b):
         loops.two_calls(model, backward, a, b)
+        model.eval()
         with torch.no_grad():
-            model.eval()(a, b)
+            model(a, b)
         assert model is loops.bare(model) or not any(map(is_gathered, model.parameters()))
         model.train()
 

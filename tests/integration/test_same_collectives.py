@@ -69,8 +69,9 @@ def test_gradient_hooks_on_one_rank(mode):
 def test_one_rank_alone_evaluates_a_persistent_model(grad):
     def loop(model, backward, a, b):
         if loops.bare(model).step >= 2 and own_rank() == 0:
+            model.eval()
             with torch.set_grad_enabled(grad):
-                model.eval()(b, a)
+                model(b, a)
             model.train()
         backward(model(a, b))
 
@@ -81,9 +82,11 @@ def test_one_rank_alone_evaluates_a_persistent_model(grad):
 @on_ranks
 def test_one_rank_builds_a_graph_for_the_reference_and_drops_it(mode):
     def loop(model, backward, a, b):
+        model.train(own_rank() == 0)
         with torch.set_grad_enabled(own_rank() == 0):
-            reference = model.train(own_rank() == 0)(b, a).detach()
-        backward((model.train()(a, b) - reference).pow(2).mean())
+            reference = model(b, a).detach()
+        model.train()
+        backward((model(a, b) - reference).pow(2).mean())
 
     train_alike(
         Model(features, mode, depth=3), loop, steps=4, zero={"stage3_prefetch_bucket_size": 600, **SMALL_BUCKET}

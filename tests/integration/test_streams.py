@@ -1,6 +1,7 @@
 """DeepSpeed's stream code under a fake GPU: the patch has no race, and each of its waits is needed."""
 
 import contextlib
+import itertools
 import os
 from unittest import mock
 
@@ -12,7 +13,7 @@ from deepspeed.utils import set_z3_leaf_modules
 
 from tests.support import models, ranks
 from tests.support.models import Block, Model, features
-from tests.support.ranks import on_ranks, release
+from tests.support.ranks import on_ranks, release, slow
 from tests.support.training import batch, engine_for
 
 pytestmark = pytest.mark.skipif(ranks.gpu_count() > 0, reason="the fake GPU needs DS_ACCELERATOR=cpu")
@@ -26,6 +27,7 @@ SETTINGS = {  # ZeRO's options, and the engine's.
     "none_persistent": ({"stage3_param_persistence_threshold": 0}, {}),
     "keep_all": ({"reduce_bucket_size": 5000, "stage3_max_reuse_distance": 10**9}, {}),
     "tiny_bucket": ({"reduce_bucket_size": 20, "stage3_prefetch_bucket_size": 0}, {}),
+    "one_weight": ({"reduce_bucket_size": WIDTH**2}, {}),
     "all_reduce": ({"reduce_scatter": False, "contiguous_gradients": False}, {}),
     "bf16": ({}, {"bf16": {"enabled": True}, "gradient_accumulation_steps": 2, "gradient_clipping": 1.0}),
     "fp16": ({}, {"fp16": {"enabled": True, "initial_scale_power": 4}}),
@@ -94,11 +96,12 @@ PATTERNS = {
     "side_tower": (side_tower, "off"), "skipping": (skipping, "off"), "peeking": (peeking, "off"),
     "editing": (editing, "off"), "failing": (failing, "reentrant"), "by_rank": (by_rank, "off"),
 }  # fmt: skip
-CASES = [("fp32", pattern) for pattern in PATTERNS if pattern != "by_rank"] + [
-    ("none_persistent", "single"), ("keep_all", "side_tower"), ("keep_all", "reentrant"), ("tiny_bucket", "side_tower"),
-    ("all_reduce", "siamese"), ("bf16", "reentrant"), ("fp16", "skipping"), ("offload", "skipping"),
-    ("offload", "peeking"), ("fast_leaves", "siamese"), ("uneven", "by_rank"), ("uneven", "side_tower"),
+CASES = [
+    ("fp32", "side_layer"), ("fp32", "side_tower"), ("fp32", "peeking"), ("fp32", "editing"), ("fp32", "failing"),
+    ("one_weight", "reentrant"), ("fp16", "skipping"), ("offload", "skipping"), ("fast_leaves", "siamese"),
+    ("uneven", "by_rank"),
 ]  # fmt: skip
+CASES += slow(*(case for case in itertools.product(SETTINGS, PATTERNS) if case not in CASES and (case[1] != "by_rank")))
 
 
 def unordered_accesses(setting, pattern):
@@ -142,7 +145,7 @@ NEEDED_FOR = {
     "gradient_written": ("fp32", "side_tower"),
     "wait_for_gradients": ("fp32", "side_tower"),
     "wait_for_bucket": ("keep_all", "side_tower"),
-    "make_reduction_wait": ("keep_all", "reentrant"),
+    "make_reduction_wait": ("one_weight", "reentrant"),
 }
 
 

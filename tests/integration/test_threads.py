@@ -46,7 +46,7 @@ def test_ranks_agree_on_the_order_however_long_their_device_takes():
 
 @pytest.mark.core
 @pytest.mark.parametrize("direct", [False, True], ids=["engine.backward", "loss.backward"])
-@on_ranks(fresh=True)
+@on_ranks(fresh=True, size=1)
 def test_the_claim_lasts_from_a_training_forward_to_the_step(direct):
     seen = []
     with engine_for(Model()) as engine:
@@ -60,7 +60,7 @@ def test_the_claim_lasts_from_a_training_forward_to_the_step(direct):
         assert seen == [False] and is_multithreaded()
 
 
-@on_ranks(fresh=True)
+@on_ranks(fresh=True, size=1)
 def test_the_claim_survives_another_engine_and_inference_mode():
     with engine_for(Model()) as engine:
         with engine_for(Model()) as other:

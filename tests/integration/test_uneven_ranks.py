@@ -1,5 +1,6 @@
 """Ranks that call different modules, with ZERO3_CKPT_UNEVEN_RANKS=1."""
 
+import functools
 from unittest import mock
 
 import deepspeed
@@ -12,7 +13,18 @@ from tests.support import loops, ranks
 from tests.support.collectives import train_alike
 from tests.support.models import MODES, Model
 from tests.support.ranks import on_ranks
-from tests.support.training import batch, engine_for, own_rank, take_steps, train, uneven_ranks
+from tests.support.training import (
+    batch,
+    device,
+    distance,
+    engine_for,
+    own_rank,
+    stock,
+    take_steps,
+    train,
+    trainable,
+    uneven_ranks,
+)
 
 PREFETCH = {"stage3_prefetch_bucket_size": 600, "stage3_max_reuse_distance": 10**9}
 CPU = {"device": "cpu"}
@@ -59,10 +71,20 @@ def test_options(option):
 @on_ranks
 @uneven_ranks()
 def test_low_precision(name, dtype):
-    """The reference is in float32, so the bound is the error of an even job at this precision."""
-    config = {name: {"enabled": True, **({"initial_scale_power": 0} if name == "fp16" else {})}}
-    even = train(Model(lambda model, a, b: model.tower(a).float().pow(2).mean()), dtype=dtype, **config)
-    assert train(Model(own_path), dtype=dtype, **config).error <= 2 * even.error < 0.5
+    """The reference is a stock job in which every rank calls every block, and multiplies the unwanted ones by zero."""
+
+    def picking(model, a, b, pads):
+        x = model.stem(a)
+        for index, block in enumerate(model.blocks):
+            if (is_wanted := index % 2 == own_rank()) or pads:
+                x = x + is_wanted * block(x)
+        return x.float().pow(2).mean()
+
+    config = {name: {"enabled": True, **({"initial_scale_power": 4} if name == "fp16" else {})}}
+    with stock():
+        expected = train(Model(functools.partial(picking, pads=True)), dtype=dtype, **config).weights
+    weights = train(Model(functools.partial(picking, pads=False)), dtype=dtype, **config).weights
+    assert distance(expected, weights, trainable(Model().to(device()))) <= 4 * torch.finfo(dtype).eps / 2
 
 
 @uneven_ranks()
@@ -70,7 +92,7 @@ def train_with_prefetch():
     train_alike(Model(own_path, "reentrant", width=5), zero=PREFETCH)
 
 
-@pytest.mark.parametrize("size", [3, 4])
+@pytest.mark.parametrize("size", [3, *ranks.slow(4)])
 def test_more_ranks(size):
     ranks.run(train_with_prefetch, size=size, fresh=True)
 

@@ -152,7 +152,7 @@ def test_a_report_of_format_1_still_opens():
 @on_ranks
 def test_suggested_settings_meet_their_budget_at_the_first_try(patched, mode):
     with contextlib.nullcontext() if patched else stock():
-        report = watched(Model(models.single, mode, depth=16), stock_defaults(), steps=1)[0]
+        report = watched(Model(models.single, mode, depth=16), stock_defaults(), steps=2)[0]
     assert report.backward_peak_share == 1
     with pytest.raises(zero3_ckpt.Zero3CkptError, match=r"smallest that can be met is \d+ .*blocks\.") as caught:
         report.suggest(100)

@@ -264,8 +264,8 @@ def _interrupt(program, model, a, b):
 
 def _freezing(module, backward):
     def run(loss, **options):
-        module.weight.requires_grad_(False)
+        module.bias.requires_grad_(False)  # A checkpoint would save other tensors for a frozen weight, and raise.
         backward(loss, **options)
-        module.weight.requires_grad_(True)
+        module.bias.requires_grad_(True)
 
     return run

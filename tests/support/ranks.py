@@ -4,6 +4,7 @@ import faulthandler
 import functools
 import gc
 import importlib
+import itertools
 import logging
 import multiprocessing
 import multiprocessing.connection
@@ -27,6 +28,8 @@ ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 TIMEOUT = 240
+# As a pool's size, this makes one process play rank 0 of 8. Its bytes are exact, since no other thread frees any.
+SIMULATED = 0
 _pools = {}
 
 
@@ -69,7 +72,7 @@ def _gather_lists_one_at_a_time(deepspeed):
 
 
 def _serve(rank, size, port, pipe, stack_file, backend):
-    os.environ.update(MASTER_PORT=str(port), WORLD_SIZE=str(size), RANK=str(rank), LOCAL_SIZE=str(size))
+    os.environ.update(MASTER_PORT=str(port), WORLD_SIZE=str(size), RANK=str(rank), LOCAL_SIZE=str(size or 8))
     # gloo's threads spin when one preempts another that holds a lock. This policy makes its collectives much quicker.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     faulthandler.register(signal.SIGUSR1, os.open(stack_file, os.O_WRONLY | os.O_CREAT))
@@ -88,6 +91,11 @@ def _serve(rank, size, port, pipe, stack_file, backend):
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     accelerator.set_device(int(os.environ["LOCAL_RANK"]))
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    if size == SIMULATED:
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        os.environ["WORLD_SIZE"] = "8"
+        torch.distributed.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
     deepspeed.init_distributed(backend)
     while True:
         module, name, args, kwargs = pipe.recv()
@@ -112,7 +120,7 @@ class Pool:
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         port = free_port()
-        for rank in range(size):
+        for rank in range(size or 1):
             ours, theirs = context.Pipe()
             arguments = (rank, size, port, theirs, self.stack_file(rank), backend)
             process = context.Process(target=_serve, args=arguments)
@@ -182,6 +190,15 @@ def on_ranks(test=None, **options):
 def slow(*values):
     """Test parameters that run only with --all."""
     return [pytest.param(*value if isinstance(value, tuple) else [value], marks=pytest.mark.slow) for value in values]
+
+
+def spread(*axes):
+    """Every combination of these test parameters. One in three runs by default, chosen so that each value does."""
+    places = itertools.product(*(range(len(axis)) for axis in axes))
+    return [
+        pytest.param(*values, marks=[pytest.mark.slow] * (sum(place) % 3 != 0))
+        for place, values in zip(places, itertools.product(*axes), strict=True)
+    ]
 
 
 def close_pools():

@@ -32,7 +32,7 @@ class Shelf:
     """All that the lifetime talks to. `log` gets +name for each gather in backward and -name for each release."""
 
     def __init__(self, *layers, split=False):
-        self.calls, self.split = ForwardCalls(self, BackwardCalls(self, self, self, [])), split
+        self.calls, self.split = ForwardCalls(self, BackwardCalls(self, self, self, [], block_size=18)), split
         self.data = {layer.weight: layer.weight.data for layer in layers}
         self.holds = {layer.weight: set() for layer in layers}
         self.log, self.delivered, self.outcomes = [], [], []

@@ -46,9 +46,15 @@ class BackwardCalls:
     """The open calls of one engine. Nothing is thread-local, because backward may run on any thread."""
 
     def __init__(
-        self, gathers: Gathers, gradients: GradientSink, listener: BackwardListener, running: list[Call]
+        self,
+        gathers: Gathers,
+        gradients: GradientSink,
+        listener: BackwardListener,
+        running: list[Call],
+        block_size: int,
     ) -> None:
         self._gathers, self._gradients, self._listener = gathers, gradients, listener
+        self._large_region = 2 * block_size
         self.regions = Regions()
         self.running = running  # The calls whose forward is running, outermost first.
         self.has_made_derivatives = False
@@ -85,15 +91,14 @@ class BackwardCalls:
     def hold_for_recomputation(self, task: GraphTask, weights: Sequence[Weight]) -> None:
         """See [Note: non-reentrant checkpoints]."""
         position = self.catch_up(task)
-        if not any(isinstance(item, Region) and all(w in item.weights for w in weights) for item in task.open):
-            if (region := self.regions.recomputed_for(position, weights)) is not None:
+        if not _is_held_by_a_region(task, weights):
+            if (region := self.regions.recomputed_for(position, weights)) is not None and region not in task.open:
                 self._open_outermost_first(task, region)
             else:
-                if task.unrecorded not in task.open:
+                if task.unrecorded is None or task.unrecorded not in task.open:
                     task.unrecorded = Region(position)
                     self._open(task, task.unrecorded)
-                assert task.unrecorded is not None
-                task.unrecorded.add(weights)
+                task.unrecorded.add(weights, position)
                 self._gathers.acquire(task.open[task.unrecorded], weights)
         self._gathers.use(weights)
 
@@ -188,6 +193,9 @@ class BackwardCalls:
                 self._gradients.closed(item.weights, () if failed else state.due, state.shares)
         finally:
             self._gathers.release(state, item.weights)
+        if isinstance(item, Call) and item.region in task.open and item.region.size > self._large_region:
+            passed = [weight for weight in item.weights if item.region.weights[weight] >= item.start]
+            self._gathers.release(task.open[item.region], passed)
 
     def _follow_derivative(self, task: GraphTask, call: Call, state: _Open) -> None:
         """Under create_graph, the new nodes use the weights too, and lead back into the middle of this call."""
@@ -223,6 +231,14 @@ class BackwardCalls:
                     (self._listener.backward_failed if failed else self._listener.backward_ended)()
             finally:
                 del self._tasks[key]
+
+
+def _is_held_by_a_region(task: GraphTask, weights: Sequence[Weight]) -> bool:
+    return any(
+        all(weight in item.weights and (state in weight.holders or weight.persistent) for weight in weights)
+        for item, state in task.open.items()
+        if isinstance(item, Region)
+    )
 
 
 def _ahead_in(call: Call, state: _Open) -> Iterable[Node]:

@@ -48,11 +48,15 @@ class Region:
     start: int
     caller: Call | None = None  # The innermost call around the checkpoint.
     uses: list[Sequence[Weight]] = field(default_factory=list)  # The weights of each call.
-    weights: dict[Weight, None] = field(default_factory=dict)
+    weights: dict[Weight, int] = field(default_factory=dict)  # For each, the start of the earliest call that uses it.
+    size: int = 0
 
-    def add(self, weights: Sequence[Weight]) -> None:
+    def add(self, weights: Sequence[Weight], start: int) -> None:
         self.uses.append(weights)
-        self.weights.update(dict.fromkeys(weights))
+        for weight in weights:
+            if weight not in self.weights:
+                self.size += weight.size
+            self.weights[weight] = min(start, self.weights.get(weight, start))
 
 
 class Gathers(Protocol):

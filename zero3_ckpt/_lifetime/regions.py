@@ -6,6 +6,7 @@ Both points depend on the graph, so they may differ between ranks. Gathers there
 the region gathers for all of its calls when the first of them opens or is recomputed, whichever comes first.
 It holds the weights until backward leaves it. That costs little memory, because the recomputed nodes save those
 weights anyway, and it saves a second gather. It also keeps a frozen weight whole while torch checks its shape.
+A region of several blocks lets go of each weight as soon as the weight's earliest call has closed, as stock does.
 """
 
 from collections import deque
@@ -36,7 +37,7 @@ class Regions:
             by_engine[self] = Region(call.start, call.caller)
             self._recent.append(by_engine[self])
         region = call.region = by_engine[self]
-        region.add(call.weights)
+        region.add(call.weights, call.start)
         if _encloses(call, region.caller):
             region.start, region.caller = call.start, call.caller
 

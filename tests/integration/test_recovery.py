@@ -1,6 +1,7 @@
 """A batch raises, the loop catches it, and training goes on as if that batch had never been."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -111,3 +112,28 @@ def test_a_retry_inside_the_except_block():
             backward(model(a, b))
 
     train(Model(block=Cache), retry).assert_right()
+
+
+@on_ranks
+def test_running_out_of_memory_inside_a_gather():
+    def fail(engine):
+        failing = mock.patch("deepspeed.runtime.zero.partition_parameters._dist_allgather_fn", side_effect=MemoryError)
+        with failing, pytest.raises(MemoryError):
+            engine(*batch(99))
+
+    train(Model(), failing_at(2, fail), steps=4, zero=PREFETCH).assert_right()
+
+
+@on_ranks
+def test_recovery_is_whole_when_its_warning_is_an_error():
+    model = Model(block=Faulty)
+    with engine_for(model, {"reduce_bucket_size": 1}, gradient_accumulation_steps=2) as engine:
+        take_steps(engine)
+        with warnings.catch_warnings(), pytest.raises(zero3_ckpt.Zero3CkptWarning):
+            warnings.simplefilter("error", zero3_ckpt.Zero3CkptWarning)
+            fail_a_batch(engine, "backward", direct=True)
+            assert gathered(model.parameters()) == 0
+            engine(*batch(0))
+        engine.zero_grad()
+        take_steps(engine)
+        assert engine.global_steps == 1

@@ -76,8 +76,15 @@ class Parameters:
         self._digest.note(Collective.ALL_GATHER, [weight.index for weight in weights])
         self._streams.limit_queued_gathers()
         start_all_gather = getattr(self._coordinator, COORDINATOR_PRIVATE + "all_gather_params")
-        with _torch.ordinary_tensors(), torch.no_grad():
-            start_all_gather([weight.parameter for weight in weights], not _torch.in_backward())
+        try:
+            with _torch.ordinary_tensors(), torch.no_grad():
+                start_all_gather([weight.parameter for weight in weights], not _torch.in_backward())
+        except BaseException:
+            # DeepSpeed marks them as in flight before it allocates, so running out of memory would leave them so.
+            for weight in weights:
+                if weight.parameter not in self.in_flight:
+                    self.drop_data(weight.parameter)
+            raise
         if self.swap_buffers is not None:
             self.swap_buffers.gather_started(weights)
 

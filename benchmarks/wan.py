@@ -14,8 +14,9 @@ def _import_model_file() -> types.ModuleType:
     """Skips the packages' own `__init__` files, which import a model hub client, video codecs and torchvision."""
     root = Path(importlib.util.find_spec("diffsynth").submodule_search_locations[0])
     for name in ("diffsynth", "diffsynth.core", "diffsynth.models"):
-        package = sys.modules[name] = types.ModuleType(name)
+        package = types.ModuleType(name)
         package.__path__, package.__spec__ = [str(root.parent / name.replace(".", "/"))], None
+        sys.modules.setdefault(name, package)
     return importlib.import_module("diffsynth.models.wan_animate_2_dit")
 
 

@@ -105,6 +105,7 @@ _HOOK_TABLES = (
 
 def check() -> bool:
     """Raises unless the patch can run here. Warns, and returns False, if a release is newer than the tested ones."""
+    _check_that_deepspeed_imports()
     for package, required in _REQUIRED.items():
         if package.is_too_old():
             raise package.refusal("this release is too old")
@@ -115,6 +116,18 @@ def check() -> bool:
     for package in newer:
         _warn_of_newer(package, package.version)
     return not newer
+
+
+def _check_that_deepspeed_imports() -> None:
+    """DeepSpeed 0.18.4, for one, uses torch.jit.script, which torch 2.16 lacks."""
+    try:
+        importlib.import_module("deepspeed")
+    except Exception as error:
+        raise Zero3CkptError(
+            f"DeepSpeed cannot be imported on torch {TORCH.version}, with or without zero3_ckpt "
+            f"({type(error).__name__}: {error}). Install a newer one (pip install 'deepspeed=={DEEPSPEED.newest}.*'), "
+            "or an older torch if your framework pins DeepSpeed."
+        ) from error
 
 
 def _check_torch_behaviour() -> None:

@@ -54,6 +54,13 @@ def test_the_package_alone_imports_nothing_and_the_patch_no_diagnostics():
     assert code == 0, output
 
 
+def test_a_deepspeed_that_cannot_be_imported_is_named(tmp_path):
+    (tmp_path / "deepspeed.py").write_text("raise AttributeError('no script')")
+    code, output = commands.command(sys.executable, "-c", "import zero3_ckpt.patch", PYTHONPATH=f"{tmp_path}:.")
+    assert code == 1 and "Zero3CkptError: DeepSpeed cannot be imported on torch" in output, output
+    assert "(AttributeError: no script). Install a newer one" in output, output
+
+
 @on_ranks
 def test_the_switch():
     with stock():

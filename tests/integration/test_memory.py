@@ -11,7 +11,7 @@ from torch import nn
 from tests.support import models, ranks
 from tests.support.models import Block, Model, checkpointed
 from tests.support.ranks import on_ranks
-from tests.support.training import batch, engine_for, peak_bytes, stock, torch_linear, train
+from tests.support.training import batch, engine_for, peak_bytes, stock, take_steps, torch_linear, train
 from zero3_ckpt._torch import CAN_INSPECT_SAVED_TENSORS
 
 needs_inspection = pytest.mark.skipif(not CAN_INSPECT_SAVED_TENSORS, reason="needs torch 2.8")
@@ -26,8 +26,9 @@ def growth_per_block(**options):
     return (deep - shallow) / (DEEP - SHALLOW)
 
 
-def backward_peak(model):
+def backward_peak(model, steps_before=0):
     with engine_for(model, ZERO) as engine, torch_linear():
+        take_steps(engine, steps_before)
         return peak_bytes(lambda: engine.backward(engine(*batch(0)))) / (4 * model.block_size)
 
 
@@ -105,7 +106,8 @@ def test_one_checkpoint_around_a_tower_takes_no_more_than_on_stock(wiring):
         def tower(self, data):
             return checkpointed("nonreentrant", super().tower, data)
 
+    # The first step also allocates the persistent parameters, which the two engines do at different moments.
     with stock():
-        on_stock = backward_peak(OneRegion(wiring, depth=DEEP, width=WIDTH))
-    patched = backward_peak(OneRegion(wiring, depth=DEEP, width=WIDTH))
+        on_stock = backward_peak(OneRegion(wiring, depth=DEEP, width=WIDTH), steps_before=1)
+    patched = backward_peak(OneRegion(wiring, depth=DEEP, width=WIDTH), steps_before=1)
     assert patched <= on_stock, (patched, on_stock)

@@ -22,6 +22,7 @@ setup(
         "dev": ["hypothesis", "matplotlib>=3.6", "mpi4py>=4", "mypy", "nox", "pytest", "ruff", "uv"],
         "libraries": [
             "accelerate",
+            "bitsandbytes",
             "datasets",
             "diffusers",
             "einops",

@@ -12,13 +12,13 @@ join_ranks()
 accelerator = Accelerator(kwargs_handlers=[InitProcessGroupKwargs(backend="gloo")] if on_cpu() else [])
 torch.manual_seed(0)
 model = TwoBranches(depth=12, checkpointing="reentrant")
-engine, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=2e-4))
+# accelerate fills in an "auto" batch size from the loader.
+loader = torch.utils.data.DataLoader(torch.randn(3 * 4 * accelerator.num_processes, 2, 8), batch_size=4)
+engine, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=2e-4), loader)
 
-torch.manual_seed(accelerator.process_index)
-batch = torch.randn(2, 4, 8).to(engine.device, next(model.parameters()).dtype)
 with zero3_ckpt.watch(engine) as report:
-    for step in range(3):
-        loss = engine(*batch)
+    for step, batch in enumerate(loader):
+        loss = engine(*batch.to(next(model.parameters()).dtype).unbind(1))
         accelerator.backward(loss)
         optimizer.step()
         accelerator.print(f"step {step} on {accelerator.num_processes} ranks: loss {loss.item():.4f}")

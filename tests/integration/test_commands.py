@@ -21,16 +21,22 @@ def run_job(*options, arguments=(), **variables):
     return commands.zero3_ckpt("run", *options, launcher, *arguments, SCRIPT=str(JOB), **TWO_RANKS, **variables)
 
 
-def test_run_finishes_a_script_that_crashes_on_stock_and_reports_both(tmp_path):
-    code, output = run_job("--watch", tmp_path / "stock", ZERO3_CKPT="0")
+@pytest.mark.slow
+def test_run_reports_a_script_that_crashes_on_stock(tmp_path):
+    code, output = run_job("--watch", tmp_path, ZERO3_CKPT="0")
     assert code != 0 and "AssertionError" in output and "finished step" not in output, output
+    for rank in range(2):
+        crashed = zero3_ckpt.Report.load(tmp_path / f"rank{rank}.json")
+        assert (crashed.patched, crashed.steps, crashed.rank) == (False, 0, rank) and crashed.backward_peak_bytes
+        assert not crashed.completed and "No leak" not in str(crashed)
+
+
+def test_run_finishes_that_script_and_reports_it(tmp_path):
     code, output = run_job("--watch", tmp_path / "patched", "--check-ranks")
     assert code == 0 and output.count("finished step 1") == 2 and "no ZeRO-3 engine" not in output, output
     for rank in range(2):
-        crashed, finished = (zero3_ckpt.Report.load(tmp_path / f"{f}/rank{rank}.json") for f in ("stock", "patched"))
-        assert (crashed.patched, crashed.steps, crashed.rank) == (False, 0, rank) and crashed.backward_peak_bytes
-        assert (finished.patched, finished.steps, finished.completed) == (True, 2, True)
-        assert not crashed.completed and "No leak" not in str(crashed)
+        finished = zero3_ckpt.Report.load(tmp_path / f"patched/rank{rank}.json")
+        assert (finished.patched, finished.steps, finished.rank, finished.completed) == (True, 2, rank, True)
     code, output = commands.zero3_ckpt("report", tmp_path / "patched")
     assert output.count("ZeRO-3 peaks") == 1 and "rank1.json" in output and "The worst is" in output, output
     commands.zero3_ckpt("run", "--watch", tmp_path / "patched", "true")
@@ -38,6 +44,7 @@ def test_run_finishes_a_script_that_crashes_on_stock_and_reports_both(tmp_path):
     assert code == 1 and "Left out 2 files" in output, output
 
 
+@pytest.mark.slow
 def test_run_trains_diverging_ranks_when_asked_and_survives_an_unwritable_report(tmp_path):
     (tmp_path / "rank0.json").mkdir()
     code, output = run_job("--uneven-ranks", "--watch", tmp_path, arguments=["diverge"])
@@ -104,18 +111,25 @@ def test_check_fails_where_the_patch_does_not_work(tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [TWO_RANKS, pytest.param({"RANKS": "1"}, marks=pytest.mark.gpu)], ids=["two", "one"])
-@pytest.mark.parametrize("launcher", ["torchrun", *slow("deepspeed", "accelerate", "mpiexec")])
+@pytest.mark.parametrize("launcher", slow("torchrun", "deepspeed", "accelerate", "mpiexec"))
 def test_launchers(launcher, ranks):
     arguments = [] if launcher == "accelerate" else ["--checkpointing", "reentrant", "--depth", "3"]
     code, output = commands.command(ROOT / f"launch/{launcher}.sh", *arguments, **ranks)
     assert code == 0 and f"step 2 on {ranks['RANKS']} ranks" in output and "patched engine, 3 steps" in output, output
 
 
+@pytest.mark.parametrize("config", slow("zero3", "zero3_cpu_offload"))
+def test_auto_configs_under_accelerate(config):
+    code, output = commands.command(ROOT / "launch/accelerate.sh", CONFIG=f"ds_configs/auto/{config}.json", **TWO_RANKS)
+    assert code == 0 and "step 2 on 2 ranks" in output and "patched engine, 3 steps" in output, output
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("example", ["dpo_lora", "siamese_embedder"])
 def test_examples_on_pretrained_models(example, tmp_path):
     script = str(ROOT / f"examples/{example}.py")
-    code, output = commands.command(ROOT / "launch/deepspeed.sh", "--output", tmp_path, SCRIPT=script, timeout=900)
+    words = [ROOT / "launch/deepspeed.sh", "--output", tmp_path]
+    code, output = commands.command(*words, SCRIPT=script, HF_HUB_OFFLINE="0", timeout=900)
     losses = [float(loss) for loss in re.findall(r"(?:'loss': '?|: loss )([0-9.]+)", output)]
     assert code == 0 and "engine is patched" in output and losses[-1] < losses[0], output
     assert any(path.suffix in (".bin", ".safetensors") for path in tmp_path.iterdir())

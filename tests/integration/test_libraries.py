@@ -109,6 +109,24 @@ def test_diffsynths_wan_animate_2(tuning, checkpointing):
     outcome.assert_flat(models.size(model.dit.blocks[0]))
 
 
+@pytest.mark.parametrize("mode", slow(*MODES))
+@on_ranks
+def test_qlora(mode):
+    from tests.support import libraries
+
+    def loop(model, backward, a, b):
+        embeddings = (x.repeat(1, 1, libraries.WIDTH // 4).requires_grad_() for x in (a, b))
+        chosen, rejected = (model(inputs_embeds=x).logits for x in embeddings)
+        backward((chosen - rejected).pow(2).mean())
+
+    model = libraries.quantized_llama_with_lora()
+    if mode != "off":
+        model.gradient_checkpointing_enable({"use_reentrant": mode == "reentrant"})
+    elements = models.size(model)
+    outcome = training.train(model, loop)
+    assert_right_and_frugal(f"QLoRA {mode}", outcome.error, outcome.peak / elements)
+
+
 @on_ranks
 @training.uneven_ranks()
 def test_llava_on_mixed_batches_with_generation_of_unequal_lengths():

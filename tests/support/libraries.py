@@ -72,6 +72,20 @@ def small_llama():
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**{**DECODER, "num_hidden_layers": 2}))
 
 
+def quantized_llama_with_lora():
+    """ZeRO-3 shards 4-bit weights only if they are stored in the model's own float type."""
+    quantization = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_quant_storage=torch.float32
+    )
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**{**DECODER, "use_cache": False}))
+    with tempfile.TemporaryDirectory() as folder:
+        model.config.save_pretrained(folder)
+        safetensors.torch.save_file(model.state_dict(), os.path.join(folder, "model.safetensors"))
+        model = type(model).from_pretrained(folder, quantization_config=quantization, device_map=training.device())
+    return peft.get_peft_model(model, lora("q_proj", "v_proj", "down_proj")).train()
+
+
 def grpo(use_lora, arguments):
     import trl
 

@@ -26,6 +26,7 @@ ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "MASTER_ADDR": "127.0.0.1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",  # Importing bitsandbytes would otherwise ask the hub for a kernel.
 }
 TIMEOUT = 240
 # As a pool's size, this makes one process play rank 0 of 8. Its bytes are exact, since no other thread frees any.

@@ -29,6 +29,7 @@ class CpuStrategy(DeepSpeedStrategy):
     """Lightning refuses DeepSpeed on CPU ranks. This skips its checks, and is not needed on GPUs."""
 
     setup_environment = DDPStrategy.setup_environment
+    root_device = torch.device("cpu", 0)  # Lightning hands the device's index to DeepSpeed.
 
     def setup_distributed(self) -> None:
         self.set_world_ranks()

@@ -3,6 +3,7 @@ model_name_or_path: distilbert/distilgpt2
 stage: dpo
 do_train: true
 finetuning_type: lora
+lora_target: c_attn
 deepspeed: ds_configs/auto/zero3.json
 dataset_dir: examples/llamafactory
 dataset: capitals

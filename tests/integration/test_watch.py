@@ -160,6 +160,7 @@ def test_suggested_settings_meet_their_budget_at_the_first_try(patched, mode):
     for budget in (report.model_bytes // 4, smallest):
         after = watched(Model(models.single, mode, depth=16), report.suggest(budget))[0]
         assert budget / 3 < max(after.forward_peak_bytes, after.backward_peak_bytes) <= budget
+    assert max(after.forward_peak_bytes, after.backward_peak_bytes) == smallest
 
 
 @pytest.mark.parametrize("budget", ["400KiB", "0.4 mb", "400k", "409600"])

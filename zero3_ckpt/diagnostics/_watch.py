@@ -160,6 +160,8 @@ class Watcher:
         if self._reached[0] != _position():
             self._reached = (_position(), set())
         self._reached[1].add(module)
+        if module not in self._region and _probes.fetched_with(module):
+            self._region = set()  # Backward has left the region, so its weights are no longer needed.
         if _torch.accumulates_every_gradient():
             self._unreduced.update(p for p in _probes.fetched_with(module) if p.requires_grad)
         self._sample(module)
@@ -191,9 +193,11 @@ class Watcher:
         report, in_backward = self.report, _torch.in_backward()
         gathered = [p for p in self._sizes if p.ds_status.name != "NOT_AVAILABLE"]
         total = sum(map(self._sizes.__getitem__, gathered))
-        active = self._active_modules()
+        active = self._with_callers({*self._running, *self._reached[1]})
         in_use = _parameters_of(active.union(*(found for _, found in self._recomputed.values())))
-        needed = [p for p in _parameters_of(active | self._region) if p in self._sizes]
+        # When a recomputation starts, the module that backward reached last is either done or in the region.
+        current = self._with_callers({*self._running}) if self._running else active
+        needed = [p for p in _parameters_of(current | self._region) if p in self._sizes]
         if sum(map(self._sizes.__getitem__, needed)) > sum(report.needed_at_once.values()):
             report.needed_at_once = self._by_module(needed)
         leaked = set()
@@ -226,8 +230,7 @@ class Watcher:
             seen = peak if peak != self._earlier_device_peak else self._accelerator.memory_allocated()
             self.report.device_peak_bytes = max(self.report.device_peak_bytes or 0, seen)
 
-    def _active_modules(self) -> set[nn.Module]:
-        modules = {*self._running, *self._reached[1]}
+    def _with_callers(self, modules: set[nn.Module]) -> set[nn.Module]:
         queue = list(modules)
         while queue:
             callers = self._callers[queue.pop()] - modules

@@ -25,6 +25,9 @@ DECODER = {
     "num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 2,
     "initializer_range": 0.1,
 }  # fmt: skip
+# The newest transformers for Python 3.10 still has the older name for this argument.
+_HAS_NEW_NAME = hasattr(transformers.TrainingArguments, "activation_checkpointing")
+CHECKPOINTING = "activation_checkpointing" if _HAS_NEW_NAME else "gradient_checkpointing"
 
 
 def tokenizer():
@@ -192,7 +195,7 @@ def trainer_for(job, use_lora, **arguments):
                 "output_dir": folder, "use_cpu": on_cpu, "ddp_backend": dist.get_backend(), "bf16": False,
                 "max_steps": STEPS, "per_device_train_batch_size": 4, "optim": "sgd", "max_grad_norm": 0.0,
                 "learning_rate": training.LEARNING_RATE, "lr_scheduler_type": "constant", "save_strategy": "no",
-                "report_to": [], "disable_tqdm": True, "activation_checkpointing": False, **arguments,
+                "report_to": [], "disable_tqdm": True, CHECKPOINTING: False, **arguments,
             })  # fmt: skip
         finally:
             AcceleratorState._reset_state(reset_partial_state=True)
@@ -206,10 +209,8 @@ def train_with_trainer(job, use_lora, mode, callback=None):
     config = training.make_config({"reduce_bucket_size": 20_000}, train_micro_batch_size_per_gpu="auto")
     checkpointing = {"use_reentrant": mode == "reentrant"}
     batches, meters = [], []
-    with trainer_for(
-        job, use_lora, deepspeed=config, activation_checkpointing=mode != "off",
-        activation_checkpointing_kwargs=checkpointing,
-    ) as trainer:  # fmt: skip
+    arguments = {CHECKPOINTING: mode != "off", f"{CHECKPOINTING}_kwargs": checkpointing}
+    with trainer_for(job, use_lora, deepspeed=config, **arguments) as trainer:
         compute_loss = trainer.compute_loss
 
         def recording(model, inputs, **options):

@@ -139,6 +139,7 @@ def test_a_skipped_step_is_an_error_on_every_rank():
         assert engine.global_steps == 0
 
 
+@pytest.mark.core
 @on_ranks(fresh=True)
 @uneven_ranks()
 def test_a_collective_inside_a_diverged_forward_ends_in_an_error():
@@ -154,6 +155,17 @@ def test_a_collective_inside_a_diverged_forward_ends_in_an_error():
         if dist.get_rank() == 0:
             assert "rank 1 does not answer" in str(caught.value)
             dist.barrier()
+
+
+@on_ranks(fresh=True)
+@uneven_ranks()
+def test_ranks_that_set_different_timeouts_are_refused_and_keep_the_old_limits():
+    with engine_for(Model()) as engine:
+        refusal = pytest.raises(zero3_ckpt.RankMismatchError, match=f"Rank {1 - dist.get_rank()} has not set")
+        with mock.patch("zero3_ckpt._schedule.exchange._SETUP_TIMEOUT", 1), refusal:
+            zero3_ckpt.check_ranks(engine, timeout=1 + dist.get_rank())
+        take_steps(engine)
+        assert engine.global_steps > 0
 
 
 @on_ranks(fresh=True)

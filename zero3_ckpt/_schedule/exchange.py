@@ -71,16 +71,35 @@ class Exchange:
                 f"{UNEVEN_RANKS}=1 is set on rank {', '.join(map(str, present))}, but rank {', '.join(absent)} "
                 "runs without it or without the patch. Set it on every rank."
             )
-        # A group of its own on the host keeps the rounds from waiting for the GPU, or mixing with other collectives.
-        rank, timeout = ranks.index(dist.get_rank()), timedelta(seconds=TIMEOUT_BETWEEN_CALLS)
-        self._group: Any = dist.ProcessGroupGloo(self._roll_call.store, rank, len(ranks), timeout)
-        self._slots: list[
-            tuple[Member, Weight] | None
-        ] = []  # Each weight has a bit for gathering and one for reducing.
+        self._groups: dict[timedelta, Any] = {}
+        self._group_within_a_call = self._group_with(TIMEOUT_WITHIN_A_CALL)
+        self._group_between_calls = self._group_with(TIMEOUT_BETWEEN_CALLS)
+        # Each weight has a bit for gathering and one for reducing.
+        self._slots: list[tuple[Member, Weight] | None] = []
         self._slot_of: dict[Weight, int] = {}
         self._is_between_calls = True
-        self.timeout: float | None = None
         self.failure: str | None = None
+
+    def set_timeout(self, seconds: float) -> None:
+        """Replaces both limits. Every rank has to call this, with the same value."""
+        self._group_within_a_call = self._group_between_calls = self._group_with(seconds)
+
+    def _group_with(self, seconds: float) -> Any:
+        """A group of its own on the host keeps the rounds from waiting for the GPU, or mixing with other collectives.
+
+        Older torch ignores the timeout of a single gloo collective, so each limit needs a group.
+        """
+        timeout, roll_call = timedelta(seconds=seconds), self._roll_call
+        if timeout not in self._groups:
+            present = roll_call.take(f"timeout/{timeout}", True, max(seconds, _SETUP_TIMEOUT))
+            if absent := [str(rank) for rank in roll_call.ranks if rank not in present]:
+                roll_call.say_goodbye(list(present))
+                raise RankMismatchError(
+                    f"Rank {', '.join(absent)} has not set a rank timeout of {seconds:g} s. Set the same on every rank."
+                )
+            store, rank = dist.PrefixStore(f"group/{timeout}", roll_call.store), roll_call.ranks.index(roll_call.rank)
+            self._groups[timeout] = dist.ProcessGroupGloo(store, rank, len(roll_call.ranks), timeout)
+        return self._groups[timeout]
 
     def join(self, member: Member, weights: list[Weight]) -> Callable[[], None]:
         """Returns a function for leaving. Slots are never reused, because ranks may leave at different times."""
@@ -131,11 +150,8 @@ class Exchange:
 
     def _bitwise_or(self, bits: int, count: int) -> int:
         message = bytearray(bits.to_bytes(count // 8 + 1, "little"))
-        options = dist.AllreduceOptions()
-        options.reduceOp = dist.ReduceOp.BOR  # type: ignore[assignment]
-        default = TIMEOUT_BETWEEN_CALLS if self._is_between_calls else TIMEOUT_WITHIN_A_CALL
-        options.timeout = timedelta(seconds=self.timeout or default)
-        self._group.allreduce([torch.frombuffer(message, dtype=torch.uint8)], options).wait()
+        group = self._group_between_calls if self._is_between_calls else self._group_within_a_call
+        group.allreduce([torch.frombuffer(message, dtype=torch.uint8)], dist.ReduceOp.BOR).wait()
         return int.from_bytes(message, "little")
 
     def _fail(self, point: Point, weights: list[Weight], cause: str) -> NoReturn:

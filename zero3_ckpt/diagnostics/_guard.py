@@ -35,7 +35,8 @@ def check_ranks(engine: Any, timeout: float = 60.0) -> None:
 
     Raises:
         Zero3CkptError: `engine` is not a ZeRO-3 engine, or `timeout` is not a positive number.
-        RankMismatchError: Only some ranks are patched, or their `ZERO3_CKPT` variables differ.
+        RankMismatchError: Only some ranks are patched, their `ZERO3_CKPT` variables differ, or uneven ranks
+            give different timeouts.
     """
     offload = _probes.require_zero3(engine, "check_ranks")
     if not 0 < timeout < math.inf:
@@ -45,7 +46,8 @@ def check_ranks(engine: Any, timeout: float = 60.0) -> None:
         return
     patch = _probes.patch_of(engine)
     if patch is not None and patch.uneven_ranks:
-        patch.uneven_ranks.exchange.timeout = timeout  # These ranks may differ, and already agree on each collective.
+        # These ranks may differ, and already agree on each collective.
+        patch.uneven_ranks.exchange.set_timeout(timeout)
         return
     setup = "stock" if patch is None else "patched"
     if patch is not None and not patch.options.eager_reduce:

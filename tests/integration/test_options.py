@@ -1,5 +1,6 @@
 """ZeRO-3's options with a two-branch model: against plain PyTorch, or against stock where precision is lower."""
 
+import copy
 import json
 import sys
 import warnings
@@ -21,11 +22,13 @@ from tests.support.training import (
     distance,
     engine_for,
     make_config,
+    one_backward,
     sgd,
     stock,
     stock_defaults,
     take_steps,
     train,
+    train_plainly,
     trainable,
     weights_of,
 )
@@ -145,6 +148,22 @@ def test_deepspeeds_own_autocast():
     model.blocks[0].linear.register_forward_hook(lambda module, inputs, output: dtypes.add(output.dtype))
     train_at_precision(model, make_config(torch_autocast=autocast), steps=1)
     assert dtypes == {torch.bfloat16}
+
+
+@pytest.mark.skipif(not hasattr(deepspeed.DeepSpeedEngine, "coalesce_grad_reduction"), reason="no such method yet")
+@pytest.mark.parametrize("mode", MODES)
+@on_ranks
+def test_micro_batches_that_share_one_reduction(mode):
+    model = Model(models.alternating, mode, depth=2).to(device())
+    start = trainable(model)
+    _, expected = train_plainly(copy.deepcopy(model), one_backward, steps=2, micro_batches=3, backwards=1, clip=None)
+    with engine_for(model) as engine:
+        for step in range(2):
+            with engine.coalesce_grad_reduction():
+                for micro in range(3 * step, 3 * step + 3):
+                    engine.backward(engine(*batch(micro)) / 3)
+            engine.step()
+        assert distance(expected, weights_of(model), start) <= TOLERANCE
 
 
 @pytest.mark.skipif(not hasattr(TORCH_BACKEND, "_needs_cpu_staging"), reason="only 0.20.3 stages for gloo")

@@ -7,7 +7,7 @@ from hypothesis import given
 from tests.support import loops, ranks
 from tests.support.collectives import train_alike
 from tests.support.models import size
-from tests.support.programs import Interpreter, loop_of, programs
+from tests.support.programs import Interpreter, Program, loop_of, programs
 from tests.support.training import uneven_ranks
 
 
@@ -29,4 +29,13 @@ def test_ranks_that_call_the_same_modules(program):
 
 @given(programs(uneven=True))
 def test_ranks_that_draw_their_own_paths(program):
+    ranks.run(check, program)
+
+
+def test_uneven_ranks_serve_a_detached_call_that_only_one_rank_recomputes():
+    region = ("checkpoint", ("nonreentrant", {}), [("mix", 1), ("no_grad", [("gate", 1)])])
+    program = Program(
+        blocks=[("InPlace", False, False)], tie=False, operations=[("call", 0, 0), region], loop="once", direct=False,
+        fails_in=None, zero={}, quirks={"drops_a_graph": 1}, between=None, uneven=True,
+    )  # fmt: skip
     ranks.run(check, program)

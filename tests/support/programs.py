@@ -41,6 +41,7 @@ SETTINGS = [
     {"stage3_prefetch_bucket_size": 30, "stage3_max_reuse_distance": 300, "reduce_bucket_size": 40},
 ]
 QUIRKS = ["tail", "pass_through", "gradient_hooks", "output_hooks", "eval_mode", "drops_a_graph"]
+GRAPH_QUIRKS = {"tail", "pass_through", "drops_a_graph"}
 
 
 @dataclass
@@ -87,9 +88,23 @@ def operations(modes, uneven, nested):
     return st.lists(st.recursive(simple, nest, max_leaves=4), min_size=1, max_size=5)
 
 
+def _walk(body):
+    for operation in body:
+        yield operation
+        if isinstance(operation[-1], list):
+            yield from _walk(operation[-1])
+
+
 def _has_no_checkpoint(body):
-    return all(
-        item[0] != "checkpoint" and (not isinstance(item[-1], list) or _has_no_checkpoint(item[-1])) for item in body
+    return all(kind != "checkpoint" for kind, *_ in _walk(body))
+
+
+def _has_region_of_detached_calls(body):
+    regions = [item[-1] for item in _walk(body) if item[0] == "checkpoint" and item[1][0] == "nonreentrant"]
+    return any(
+        any(kind in ("no_grad", "dropped") for kind, *_ in _walk(region))
+        and not any(kind in ("call", "gate") for kind, *_ in region)
+        for region in regions
     )
 
 
@@ -106,8 +121,8 @@ def programs(draw, uneven=False):
     if loop in loops.SECOND_ORDER:
         quirks.pop("pass_through", None)  # Such a call has no derivative to differentiate, so it is never reached.
     # Where a checkpoint around checkpoints starts and stops recomputing depends on the graph. The docs list that limit.
-    nested = uneven or not quirks.keys() & {"tail", "pass_through", "drops_a_graph"}
-    return Program(
+    nested = uneven or not quirks.keys() & GRAPH_QUIRKS
+    program = Program(
         blocks=draw(st.lists(block, min_size=1, max_size=4)),
         tie=draw(st.booleans()),
         operations=draw(operations(modes, uneven, nested)),
@@ -119,6 +134,10 @@ def programs(draw, uneven=False):
         between=draw(st.sampled_from([None, "evaluate", "freeze", "read_weights"])),
         uneven=uneven,
     )
+    if not uneven and _has_region_of_detached_calls(program.operations):
+        # The graph alone decides whether a rank calls those modules again. Stock fails too, and the docs list it.
+        program.quirks = {name: rank for name, rank in quirks.items() if name not in GRAPH_QUIRKS}
+    return program
 
 
 class Failure(Exception):

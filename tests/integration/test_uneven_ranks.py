@@ -159,11 +159,14 @@ def test_a_collective_inside_a_diverged_forward_ends_in_an_error():
 
 @on_ranks(fresh=True)
 @uneven_ranks()
-def test_ranks_that_set_different_timeouts_are_refused_and_keep_the_old_limits():
+def test_ranks_that_set_different_timeouts_are_refused_and_can_go_on():
     with engine_for(Model()) as engine:
-        refusal = pytest.raises(zero3_ckpt.RankMismatchError, match=f"Rank {1 - dist.get_rank()} has not set")
-        with mock.patch("zero3_ckpt._schedule.exchange._SETUP_TIMEOUT", 1), refusal:
-            zero3_ckpt.check_ranks(engine, timeout=1 + dist.get_rank())
+        # The first pair is the two default limits, whose groups exist already.
+        for timeouts in [(60, 600), (1, 2)]:
+            with pytest.raises(zero3_ckpt.RankMismatchError, match=f"Rank {1 - dist.get_rank()} has not set"):
+                zero3_ckpt.check_ranks(engine, timeout=timeouts[dist.get_rank()])
+            take_steps(engine)
+        zero3_ckpt.check_ranks(engine, timeout=30)
         take_steps(engine)
         assert engine.global_steps > 0
 

@@ -64,13 +64,12 @@ class Member(Protocol):
 class Exchange:
     def __init__(self, ranks: list[int]) -> None:
         self._roll_call = RollCall(f"uneven/{next(_serial)}", ranks)
-        present = self._roll_call.take("setup", True, _SETUP_TIMEOUT)
-        if absent := [str(rank) for rank in ranks if rank not in present]:
-            self._roll_call.say_goodbye(list(present))
+        if others := self._ranks_that_disagree("setup", True, _SETUP_TIMEOUT):
             raise RankMismatchError(
-                f"{UNEVEN_RANKS}=1 is set on rank {', '.join(map(str, present))}, but rank {', '.join(absent)} "
+                f"{UNEVEN_RANKS}=1 is set on rank {self._roll_call.rank}, but rank {others} "
                 "runs without it or without the patch. Set it on every rank."
             )
+        self._timeout_changes = itertools.count()
         self._groups: dict[timedelta, Any] = {}
         self._group_within_a_call = self._group_with(TIMEOUT_WITHIN_A_CALL)
         self._group_between_calls = self._group_with(TIMEOUT_BETWEEN_CALLS)
@@ -82,21 +81,28 @@ class Exchange:
 
     def set_timeout(self, seconds: float) -> None:
         """Replaces both limits. Every rank has to call this, with the same value."""
+        topic = f"timeout/{next(self._timeout_changes)}"
+        if others := self._ranks_that_disagree(topic, seconds, max(seconds, _SETUP_TIMEOUT)):
+            raise RankMismatchError(
+                f"Rank {others} has not set a rank timeout of {seconds:g} s. Set the same on every rank."
+            )
         self._group_within_a_call = self._group_between_calls = self._group_with(seconds)
 
-    def _group_with(self, seconds: float) -> Any:
-        """A group of its own on the host keeps the rounds from waiting for the GPU, or mixing with other collectives.
+    def _ranks_that_disagree(self, topic: str, value: object, timeout: float) -> str:
+        """Names the ranks that post another value, or none in time. The result is empty if all agree."""
+        values = self._roll_call.take(topic, value, timeout)
+        others = [str(rank) for rank in self._roll_call.ranks if values.get(rank) != value]
+        if others:
+            self._roll_call.say_goodbye(list(values))
+        return ", ".join(others)
 
-        Older torch ignores the timeout of a single gloo collective, so each limit needs a group.
+    def _group_with(self, seconds: float) -> Any:
+        """Returns the gloo group with this timeout. Older torch ignores the timeout of a single gloo collective.
+
+        Groups of their own on the host keep the rounds from waiting for the GPU, or mixing with other collectives.
         """
         timeout, roll_call = timedelta(seconds=seconds), self._roll_call
         if timeout not in self._groups:
-            present = roll_call.take(f"timeout/{timeout}", True, max(seconds, _SETUP_TIMEOUT))
-            if absent := [str(rank) for rank in roll_call.ranks if rank not in present]:
-                roll_call.say_goodbye(list(present))
-                raise RankMismatchError(
-                    f"Rank {', '.join(absent)} has not set a rank timeout of {seconds:g} s. Set the same on every rank."
-                )
             store, rank = dist.PrefixStore(f"group/{timeout}", roll_call.store), roll_call.ranks.index(roll_call.rank)
             self._groups[timeout] = dist.ProcessGroupGloo(store, rank, len(roll_call.ranks), timeout)
         return self._groups[timeout]

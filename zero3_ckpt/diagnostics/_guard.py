@@ -35,8 +35,8 @@ def check_ranks(engine: Any, timeout: float = 60.0) -> None:
 
     Raises:
         Zero3CkptError: `engine` is not a ZeRO-3 engine, or `timeout` is not a positive number.
-        RankMismatchError: Only some ranks are patched, their `ZERO3_CKPT` variables differ, or uneven ranks
-            give different timeouts.
+        RankMismatchError: Only some ranks are patched, their `ZERO3_CKPT` variables differ, or they give
+            different timeouts under `ZERO3_CKPT_UNEVEN_RANKS=1`.
     """
     offload = _probes.require_zero3(engine, "check_ranks")
     if not 0 < timeout < math.inf:

@@ -41,6 +41,7 @@ SETTINGS = [
     {"stage3_prefetch_bucket_size": 30, "stage3_max_reuse_distance": 300, "reduce_bucket_size": 40},
 ]
 QUIRKS = ["tail", "pass_through", "gradient_hooks", "output_hooks", "eval_mode", "drops_a_graph"]
+# These give one rank an autograd graph of another shape.
 GRAPH_QUIRKS = {"tail", "pass_through", "drops_a_graph"}
 
 
@@ -135,7 +136,7 @@ def programs(draw, uneven=False):
         uneven=uneven,
     )
     if not uneven and _has_region_of_detached_calls(program.operations):
-        # The graph alone decides whether a rank calls those modules again. Stock fails too, and the docs list it.
+        # Ranks with different graphs recompute such a region differently, on stock too. The docs list that limit.
         program.quirks = {name: rank for name, rank in quirks.items() if name not in GRAPH_QUIRKS}
     return program
 

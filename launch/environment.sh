@@ -1,10 +1,12 @@
 # Sourced. `prepare FILE` makes and enters .venv, with the pinned packages of launch/FILE and this checkout.
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
+# Compiling every installed module takes minutes, so each is compiled on its first import, and kept.
+unset PYTHONDONTWRITEBYTECODE
 
 install_packages() {
-  DS_BUILD_OPS=0 pip install -r "launch/$1" -e . || return
+  DS_BUILD_OPS=0 pip install --no-compile -r "launch/$1" -e . || return
   # Only its model code is used, which needs none of its many requirements.
-  [ "$1" != requirements-test.txt ] || pip install --no-deps diffsynth==2.1.12
+  [ "$1" != requirements-test.txt ] || pip install --no-compile --no-deps diffsynth==2.1.12
 }
 
 prepare() {

@@ -22,6 +22,7 @@ from packaging.version import Version
 
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",  # A pool of compile workers would not survive the fork of a rank.
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "MASTER_ADDR": "127.0.0.1",
@@ -117,7 +118,7 @@ class Pool:
         backend = (self.backend or ("nccl" if gpu_count() >= size else "gloo")) if gpu_count() else "gloo"
         context = multiprocessing.get_context("forkserver")
         # Importing DeepSpeed may start CUDA, which does not survive a fork.
-        context.set_forkserver_preload(["torch"] if gpu_count() else ["deepspeed", "torch._dynamo"])
+        context.set_forkserver_preload(["torch"] if gpu_count() else ["deepspeed", "tests.support.preload"])
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         port = free_port()

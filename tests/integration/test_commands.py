@@ -31,6 +31,7 @@ def test_run_reports_a_script_that_crashes_on_stock(tmp_path):
         assert not crashed.completed and "No leak" not in str(crashed)
 
 
+@pytest.mark.slow
 def test_run_finishes_that_script_and_reports_it(tmp_path):
     code, output = run_job("--watch", tmp_path / "patched", "--check-ranks")
     assert code == 0 and output.count("finished step 1") == 2 and "no ZeRO-3 engine" not in output, output
@@ -97,6 +98,7 @@ def test_run_refuses(words, code, message):
     assert actual == code and message in output and "Traceback" not in output, output
 
 
+@pytest.mark.slow
 def test_check():
     code, output = commands.zero3_ckpt("check")
     assert code == 0 and "DeepSpeed 0." in output and re.search(r"OK: stock has [3-6] of these", output), output

@@ -160,7 +160,8 @@ class Run:
             accelerator.reset_peak_memory_stats()
             before = accelerator.memory_allocated()
             self.differentiate()
-            return accelerator.max_memory_allocated() - before
+            # Active bytes include what has been freed but still waits for a stream.
+            return accelerator.memory_stats()["active_bytes.all.peak"] - before
         if dist.get_backend() != "fake":  # torch's profiler would miss what gloo's own threads free.
             with HeapSampler() as heap:
                 self.differentiate()

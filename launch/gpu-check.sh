@@ -1,11 +1,18 @@
 #!/usr/bin/env bash
-# Usage: launch/gpu-check.sh OUT
+# Usage: launch/gpu-check.sh OUT [WHEELS]
 # Runs the checks that need a GPU, most important first, in the current environment and within eight minutes.
 # OUT/summary.txt gets a line as each stage ends, and OUT/log.txt gets all output. Without a GPU it is a rehearsal.
+# WHEELS is a folder from launch/wheels.sh. Its packages go into a temporary folder, and the environment stays as it is.
 set -uo pipefail
 mkdir -p "${1:?Give a folder for the results, as in: launch/gpu-check.sh output/gpu}" || exit
 OUT=$(cd "$1" && pwd)
+if [ -n "${2:-}" ]; then
+  SITE=$(mktemp -d) && trap 'rm -rf "$SITE"' EXIT
+  python -m pip install --quiet --no-index --no-deps --no-compile --target "$SITE" "$2"/*.whl || exit
+  export PYTHONPATH=$SITE${PYTHONPATH:+:$PYTHONPATH} PATH=$PATH:$SITE/bin
+fi
 cd "$(dirname "$0")/.." || exit
+unset PYTHONDONTWRITEBYTECODE # Every rank would compile DeepSpeed again.
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 NCCL_DEBUG=${NCCL_DEBUG:-WARN}
 DEADLINE=465
 status=0
@@ -32,6 +39,14 @@ stage() {
   echo "$name: $result ($((SECONDS - started)) s)" | tee -a "$OUT/summary.txt"
 }
 
+# Usage: has STAGE LIBRARY...
+has() {
+  local missing
+  missing=$(python -c 'import importlib.util as u, sys; print(*(n for n in sys.argv[1:] if not u.find_spec(n)))' "${@:2}")
+  [ -z "$missing" ] || echo "$1: left out, because this environment lacks $missing" | tee -a "$OUT/summary.txt"
+  [ -z "$missing" ]
+}
+
 pytest=(python -m pytest -v --tb=long -p no:cacheprovider --report-failures-at-once --rank-timeout 45)
 basics=tests/integration/test_basics.py
 stage versions 30 0 python -c '
@@ -46,5 +61,6 @@ stage "two ranks over gloo" 60 0 "${pytest[@]}" $basics -k two_ranks --backend g
 # gloo makes the host wait, which would hide a race, so the rest uses NCCL.
 stage "lagging streams" 110 100 "${pytest[@]}" tests/integration/test_gpu.py --backend nccl
 stage "core tests" 300 80 "${pytest[@]}" tests/integration -m "core and not gpu" --backend nccl
-stage "peaks and step times" 300 0 python benchmarks/compare.py --depths 8 --width "${WIDTH:-512}" --steps 3
+has "peaks and step times" transformers peft &&
+  stage "peaks and step times" 300 0 python benchmarks/compare.py --depths 8 --width "${WIDTH:-512}" --steps 3
 exit $status

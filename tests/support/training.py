@@ -134,10 +134,13 @@ def weights_of(model):
 def peak_bytes(function):
     """The most bytes that torch's allocator has handed out while the function runs, above those at its start."""
     if device().type == "cuda":
+        function()  # cuBLAS takes a workspace of 32 MiB the first time that a thread or a stream uses it.
+        torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         function()
-        return torch.cuda.max_memory_allocated() - before
+        # Active bytes include what has been freed but still waits for a stream.
+        return torch.cuda.memory_stats()["active_bytes.all.peak"] - before
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         function()
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())

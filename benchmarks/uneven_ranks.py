@@ -11,7 +11,7 @@ from compare import WARM_UP, join_ranks, spawn
 from measure import Run
 from workloads import Llama
 
-from zero3_ckpt._schedule.exchange import Exchange
+from zero3_ckpt._comm.exchange import Exchange
 
 
 @dataclass(frozen=True)

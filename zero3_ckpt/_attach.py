@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from contextlib import ExitStack
 
 from torch import nn
 
@@ -10,8 +11,8 @@ from zero3_ckpt import _preflight, _uneven
 from zero3_ckpt._deepspeed import engines
 from zero3_ckpt._engine import PatchedEngine
 from zero3_ckpt._errors import Zero3CkptError, Zero3CkptWarning
-from zero3_ckpt._lifetime.forward import warn_of_change_in_place
 from zero3_ckpt._switches import Options
+from zero3_ckpt._weights import is_sharded
 
 _DATA_PARALLEL = (
     "A ZeRO-3 model cannot run inside nn.DataParallel: its parameters are sharded over processes, so there is "
@@ -41,17 +42,21 @@ def attach(engine: engines.Engine) -> None:
         _leave_stock("its module hooks are not DeepSpeed's own. Remove the patch that replaces them to use this one")
         return
     options = Options.from_environment()
-    for name, module in offload.module.named_modules():
-        if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None:
-            warn_of_change_in_place(f"{name}.weight")  # If it is persistent, no call would notice.
-    PatchedEngine(engine, options, _uneven.connect(engine) if options.uneven_ranks else None)
+    exchange = _uneven.connect(engine) if options.uneven_ranks else None
+    with ExitStack() as undo:
+        try:
+            patched = PatchedEngine(undo, engine, options, exchange)
+        except Exception as error:
+            cause = f"patching this engine failed ({type(error).__name__}: {error}), and was undone"
+            raise _preflight.DEEPSPEED.refusal(cause) from error
+        patched.take_over(undo.pop_all())
     if engine.global_rank == 0:
         _log(f"zero3_ckpt {zero3_ckpt.__version__}: this ZeRO-3 engine is patched ({type(engine.module).__name__})")
 
 
 def refuse_data_parallel(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """torch calls this whenever any module is given a submodule."""
-    if isinstance(parent, nn.DataParallel) and child is not None and any(map(engines.is_sharded, child.parameters())):
+    if isinstance(parent, nn.DataParallel) and child is not None and any(map(is_sharded, child.parameters())):
         raise Zero3CkptError(_DATA_PARALLEL)
 
 

@@ -5,12 +5,14 @@ learnt by running a tiny checkpoint, because their names and places change from 
 """
 
 import functools
+import inspect
 import sys
 import traceback
 from types import CodeType, FrameType
+from typing import Any
 
 import torch
-from torch.utils.checkpoint import DefaultDeviceType, checkpoint
+from torch.utils.checkpoint import DefaultDeviceType
 
 
 @functools.cache
@@ -27,9 +29,9 @@ def learn() -> tuple[CodeType, CodeType] | None:
     try:
         with torch.inference_mode(False), torch.enable_grad():
             x = torch.ones(1, device="cpu", requires_grad=True)
-            y = checkpoint(region, x, use_reentrant=False, preserve_rng_state=False)
+            y = _torchs_own(torch.utils.checkpoint.checkpoint)(region, x, use_reentrant=False, preserve_rng_state=False)
             # Reading a saved tensor recomputes it. A backward would also start autograd's threads, which break fork.
-            y.grad_fn._saved_result  # noqa: B018
+            getattr(y.grad_fn, "_saved_result", None)
     finally:
         DefaultDeviceType.set_device_type(device_type)
     if len(stacks) != 2:
@@ -37,6 +39,20 @@ def learn() -> tuple[CodeType, CodeType] | None:
     forward = [code for code in stacks[0] if code not in stacks[1]]
     recomputation = [code for code in stacks[1] if code not in stacks[0]]
     return (forward[0], recomputation[0]) if forward and recomputation else None
+
+
+def _torchs_own(checkpoint: Any) -> Any:
+    """Looks behind a library's replacement, such as ms-swift's, which overrides `use_reentrant`."""
+    candidates = [checkpoint]
+    for candidate in candidates:
+        function = inspect.unwrap(getattr(candidate, "func", candidate))
+        if inspect.isfunction(function):
+            if function.__globals__ is vars(torch.utils.checkpoint):
+                return function
+            variables = inspect.getclosurevars(function)
+            values = [*variables.nonlocals.values(), *variables.globals.values(), *(function.__defaults__ or ())]
+            candidates += [value for value in values if callable(value) and value not in candidates]
+    return checkpoint
 
 
 class Checkpoints:
@@ -56,6 +72,11 @@ class Checkpoints:
         """Whether the innermost checkpoint is non-reentrant and is recomputing its region."""
         frame = self._innermost()
         return frame is not None and frame.f_code is self._recomputation
+
+    def is_reentrant(self) -> bool:
+        """Whether the innermost checkpoint is reentrant, or any other autograd.Function."""
+        frame = self._innermost()
+        return frame is not None and frame.f_code.co_filename == self._function_file
 
     def _innermost(self) -> FrameType | None:
         frame: FrameType | None = sys._getframe()

@@ -1,203 +1,236 @@
-"""Joins the parts of the patch for one engine, and passes events between them."""
+"""Builds the parts of the patch for one engine, and wraps the engine's methods."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from zero3_ckpt import _torch
-from zero3_ckpt._backward import Backward
-from zero3_ckpt._deepspeed import engines, legacy
-from zero3_ckpt._deepspeed.buckets import Buckets
-from zero3_ckpt._deepspeed.hooks import ModuleHooks
-from zero3_ckpt._deepspeed.parameters import Parameters
+from zero3_ckpt._comm.digest import Digest
+from zero3_ckpt._comm.exchange import Exchange
+from zero3_ckpt._comm.gatherer import Gatherer
+from zero3_ckpt._comm.streams import Streams
+from zero3_ckpt._deepspeed import engines, gradient_norm, hooks, legacy
 from zero3_ckpt._deepspeed.patches import Patch
-from zero3_ckpt._deepspeed.streams import Streams
-from zero3_ckpt._deepspeed.user_gathers import UserGathers
-from zero3_ckpt._gradients import Gradients, NoGradients
+from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._lifetime import empty_uses
-from zero3_ckpt._lifetime.backward import BackwardCalls
-from zero3_ckpt._lifetime.forward import ForwardCalls
-from zero3_ckpt._lifetime.records import Call
-from zero3_ckpt._schedule.blocks import label_blocks
-from zero3_ckpt._schedule.digest import Digest
-from zero3_ckpt._schedule.exchange import Exchange
-from zero3_ckpt._schedule.gathers import Limits, Schedule
-from zero3_ckpt._schedule.history import BACKWARD
+from zero3_ckpt._lifetime.tensors import Alias
+from zero3_ckpt._runtime import Runtime, weights_in
+from zero3_ckpt._schedule.blocks import find_blocks
+from zero3_ckpt._schedule.gathers import Limits
+from zero3_ckpt._step import Phase, Step
 from zero3_ckpt._switches import Options
-from zero3_ckpt._threads import OneThread
-from zero3_ckpt._uneven import UnevenRanks
-from zero3_ckpt._weights import Weight
+from zero3_ckpt._uneven import UnevenRuntime, UnevenTransport
 
 
 class PatchedEngine:
-    def __init__(self, engine: engines.Engine, options: Options, exchange: Exchange | None) -> None:
-        undo = ExitStack()
+    def __init__(self, undo: ExitStack, engine: engines.Engine, options: Options, exchange: Exchange | None) -> None:
+        """Closing `undo` takes back all that this does. `take_over` does the rest."""
         offload: engines.Offload = engines.offload_of(engine)
-        optimizer = engines.optimizer_of(engine)
-        self._undo, self._engine, self._offload, self.options = undo, engine, offload, options
-        self._streams = Streams(engines.gather_stream(offload), optimizer and optimizer.reduce_and_partition_stream)
-        self._digest = Digest(engines.process_group(engine), engines.device())
-        self.parameters = Parameters(offload, self._streams, self._digest)
-        blocks = label_blocks(offload.module, self.parameters.in_module)
-        block_size = max((sum(weight.size for weight in block) for block in blocks), default=0)
+        model, optimizer = offload.module, engines.optimizer_of(engine)
+        self._engine, self._offload, self.options, self.exchange = engine, offload, options, exchange
+        streams = Streams(engines.gather_stream(offload), optimizer and optimizer.reduce_and_partition_stream)
+        self._digest = digest = Digest(engines.process_group(engine))
+        is_sequential = legacy.gathers_sequentially(engine)
         limits = Limits(
-            prefetch=int(engine.zero_prefetch_bucket_size()),
+            prefetch=0 if is_sequential else int(engine.zero_prefetch_bucket_size()),
             live=int(engine.zero_max_live_parameters()),
-            reuse_distance=int(engine.zero_max_reuse_distance()),
+            reuse_distance=0 if exchange else int(engine.zero_max_reuse_distance()),
         )
-        running: list[Call] = []
-        self.uneven_ranks = exchange and UnevenRanks(undo, exchange, offload, self.parameters, block_size, running)
-        self._schedule = Schedule(self.parameters, limits, block_size)
-        self._thread = OneThread()
-        undo.callback(self._thread.release)
-
-        self._gradients: Gradients | None = None
-        self._backward: Backward | None = None
+        weights = weights_in(model)
+        blocks, block_size = find_blocks(model, limits.live if limits.prefetch else 0)
+        self._step = step = None
         if optimizer is not None:
-            buckets = Buckets(undo, optimizer, self.parameters, self._streams, self._digest, self)
-            if self.uneven_ranks:
-                self.uneven_ranks.route_reductions(undo, optimizer, buckets)
-            self._gradients = Gradients(undo, engine, buckets, block_size, options.eager_reduce)
-            self._backward = Backward(undo, engine, self._gradients, self)
-            Patch.STEP.apply(undo, optimizer, self._step)
-            Patch.ENGINE_ZERO_GRAD.apply(undo, engine, self._zero_grad)
-            Patch.MODEL_ZERO_GRAD.apply(undo, offload.module, self._zero_grad)
-            Patch.CLIENT_ZERO_GRAD.apply(undo, optimizer.optimizer, self._zero_grad)
+            sharded = [found for found in map(weights_in, blocks) if not all(w.parameter.ds_persist for w in found)]
+            in_blocks = {weight for found in sharded for weight in found}
+            self._step = step = Step(undo, engine, streams, digest, in_blocks, block_size, options.eager_reduce)
 
-        self._backward_calls = BackwardCalls(
-            self._schedule, self._gradients or NoGradients(), self, running, block_size
-        )
-        self._forward_calls = ForwardCalls(self._schedule, self._backward_calls)
-        self._user_gathers = UserGathers(undo, offload, self.parameters, self._streams, self._forward_calls)
-        self._hooks = ModuleHooks(undo, offload, self.parameters, self._forward_calls, self)
-        Patch.FORWARD.apply(undo, engine, self._forward)
-        Patch.DESTROY.apply(undo, offload, self._destroy)
+        swapper = next((w.parameter.nvme_swapper for w in weights if w.parameter.nvme_swapper is not None), None)
+        layout = (streams, digest, swapper, offload.zero_quantized_weights, is_sequential)
+        if exchange is None:
+            self.runtime = Runtime(undo, model, Gatherer(*layout), limits, blocks, block_size, step)
+        else:
+            transport = UnevenTransport(exchange, block_size, *layout)
+            self.runtime = UnevenRuntime(undo, model, transport, limits, blocks, block_size, step)
+        self.runtime.persistent_parameters = offload.persistent_parameters
+        self.runtime.join_other_engines(undo)
+        self._wrap_methods(undo, optimizer)
         engine._zero3_ckpt = self  # The diagnostics look for this.
         undo.callback(delattr, engine, "_zero3_ckpt")
+        streams.synchronize()  # The shards were written on a stream that no gather waits for.
 
-    # The outermost module call
+    def _wrap_methods(self, undo: ExitStack, optimizer: engines.Optimizer | None) -> None:
+        engine, offload = self._engine, self._offload
+        Patch.FORWARD.apply(undo, engine, self._forward)
+        for patch in (Patch.FORWARD_PROLOGUE, Patch.FORWARD_EPILOGUE):
+            if hasattr(type(engine), patch.method):
+                patch.apply(undo, engine, self._without_loop_over_modules)
+        Patch.LOAD.apply(undo, engine, self._load)
+        Patch.REGISTER_HOOKS.apply(undo, offload, self._register_hooks)
+        Patch.RELEASE_ALL.apply(undo, offload, self._release_all)
+        Patch.DESTROY.apply(undo, offload, self._destroy)
+        Patch.RESTART_TRACE.apply(undo, offload.get_param_coordinator(), lambda restart: None)
+        if optimizer is None:
+            return
+        Patch.BACKWARD.apply(undo, engine, self._backward)
+        if legacy.supports_loss_backward(engine):
+            Patch.SCALE_OUTPUT_GRADIENT.apply(undo, engine, self._scale_output_gradient)
+        Patch.STEP.apply(undo, optimizer, self._optimizer_step)
+        if optimizer.model_parallel_rank == 0:  # Other ranks leave some parameters out.
+            Patch.GRADIENT_NORM.apply(undo, optimizer, gradient_norm.with_joined_shards)
+        Patch.ENGINE_STEP.apply(undo, engine, self._engine_step)
+        Patch.ENGINE_ZERO_GRAD.apply(undo, engine, self._zero_grad)
+        Patch.MODEL_ZERO_GRAD.apply(undo, offload.module, self._zero_grad)
+        Patch.CLIENT_ZERO_GRAD.apply(undo, optimizer.optimizer, self._zero_grad)
 
-    def forward_began(self, module: nn.Module) -> None:
-        if self._backward_calls.current_task() is None:
-            self._recover()
-            self._schedule.begin(module)
-            self.parameters.ensure_persistent()
-        if torch.is_grad_enabled():
-            self._thread.claim()
+    def take_over(self, undo: ExitStack) -> None:
+        """Removes DeepSpeed's hooks, which cannot be taken back. `undo` is closed when the engine is destroyed."""
+        self._undo = undo
+        hooks.replace_stock_hooks(self._offload, *self.runtime.hooks)
+        if self._step is not None:
+            engines.stop_reducing(self._step.optimizer, needs_buckets=None in self._step.reducer.dtypes.values())
 
-    def forward_ended(self) -> None:
-        if not _torch.in_backward():
-            self._return_to_user(is_training=torch.is_grad_enabled())
-
-    def forward_failed(self) -> None:
-        if not _torch.in_backward():  # Inside backward, this is how a checkpoint stops its recomputation early.
-            engines.leave_forward(self._offload.module)
-            self._schedule.discard()
-
-    # The outermost graph task
-
-    def backward_began(self) -> None:
-        if self._backward is not None:
-            self._backward.task_began()
-        if not self._forward_calls.running:
-            self._user_gathers.expire()
-            self._schedule.begin(BACKWARD)
-            self.parameters.ensure_persistent()
-
-    def backward_ended(self) -> None:
-        if not self._forward_calls.running:
-            self._return_to_user(is_training=True)
-        if self._backward is not None:
-            self._backward.task_ended(inside_forward=bool(self._forward_calls.running))
-
-    def backward_failed(self) -> None:
-        if self._backward is not None:
-            self._backward.task_failed()
-        if not self._forward_calls.running:
-            self._schedule.discard()
-
-    def _return_to_user(self, is_training: bool) -> None:
-        self._schedule.pause()
-        if self.uneven_ranks:
-            # Nothing is kept, so that code which gathers only what is missing asks for the same on every rank.
-            self._schedule.finish()
-            self.uneven_ranks.call_ended(is_training)
-
-    # Gradients
-
-    def expect_gradients(self, is_managed: bool) -> None:
-        assert self._gradients is not None
-        # In both of these cases, another rank may get gradients even if this one gets none.
-        self._gradients.backward_began(reduces_in_any_case=is_managed or self.uneven_ranks is not None)
-        if self.uneven_ranks:
-            self.uneven_ranks.backward_begins()
-
-    def arriving(self) -> None:
-        self._backward_calls.current_task()  # This may be the first sign that a backward is running.
-
-    def arrived(self, weight: Weight) -> None:
-        assert self._gradients is not None
-        self._gradients.arrived(weight)
-
-    # Failures
-
-    def abandon(self) -> None:
-        self._hooks.unwind()
-        self._backward_calls.abandon()
-        self._schedule.discard()
-        if self.uneven_ranks:
-            self.uneven_ranks.abandon()
-
-    def explain(self, loss: Any, error: RuntimeError) -> None:
-        empty_uses.explain(loss, error, self.parameters.all)
-
-    def _recover(self) -> None:
-        """Cleans up after a `loss.backward()` that raised, which nothing could do at the time."""
-        self._backward_calls.abandon()
-        if self._backward is not None:
-            self._backward.recover()
-
-    # The wrapped methods
+    # Forward
 
     def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        depth = len(self._forward_calls.running)
+        depth = self._before_forward()
         try:
             return forward(*args, **kwargs)
         except BaseException:
-            if len(self._forward_calls.running) > depth:
-                self._hooks.unwind(depth)
-                if depth == 0:
-                    self.forward_failed()
+            self._after_failed_forward(depth)
             raise
 
+    @torch.compiler.disable
+    def _before_forward(self) -> int:
+        self.runtime.take_turn()
+        return len(self.runtime.running)
+
+    @torch.compiler.disable
+    def _after_failed_forward(self, depth: int) -> None:
+        self.runtime.unwind(depth)
+        for module in self._offload.module.modules():
+            # DeepSpeed 0.16.4 would go on gathering every parameter that is read.
+            if hasattr(module._parameters, "_in_forward"):
+                module._parameters._in_forward = False
+
+    def _without_loop_over_modules(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Under stage 3, DeepSpeed tells every module that a forward is running. The patch knows that already."""
+        attributes = vars(self._engine)
+        attributes["zero_optimization_partition_weights"] = bool
+        try:
+            return method(*args, **kwargs)
+        finally:
+            del attributes["zero_optimization_partition_weights"]
+
+    # Backward
+
+    def _backward(self, backward: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:
+        step, runtime = self._step, self.runtime
+        assert step is not None
+        if isinstance(loss, Tensor) and loss.requires_grad and loss.is_leaf:
+            loss = Alias.apply(loss)  # This is a cached loss, whose hook does the work. DeepSpeed refuses a leaf.
+        if legacy.scales_only_at_outputs(self._engine):
+            loss, args, kwargs = self._scale_up_front(loss, *args, **kwargs)
+        if step.phase is Phase.MANAGED or _torch.in_backward():
+            return backward(loss, *args, **kwargs)
+        runtime.recover()
+        runtime.take_turn()
+        Step.managed.append(step)
+        try:
+            runtime.expect_gradients(Phase.MANAGED)
+            with torch.autograd.set_multithreading_enabled(False):  # `_threads.py` says why.
+                return backward(loss, *args, **kwargs)
+        except BaseException as error:
+            runtime.abandon()
+            step.fail()
+            if isinstance(error, RuntimeError):
+                empty_uses.explain(loss, error, runtime.weights)
+            raise
+        finally:
+            Step.managed.remove(step)
+            step.end()
+
+    def _scale_up_front(self, loss: Any, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Any:
+        steps = self._engine.gradient_accumulation_steps() if scale_wrt_gas else 1
+        return loss / steps, (), {"retain_graph": retain_graph, "scale_wrt_gas": False}
+
+    def _scale_output_gradient(self, scale: Callable[[Any], Any], gradient: Any) -> Any:
+        """DeepSpeed divides by the accumulation steps here, which is right for `loss.backward()` alone."""
+        assert self._step is not None
+        if _torch.in_autograd_grad():
+            return gradient
+        self._step.was_scaled_at_outputs = True
+        return gradient if Step.managed else scale(gradient)
+
+    # The step
+
     def _zero_grad(self, zero_grad: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        assert self._gradients is not None
+        assert self._step is not None
         if not _torch.in_backward():
-            self._recover()
-            self._gradients.zero_grad()
+            self.runtime.recover()
+            self._step.zero_grad()
         return zero_grad(*args, **kwargs)
 
-    def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        assert self._gradients is not None
-        self._hooks.unwind()
-        self._recover()
-        self._gradients.before_step()
-        if self.uneven_ranks:
-            self.uneven_ranks.before_step()
-        self._digest.compare()
-        self._schedule.finish()
-        self._backward_calls.stepped()
-        self._gradients.stepped()
-        result = step(*args, **kwargs)
-        self._streams.synchronize()
-        self._thread.release()
+    def _engine_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        assert self._step is not None
+        self._step.micro_batch_ended()
+        return step(*args, **kwargs)
+
+    def _optimizer_step(self, optimizer_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        step, runtime = self._step, self.runtime
+        assert step is not None
+        runtime.unwind()
+        runtime.recover()
+        step.before_step()
+        runtime.before_step()
+        self._check_gradients()
+        for peer in runtime.peers:
+            if not peer.is_busy():
+                peer.schedule.release_all()  # A loop may now write to any engine's shards, as an average does.
+        runtime.backward.stepped()
+        step.clear()
+        result = optimizer_step(*args, **kwargs)
+        runtime.streams.synchronize()
+        runtime.thread.release()
+        return result
+
+    def _check_gradients(self) -> None:
+        spoilt = [weight for peer in self.runtime.peers if (weight := peer.edits.settle()) is not None]
+        if fault := self._digest.compare(spoilt[0].index + 1 if spoilt else 0):
+            self._engine.optimizer.zero_grad()
+            names = {weight.index: weight.name for peer in self.runtime.peers for weight in peer.weights}
+            raise Zero3CkptError(
+                f"In this step a forward began to change {names.get(fault - 1)}, another weight of its block, or a "
+                "cast of it, through `.data`. Backward used the unchanged values, so the step's gradients were "
+                "discarded, and no weight has changed. Repeat the step, or resume from a checkpoint: a change that "
+                "is there from the start is followed. Or make the change without `.data`, on a copy."
+            )
+
+    # The rest
+
+    def _load(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._offload.partition_all_parameters()
+        try:
+            return load(*args, **kwargs)
+        finally:
+            for weight in self.runtime.weights:
+                weight.version = weight.parameter._version
+            self.runtime.streams.synchronize()
+
+    def _release_all(self, release_all: Callable[[], None]) -> None:
+        if not self.runtime.release_all():
+            release_all()
+
+    def _register_hooks(self, register: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+        result = register(module, *args, **kwargs)
+        if not args and not kwargs:  # DeepSpeed's recursion passes its counter on.
+            hooks.replace_stock_hooks(self._offload, *self.runtime.hooks)
         return result
 
     def _destroy(self, destroy: Callable[[], None]) -> None:
-        self.abandon()
+        self.runtime.abandon()
         destroy()
         self._undo.close()
         legacy.drop_references(self._engine, self._offload)

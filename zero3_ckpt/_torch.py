@@ -4,16 +4,19 @@ import functools
 import inspect
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from types import FrameType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 Node = Any
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 # AccumulateGrad nodes carry the highest sequence number, so they run as soon as they are ready.
 ACCUMULATE_GRAD = 2**64 - 1
 NO_GRAPH_TASK = -1
@@ -26,14 +29,12 @@ accumulates_every_gradient: Callable[[], bool] = torch.autograd._is_checkpoint_v
 in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
 # Before torch 2.8, a saved tensor cannot be looked at without unpacking it, which may start a recomputation.
-CAN_INSPECT_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+CAN_INSPECT_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook") and hasattr(
+    torch._C._autograd, "_top_saved_tensors_default_hooks"
+)
 
 _GRAD, _BACKWARD = (inspect.unwrap(entry).__code__ for entry in (torch.autograd.grad, torch.autograd.backward))
 _NOTHING = nullcontext()
-
-
-def sequence_number(node: Node) -> int:
-    return node._sequence_nr()
 
 
 def in_backward() -> bool:
@@ -58,11 +59,6 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def version(tensor: Tensor) -> int:
-    """Counts changes in place."""
-    return tensor._version
-
-
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
@@ -71,31 +67,73 @@ def gradient_hook_count(parameter: nn.Parameter) -> int:
     return len(parameter._backward_hooks or ()) + len(parameter._post_accumulate_grad_hooks or ())
 
 
-def saved_tensors(node: Node) -> Iterator[tuple[Tensor, Any]]:
-    """Each tensor that the node saved, with the slot that holds it. Those already under hooks are left out."""
-    for name in _slot_names(node.__class__):
-        try:
-            slots = getattr(node, name)
-        except RuntimeError:
-            continue  # A backward has freed them.
-        for slot in slots if isinstance(slots, (tuple, list)) else (slots,):
-            if slot is not None and slot.unpack_hook is None and isinstance(tensor := slot.data, Tensor):
-                yield tensor, slot
+def has_node_hooks(node: Node) -> bool:
+    """All Python hooks of one kind share a dictionary, which only a new hook's handle leads to."""
+    handles = [node.register_prehook(print), node.register_hook(print)]
+    found = any(len(handle.hooks_dict_ref()) > 1 for handle in handles)
+    for handle in handles:
+        handle.remove()
+    return found
 
 
 @functools.lru_cache(maxsize=1024)
-def _slot_names(node_class: Any) -> list[str]:
+def saved_slot_names(node_class: Any) -> list[str]:
+    """The attributes under which such a node shows what it saved, without unpacking it."""
     return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
 
 
-def ordinary_tensors() -> AbstractContextManager[Any]:
-    """Leaves inference mode and torch.func transforms, whose special tensors cannot become a parameter's data."""
-    if not (torch.is_inference_mode_enabled() or in_func_transform()):
+def saved_tensor_hooks() -> Any:
+    """The innermost pair of pack and unpack hooks, or None. It needs `CAN_INSPECT_SAVED_TENSORS`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def dispatch_modes() -> list[Any]:
+    return [torch._C._get_dispatch_stack_at(index) for index in range(torch._C._len_torch_dispatch_stack())]
+
+
+def is_from_checkpoint(value: Any) -> bool:
+    return str(getattr(value, "__module__", "")).startswith("torch.utils.checkpoint")
+
+
+def profiler_range(label: str) -> AbstractContextManager[Any]:
+    return torch.profiler.record_function(label) if torch.autograd._profiler_enabled() else _NOTHING
+
+
+def housekeeping(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Runs a function that moves weights or gradients apart from whatever modes the model runs under."""
+
+    @functools.wraps(function)
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        had_gradients = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+        try:
+            with _outside_modes(), torch._C.DisableTorchFunction():
+                return function(*args, **kwargs)
+        finally:
+            torch._C._set_grad_enabled(had_gradients)
+
+    return run
+
+
+def _outside_modes() -> AbstractContextManager[Any]:
+    modes = dispatch_modes()
+    selective = [mode for mode in modes if is_from_checkpoint(mode)]
+    if not (selective or torch.is_inference_mode_enabled() or in_func_transform()):
         return _NOTHING
+    # The special tensors of inference mode and torch.func cannot become a parameter's data.
     stack = ExitStack()
     stack.enter_context(torch._C._DisableFuncTorch())
     stack.enter_context(torch.inference_mode(False))
     stack.enter_context(torch.no_grad())
+    if selective:
+        # A selective checkpoint expects the same operators in forward and recomputation. Other modes may watch on.
+        inner = modes[modes.index(selective[0]) :]
+        for _ in inner:
+            stack.callback(torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack(None))
+        for mode in inner:
+            if mode not in selective:
+                torch._C._push_on_torch_dispatch_stack(mode)
+                stack.callback(torch._C._pop_torch_dispatch_stack, None)
     return stack
 
 

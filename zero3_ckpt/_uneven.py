@@ -3,25 +3,24 @@
 See [Note: uneven ranks]. The schedule runs on each rank as ever. Its gathers and reductions become requests here.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from zero3_ckpt import _torch
+from zero3_ckpt._comm.exchange import Exchange, Point
+from zero3_ckpt._comm.gatherer import Gatherer
+from zero3_ckpt._comm.reducer import Reducer
+from zero3_ckpt._comm.shards import index_of
 from zero3_ckpt._deepspeed import engines
-from zero3_ckpt._deepspeed.buckets import Buckets
-from zero3_ckpt._deepspeed.parameters import NOT_AVAILABLE, Parameters
 from zero3_ckpt._deepspeed.patches import Patch
 from zero3_ckpt._errors import Zero3CkptError
-from zero3_ckpt._lifetime.records import Call
-from zero3_ckpt._schedule.exchange import Exchange, Point
+from zero3_ckpt._runtime import Runtime
+from zero3_ckpt._step import Phase
 from zero3_ckpt._switches import UNEVEN_RANKS
-from zero3_ckpt._weights import Weight
-from zero3_ckpt._wrapping import wrap
+from zero3_ckpt._weights import AVAILABLE, NOT_AVAILABLE, Weight, missing, size_of
 
 _exchanges: dict[tuple[int, ...], Exchange] = {}
 
@@ -40,116 +39,43 @@ def connect(engine: engines.Engine) -> Exchange:
     return _exchanges[ranks]
 
 
-class UnevenRanks:
-    def __init__(
-        self,
-        undo: ExitStack,
-        exchange: Exchange,
-        offload: engines.Offload,
-        parameters: Parameters,
-        block_size: int,
-        running: list[Call],
-    ) -> None:
-        self.exchange, self._parameters = exchange, parameters
-        self._block_size, self._running = block_size, running
+class UnevenTransport(Gatherer):
+    """Asks the other ranks before it gathers or reduces, and serves what they ask for."""
+
+    def __init__(self, exchange: Exchange, block_size: int, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.exchange, self._block_size = exchange, block_size
+        self.reducer: Reducer | None = None
+        self.to_reduce: dict[Weight, None] = {}
         self._wanted: set[Weight] = set()
-        self._to_reduce: dict[Weight, None] = {}
-        self._is_in_backward = False  # From the point BACKWARD_BEGINS to BACKWARD_ENDED.
-        self._calls_ended = 0
-        self._gather = parameters.gather
-        self._add_to_bucket: Callable[[list[Weight]], None] = lambda weights: None
-        undo.callback(exchange.join(self, sorted(parameters.all, key=lambda weight: weight.index)))
-        wrap(undo, parameters, "gather", lambda _, weights: self._request(weights))
-        wrap(undo, parameters, "ensure_persistent", self._ensure_persistent)
-        for weight in parameters.all:
-            Patch.GATHER.apply(undo, weight.parameter, partial(self._gather_for_user, weight))
-        if callable(getattr(type(offload.module), Patch.GENERATE.method, None)):
-            Patch.GENERATE.apply(undo, offload.module, self._generate)
 
-    def route_reductions(self, undo: ExitStack, optimizer: engines.Optimizer, buckets: Buckets) -> None:
-        """Every rank puts the same gradients into its bucket, so DeepSpeed flushes all buckets at the same time."""
-        self._add_to_bucket = buckets.add
-        wrap(undo, buckets, "add", lambda _, weights: self._queue_reduction(weights))
-        Patch.EPILOGUE.apply(undo, optimizer, self._epilogue)
-
-    # The points at which this rank waits for the others
-
-    def call_ended(self, is_training: bool) -> None:
-        self._calls_ended += 1
-        if not self._is_in_backward and not all(weight.persistent for weight in self._parameters.all):
-            self.exchange.serve_until(Point.TRAINING_CALL_ENDED if is_training else Point.CALL_ENDED)
-
-    def backward_begins(self) -> None:
-        """No rank may be asked to reduce sooner, because its loop may yet call zero_grad()."""
-        self.exchange.serve_until(Point.BACKWARD_BEGINS)
-        self._is_in_backward = True
-
-    def before_step(self) -> None:
-        self.exchange.serve_until(Point.STEP)
-
-    def abandon(self) -> None:
-        self._to_reduce.clear()
-        self._is_in_backward = False
-
-    def _epilogue(self, epilogue: Callable[[], None]) -> None:
-        if self._to_reduce:
-            self._request([])
-        if self._is_in_backward:
-            self.exchange.serve_until(Point.BACKWARD_ENDED)
-            self._is_in_backward = False
-        epilogue()
-
-    def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        calls_before = self._calls_ended
-        result = generate(*args, **kwargs)
-        if self._calls_ended > calls_before:  # With ZeRO's hooks off, generation needs no other rank.
-            self.exchange.serve_until(Point.LOOP_ENDED)
-        return result
-
-    # This rank's requests
-
-    def _request(self, weights: list[Weight]) -> None:
+    def start(self, weights: list[Weight]) -> None:
         self._wanted = set(weights)
         try:
-            self.exchange.request(weights, list(self._to_reduce))
+            self.exchange.request(self, weights, list(self.to_reduce))
         finally:
             self._wanted = set()
 
-    def _queue_reduction(self, weights: list[Weight]) -> None:
+    def gather_exactly(self, weights: Iterable[Weight]) -> None:
+        if absent := missing(weights):
+            self.start(absent)
+            self.wait(absent)
+            self.streams.synchronize()
+
+    def reduce(self, weights: list[Weight]) -> None:
         """Reductions travel with the next gather's request, unless a block of gradients is waiting."""
-        self._to_reduce.update(dict.fromkeys(weights))
-        if sum(weight.size for weight in self._to_reduce) > self._block_size:
-            self._request([])
+        self.to_reduce.update(dict.fromkeys(weights))
+        if size_of(self.to_reduce) > self._block_size:
+            self.start([])
 
-    def _gather_and_wait(self, weights: list[Weight]) -> bool:
-        if missing := self._parameters.missing(weights):
-            self._request(missing)
-            self._parameters.wait_on_every_stream(missing)
-        return bool(missing)
-
-    def _ensure_persistent(self, ensure: Callable[[], None]) -> None:
-        if self._parameters.may_lack_persistent:
-            self._gather_and_wait([weight for weight in self._parameters.all if weight.persistent])
-        ensure()
-
-    def _gather_for_user(
-        self, owner: Weight, gather: Callable[..., Any], param_list: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        """DeepSpeed would gather what this rank lacks, and another rank may lack something else."""
-        weights = self._parameters.named_by(owner, param_list)
-        if self._gather_and_wait(weights) and not (self._running or _torch.in_backward()):
-            self.exchange.serve_until(Point.LOOP_ENDED)
-        return gather(param_list, *args, **kwargs)
-
-    # All ranks' requests
-
+    @_torch.housekeeping
     def serve(self, gather: list[Weight], reduce: list[Weight]) -> None:
-        with _torch.ordinary_tensors(), torch.no_grad():
+        if reduce and self.reducer is not None:
             for weight in reduce:
-                self._to_reduce.pop(weight, None)
-            self._add_to_bucket(reduce)
-            for batch in self._batches(gather):
-                self._gather_batch(batch)
+                self.to_reduce.pop(weight, None)
+            self.reducer.reduce(reduce)
+        for batch in self._batches(gather):
+            self._gather_batch(batch)
 
     def _batches(self, weights: list[Weight]) -> Iterator[list[Weight]]:
         """Many ranks may each want another block, and only one block's worth should be here at a time."""
@@ -165,20 +91,79 @@ class UnevenRanks:
             yield batch
 
     def _gather_batch(self, batch: list[Weight]) -> None:
-        parameters = self._parameters
         for_others = [weight for weight in batch if weight not in self._wanted]
-        # DeepSpeed gathers only what is missing, so what this rank already has is put aside for the moment.
-        present = [weight for weight in for_others if weight.parameter.ds_status is not NOT_AVAILABLE]
-        parameters.wait(present)
-        put_aside = {weight: weight.parameter.data for weight in present}
+        # Only what is missing can be gathered, so what this rank already has is put aside for the moment.
+        self.wait(for_others)
+        present = [weight for weight in for_others if weight.parameter.ds_status is AVAILABLE]
+        put_aside = {weight: (weight.parameter.data, weight.made_on, weight.version) for weight in present}
         for weight in present:
-            weight.parameter.ds_status = NOT_AVAILABLE
-        self._gather(batch)
-        if any(weight.persistent for weight in for_others):
-            parameters.wait_on_every_stream(for_others)
-        parameters.wait(for_others)
-        for weight in for_others:
-            if weight in put_aside:
-                weight.parameter.data = put_aside[weight]
-            elif not weight.persistent:
-                parameters.drop_data(weight.parameter)
+            weight.parameter.ds_status, weight.version = NOT_AVAILABLE, weight.parameter._version
+        super().start(batch)
+        self.wait(for_others)
+        for weight, (data, made_on, version) in put_aside.items():
+            weight.parameter.data, weight.made_on, weight.version = data, made_on, version
+        new = [weight for weight in for_others if weight not in put_aside]
+        self.drop([weight for weight in new if not weight.parameter.ds_persist])
+        if any(weight.parameter.ds_persist for weight in new):
+            self.streams.synchronize()  # Any stream may read these, with no call to wait for them.
+
+
+class UnevenRuntime(Runtime):
+    """Adds the points at which this rank waits for the others, and serves them."""
+
+    def __init__(self, undo: ExitStack, model: Any, transport: UnevenTransport, *args: Any) -> None:
+        super().__init__(undo, model, transport, *args)
+        self._transport, self.exchange = transport, transport.exchange
+        self._is_in_backward = False  # From the point BACKWARD_BEGINS to BACKWARD_ENDED.
+        self._calls_ended = 0
+        undo.callback(self.exchange.join(transport, sorted(self.weights, key=index_of)))
+        if callable(getattr(type(model), Patch.GENERATE.method, None)):
+            Patch.GENERATE.apply(undo, model, self._generate)
+        if self.step is not None:
+            transport.reducer, self.step.reduce = self.step.reducer, transport.reduce
+            self.step.wait_for_other_ranks = self._finish_backward
+
+    def _return_to_user(self, is_training: bool) -> None:
+        # Nothing is kept, so that code which gathers only what is missing asks for the same on every rank.
+        self.schedule.pause()
+        self.schedule.finish()
+        self._calls_ended += 1
+        if not self._is_in_backward and not all(weight.parameter.ds_persist for weight in self.weights):
+            self.exchange.serve_until(Point.TRAINING_CALL_ENDED if is_training else Point.CALL_ENDED)
+
+    def expect_gradients(self, phase: Phase) -> None:
+        """No rank may be asked to reduce sooner, because its loop may yet call zero_grad()."""
+        assert self.step is not None
+        self.step.begin(phase, reduces_in_any_case=True)
+        self.exchange.serve_until(Point.BACKWARD_BEGINS)
+        self._is_in_backward = True
+
+    def before_step(self) -> None:
+        self.exchange.serve_until(Point.STEP)
+
+    def abandon(self) -> None:
+        super().abandon()
+        self._transport.to_reduce.clear()
+        self._is_in_backward = False
+
+    def before_user_gather(self, weights: list[Weight]) -> None:
+        """DeepSpeed would gather what this rank lacks, and another rank may lack something else."""
+        absent = missing(weights)
+        self._transport.gather_exactly(absent)
+        super().before_user_gather(weights)
+        if absent and not (self.running or _torch.in_backward()):
+            self.exchange.serve_until(Point.LOOP_ENDED)
+
+    def _finish_backward(self) -> None:
+        if self._transport.to_reduce:
+            self._transport.start([])
+        if self._is_in_backward:
+            self.exchange.serve_until(Point.BACKWARD_ENDED)
+            self._is_in_backward = False
+
+    def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        calls_before = self._calls_ended
+        result = generate(*args, **kwargs)
+        if self._calls_ended > calls_before:  # With ZeRO's hooks off, generation needs no other rank.
+            self.exchange.serve_until(Point.LOOP_ENDED)
+        return result

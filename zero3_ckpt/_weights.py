@@ -1,25 +1,63 @@
-"""What the patch knows about one parameter."""
+"""The one record that the patch keeps for each parameter, whichever engines use it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
-@dataclass(eq=False, slots=True, repr=False)
+AVAILABLE, IN_FLIGHT, NOT_AVAILABLE = ZeroParamStatus.AVAILABLE, ZeroParamStatus.INFLIGHT, ZeroParamStatus.NOT_AVAILABLE
+RECORD = "_zero3_ckpt"  # The parameter's attribute that holds its record.
+
+
 class Weight:
-    parameter: Any  # An nn.Parameter with DeepSpeed's attributes. Its data is empty unless it is gathered.
-    name: str
-    index: int  # This is the same on every rank.
-    size: int  # The number of elements when gathered.
-    # Whatever needs it gathered now. This is DeepSpeed's own set, so DeepSpeed will not free a held weight either.
-    holders: set[Any]
-    block: int | None = None  # Its place in the model's main stack of blocks, if it is in one.
-    reduced_by_call: bool = False  # Its gradient is reduced as each call's backward ends, not after the last.
-    gathered_by_user: bool = False  # As inside GatheredParameters. The schedule then leaves it alone.
+    """Whether it is gathered or persistent is not copied here, so the patch's view always equals DeepSpeed's."""
 
-    @property
-    def persistent(self) -> bool:
-        """Small parameters stay gathered between calls. A later engine on the same model may mark more."""
-        return self.parameter.ds_persist
+    def __init__(self, parameter: Any, name: str) -> None:
+        self.parameter, self.name = parameter, name  # The parameter's data is empty unless it is gathered.
+        self.index: int = parameter.ds_id  # This is the same on every rank.
+        self.size: int = parameter.ds_numel
+        self.strides = torch.empty(parameter.ds_shape, device="meta").stride()
+        # Whatever needs it gathered now. This is DeepSpeed's own set, so DeepSpeed will not free a held weight either.
+        self.holders: set[Any] = parameter.ds_active_sub_modules
+
+        self.group = parameter.ds_process_group or dist.group.WORLD
+        self.ranks, self.rank = dist.get_world_size(self.group), dist.get_rank(self.group)
+        self.shard_size: int = parameter.ds_tensor.ds_numel
+        # The elements in this rank's shard. The last shards end in padding, or are nothing else.
+        self.own_start = min(self.rank * self.shard_size, self.size)
+        self.own_size = min(self.shard_size, self.size - self.own_start)
+
+        # These two are DeepSpeed's own methods, without the patch's wrappers.
+        self.all_gather, self.partition = parameter.all_gather, parameter.partition
+        self.runtimes: list[Any] = []  # The `Runtime` of each model that has it, oldest first.
+        self.steps: list[Any] = []  # The `Step` of each engine that trains it.
+        self.unwrap = ExitStack()  # This takes the patch's wrappers off when the last runtime has gone.
+        self.gather: Any = None  # The all-gather that is in flight for it.
+        self.made_on: Any = None  # The stream that wrote its gathered data, and an event that follows the write.
+        self.gathered_by_user = False  # As inside GatheredParameters. The schedule then leaves it alone.
+        self.version: int = parameter._version  # As of the last change in place that the patch knows of.
+        self.is_edited: bool | None = None  # Whether a forward changes it. None until a first call has shown that.
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "ds_id") and hasattr(tensor, "ds_status")
+
+
+def weight_of(parameter: Any, name: str = "a parameter") -> Weight:
+    if RECORD not in parameter.__dict__:
+        parameter.__dict__[RECORD] = Weight(parameter, name)
+    return parameter.__dict__[RECORD]
+
+
+def missing(weights: Iterable[Weight]) -> list[Weight]:
+    return [weight for weight in weights if weight.parameter.ds_status is NOT_AVAILABLE]
+
+
+def size_of(weights: Iterable[Weight]) -> int:
+    return sum([weight.size for weight in weights])

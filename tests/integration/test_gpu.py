@@ -1,5 +1,6 @@
 """What only a GPU can get wrong. A stream is made to lag, so that a missing wait shows."""
 
+import contextlib
 import time
 from unittest import mock
 
@@ -43,36 +44,31 @@ def compute_lags(engine):
         block.linear.register_forward_hook(after_forward)
 
 
-def finishing_late(gather, cycles):
-    def start(*args, **kwargs):
-        handle = gather(*args, **kwargs)
-        for part in getattr(handle, "handles", [handle]):
-            if hasattr(part, "allgather_handle"):
-                part.allgather_handle = LateWork(part.allgather_handle, cycles)
-        return handle
-
-    return start
-
-
-class LateWork:
-    def __init__(self, work, cycles):
-        self.work, self.cycles = work, cycles
-
-    def wait(self):
-        self.work.wait()
-        stall(cycles=self.cycles)
-
-
 def gather_lags(engine, cycles=LAG_CYCLES):
-    for parameter in engine.module.parameters():
-        stall_before(parameter, "all_gather_coalesced", cycles=cycles)
-        # A blocking upload of offloaded shards would wait that stall out, so the copy out of the gather lags too.
-        parameter.all_gather_coalesced = finishing_late(parameter.all_gather_coalesced, cycles)
+    """The stall comes on the gather's stream, before the shards are read."""
+    streams = engine._zero3_ckpt.runtime.streams
+    gathering = streams.gathering
+
+    @contextlib.contextmanager
+    def late():
+        with gathering():
+            stall(cycles=cycles)
+            yield
+
+    streams.gathering = late
 
 
 def reduction_lags(engine):
-    optimizer = engine.optimizer
-    stall_before(optimizer, "reduce_ready_partitions_and_remove_grads", optimizer.reduce_and_partition_stream)
+    streams = engine._zero3_ckpt.runtime.streams
+    reducing = streams.reducing
+
+    @contextlib.contextmanager
+    def late(*buffers):
+        with reducing(*buffers):
+            stall()
+            yield
+
+    streams.reducing = late
 
 
 def update_lags(engine):
@@ -92,9 +88,9 @@ def test_a_lagging_stream(wiring, mode, lag, size):
 @on_ranks(fresh=True)
 def test_a_lag_does_show_a_missing_wait():
     """If this fails, the lags are too short for this GPU, and the other tests here prove little."""
-    without_the_wait = mock.patch("zero3_ckpt._deepspeed.streams.Streams.wait_for_gathers")
+    without_the_wait = mock.patch("torch.cuda.Stream.wait_stream")
     with without_the_wait, pytest.raises(AssertionError, match="Outcome"):
-        train_with_lag(models.siamese, "off", gather_lags)
+        train_with_lag(models.siamese, "off", compute_lags)
 
 
 def train_with_lag(wiring, mode, lag):

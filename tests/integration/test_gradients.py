@@ -4,6 +4,7 @@ import functools
 import os
 from unittest import mock
 
+import deepspeed
 import pytest
 import torch
 
@@ -61,18 +62,16 @@ def test_a_backward_that_deepspeed_cannot_scale_is_refused():
 
 
 def reduced_elements(wiring, switch, **options):
-    from deepspeed.runtime.zero import stage3
+    sizes, original = [], deepspeed.comm.reduce_scatter_fn
 
-    sizes, original = [], stage3.reduce_scatter_coalesced
-
-    def counting(tensors, *args):
-        sizes.extend(tensor.numel() for tensor in tensors)
-        return original(tensors, *args)
+    def counting(output, tensor, **options):
+        sizes.append(tensor.numel())
+        return original(output, tensor, **options)
 
     model = Model(wiring, depth=6)
     with (
         mock.patch.dict(os.environ, ZERO3_CKPT_EAGER_REDUCE=switch),
-        mock.patch.object(stage3, "reduce_scatter_coalesced", counting),
+        mock.patch.object(deepspeed.comm, "reduce_scatter_fn", counting),
     ):
         train(model, steps=1, **options).assert_right()
     return sum(sizes) / models.size(model)

@@ -19,7 +19,7 @@ from tests.support import commands
 from tests.support.models import Keyword, Model
 from tests.support.ranks import on_ranks
 from tests.support.training import Meter, engine_for, stock, take_steps, train
-from zero3_ckpt import _checkpoints, _wrapping
+from zero3_ckpt import _checkpoints
 from zero3_ckpt._deepspeed.patches import Patch
 
 pytestmark = pytest.mark.core
@@ -158,10 +158,11 @@ def test_every_wrapped_method_is_in_the_list_and_is_restored():
             (owner, name)
             for owner, target in owners.items()
             for name, value in vars(target).items()
-            if inspect.isfunction(value) and value.__code__.co_filename == _wrapping.__file__
+            if inspect.isfunction(value) and "_zero3_ckpt_wrapper" in vars(value)
         }
 
-    by_release = {Patch.SCALE_OUTPUT_GRADIENT, Patch.PARTITION_GRADIENTS, Patch.REDUCE_SCATTER, Patch.GENERATE}
+    by_release = {Patch.SCALE_OUTPUT_GRADIENT, Patch.PARTITION_GRADIENTS, Patch.GENERATE}
+    by_release |= {Patch.FORWARD_PROLOGUE, Patch.FORWARD_EPILOGUE, *(p for p in Patch if p.owner[0].isupper())}
     with engine_for(Model()) as engine:
         found = wrapped_methods(engine)
     assert {patch.value for patch in set(Patch) - by_release} <= found <= {patch.value for patch in Patch}

@@ -120,24 +120,6 @@ def test_a_replaced_parameter_is_named():
         take_steps(engine)
 
 
-@on_ranks
-def test_a_weight_that_forward_changes_in_place_is_named():
-    class Clamping(Block):
-        def forward(self, x):
-            with torch.no_grad():
-                self.table.clamp_(-0.1, 0.1)
-            return super().forward(x)
-
-    model = Model(models.single, block=Clamping, depth=1)
-    model.words = nn.Embedding(4, 4, max_norm=1.0)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        with engine_for(model) as engine:
-            take_steps(engine, 2)
-    messages = [str(warning.message) for warning in caught if warning.category is zero3_ckpt.Zero3CkptWarning]
-    assert len(messages) == 2 and "words.weight" in messages[0] and "blocks.0.table" in messages[1]
-
-
 @pytest.mark.parametrize("first", [False, True], ids=["after_forward", "before_forward"])
 @pytest.mark.parametrize("use_norm", [False, True], ids=["squares", "norm"])
 @on_ranks

@@ -176,12 +176,13 @@ def test_reductions_survive_being_staged_on_the_cpu_for_gloo():
         is_staging = sys._getframe(1).f_code.co_name == "_stage"
         return to(tensor, *args, **kwargs, copy=True) if is_staging else to(tensor, *args, **kwargs)
 
-    def error():
+    def error(**options):
         staging = mock.patch.object(TORCH_BACKEND, "_needs_cpu_staging", lambda x, _=None: torch.is_tensor(x))
         with staging, mock.patch.object(torch.Tensor, "to", copying):
-            return train(Model(models.single, depth=2)).error
+            return train(Model(models.single, depth=2), **options).error
 
     assert error() <= TOLERANCE
+    assert error(zero={"reduce_scatter": False, "reduce_bucket_size": 1}, gradient_predivide_factor=2) <= TOLERANCE
     with stock():
         assert error() > 100 * TOLERANCE
 

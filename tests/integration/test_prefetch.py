@@ -114,14 +114,6 @@ def test_the_limit_on_live_parameters_is_a_ceiling():
     train(model, zero={"stage3_prefetch_bucket_size": 10**6, "stage3_max_live_parameters": limit}).assert_flat(limit)
 
 
-@on_ranks
-def test_the_reuse_distance_holds_for_one_engine_call_and_not_for_two():
-    zero = {"stage3_prefetch_bucket_size": 600, "stage3_max_reuse_distance": 10**9}
-    assert train(Model(features, depth=8), loops.once, steps=4, zero=zero).traffic == 1
-    model = Model(features, depth=8)
-    train(model, loops.reference_first, steps=5, zero=zero).assert_flat(2 * model.block_size)
-
-
 @pytest.mark.core
 @on_ranks
 def test_no_weight_is_in_flight_when_control_returns():

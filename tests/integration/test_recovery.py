@@ -117,7 +117,7 @@ def test_a_retry_inside_the_except_block():
 @on_ranks
 def test_running_out_of_memory_inside_a_gather():
     def fail(engine):
-        failing = mock.patch("deepspeed.runtime.zero.partition_parameters._dist_allgather_fn", side_effect=MemoryError)
+        failing = mock.patch("deepspeed.comm.allgather_fn", side_effect=MemoryError)
         with failing, pytest.raises(MemoryError):
             engine(*batch(99))
 

@@ -14,7 +14,7 @@ from deepspeed.utils import set_z3_leaf_modules
 from tests.support import models, ranks
 from tests.support.models import Block, Model, features
 from tests.support.ranks import on_ranks, release, slow
-from tests.support.training import batch, engine_for
+from tests.support.training import batch, engine_for, make_config, sgd
 
 pytestmark = pytest.mark.skipif(ranks.gpu_count() > 0, reason="the fake GPU needs DS_ACCELERATOR=cpu")
 CPU, WIDTH = {"device": "cpu"}, 8
@@ -60,6 +60,29 @@ def side_tower(model, a, b):
     return beside(model.tower, a, lambda: model.tower(b))
 
 
+class PartBeside(Block):
+    def forward(self, x):
+        loss = beside(self.linear, x, lambda: torch.tanh(x @ self.table))
+        return x * loss + self.adapter(x)
+
+
+def side_persistent(model, a, b):
+    """The stream does not wait for the default one, on which persistent weights are gathered."""
+    from tests.support.fake_gpu.streams import COMPUTE, SIDE, on_stream
+
+    with on_stream(SIDE):
+        x = model.stem.bias.new_ones(3, WIDTH) * model.stem.bias.detach()
+    COMPUTE.wait_stream(SIDE)
+    x.record_stream(COMPUTE)
+    return model.blocks[0](x + model.stem(a)).pow(2).mean()
+
+
+def two_streams_in_turn(model, a, b):
+    """Each call writes back to the shards, which the other stream's call then gathers."""
+    x = model.stem(a)
+    return beside(model.blocks[0], x, lambda: model.blocks[0](model.blocks[2](model.blocks[1](x))))
+
+
 def skipping(model, a, b):
     return model.blocks[model.step % 3](model.stem(a)).pow(2).mean()
 
@@ -95,11 +118,13 @@ PATTERNS = {
     "reentrant": (models.alternating, "reentrant"), "two_calls": (features, "off"), "side_layer": (side_layer, "off"),
     "side_tower": (side_tower, "off"), "skipping": (skipping, "off"), "peeking": (peeking, "off"),
     "editing": (editing, "off"), "failing": (failing, "reentrant"), "by_rank": (by_rank, "off"),
+    "side_part": (models.single, "off", False, PartBeside), "side_persistent": (side_persistent, "off"),
+    "two_streams_in_turn": (two_streams_in_turn, "off"),
 }  # fmt: skip
 CASES = [
     ("fp32", "side_layer"), ("fp32", "side_tower"), ("fp32", "peeking"), ("fp32", "editing"), ("fp32", "failing"),
     ("one_weight", "reentrant"), ("fp16", "skipping"), ("offload", "skipping"), ("fast_leaves", "siamese"),
-    ("uneven", "by_rank"),
+    ("uneven", "by_rank"), ("fp32", "side_part"), ("fp32", "side_persistent"), ("fp32", "two_streams_in_turn"),
 ]  # fmt: skip
 CASES += slow(*(case for case in itertools.product(SETTINGS, PATTERNS) if case not in CASES and (case[1] != "by_rank")))
 
@@ -138,21 +163,26 @@ def test_nothing_is_unordered(setting, pattern):
 
 
 NEEDED_FOR = {
-    "finishing_gather": ("fp32", "side_layer"),
-    "wait_for_gathers": ("fp32", "single"),
-    "mark_in_use": ("fp32", "side_layer"),
-    "synchronize": ("none_persistent", "single"),
+    "gathering": ("fp32", "single"),
+    "use": ("fp32", "side_part"),
+    "weights_written": ("fp32", "side_part"),
+    "mark_in_use": ("fp32", "side_part"),
+    "synchronize": ("fp32", "side_persistent"),
+    "shards_written": ("fp32", "two_streams_in_turn"),
+    "wait_for_shards": ("fp32", "two_streams_in_turn"),
     "gradient_written": ("fp32", "side_tower"),
     "wait_for_gradients": ("fp32", "side_tower"),
-    "wait_for_bucket": ("keep_all", "side_tower"),
-    "make_reduction_wait": ("one_weight", "reentrant"),
+    "end_reduction": ("fp32", "single"),
 }
 
 
 def without(wait):
-    from zero3_ckpt._deepspeed.streams import Streams
+    from zero3_ckpt._comm.streams import Streams
 
-    return mock.patch.object(Streams, wait, lambda *_: contextlib.nullcontext())
+    def unordered(streams):
+        return deepspeed.get_accelerator().stream(streams._gather_stream)
+
+    return mock.patch.object(Streams, wait, unordered if wait == "gathering" else lambda *_: None)
 
 
 @pytest.mark.parametrize("wait", NEEDED_FOR)
@@ -164,18 +194,26 @@ def test_the_checker_objects_without_each_wait(wait):
 
 @pytest.mark.core
 @on_ranks
-def test_older_releases_need_the_wait_around_missing_gradients():
-    with without("writing_gradient_shards"):
+def test_older_releases_need_the_wait_after_missing_gradients():
+    with without("finish_reductions"):
         assert bool(unordered_accesses("fp16", "skipping")) == (release() < (0, 20))
 
 
+@pytest.mark.parametrize("job", ["resumed", "without_optimizer"])
 @on_ranks
-def test_the_host_queues_a_bounded_number_of_gathers():
-    from tests.support.fake_gpu import device, streams
-    from zero3_ckpt._deepspeed.streams import Streams
+def test_the_first_gather_waits_for_the_shards(job, tmp_path):
+    from tests.support.fake_gpu import device
+    from tests.support.fake_gpu.checker import CHECKER
 
-    with device.fake_gpu(), mock.patch.object(streams.Event, "synchronize") as wait:
-        limiter = Streams(None, None)
-        for _ in range(10):
-            limiter.limit_queued_gathers()
-    assert wait.call_count == 7
+    model, zero = Model(models.single, frozen=True, width=WIDTH), {**ZERO, "stage3_param_persistence_threshold": 0}
+    with device.fake_gpu(), device.Kernels():
+        if job == "resumed":
+            engine = deepspeed.initialize(model=model, optimizer=sgd(model), config=make_config(zero))[0]
+            engine.save_checkpoint(tmp_path)
+            engine.load_checkpoint(tmp_path)
+        else:
+            engine = deepspeed.initialize(model=model, config=make_config(zero))[0]
+        CHECKER.reports = set()
+        engine(*batch(0))
+        engine.destroy()
+    assert CHECKER.reports == set()

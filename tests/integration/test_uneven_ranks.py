@@ -120,7 +120,7 @@ def test_unequal_sampling_with_the_loops_own_collectives():
 @on_ranks
 @uneven_ranks()
 def test_an_even_job_exchanges_about_once_for_each_gather():
-    from zero3_ckpt._schedule.exchange import Exchange
+    from zero3_ckpt._comm.exchange import Exchange
 
     with engine_for(Model(depth=8), PREFETCH) as engine:
         take_steps(engine)
@@ -176,7 +176,7 @@ def test_the_option_on_one_rank_only():
     if dist.get_rank() == 1:
         with engine_for(Model()):
             return
-    impatient = mock.patch("zero3_ckpt._schedule.exchange._SETUP_TIMEOUT", 1)
+    impatient = mock.patch("zero3_ckpt._comm.exchange._SETUP_TIMEOUT", 1)
     refusal = pytest.raises(zero3_ckpt.RankMismatchError, match="set on rank 0, but rank 1 runs without")
     with uneven_ranks(), impatient, refusal, engine_for(Model()):
         pass

@@ -2,25 +2,14 @@
 
 import torch.distributed as dist
 
-from tests.support.training import one_backward, train
-
-REDUCE = "_DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads"
+from tests.support.training import observe, one_backward, train
 
 
 def record(engine, log):
     """Appends ("gather" or "reduce", names) to the log from now on."""
     names = {id(parameter): name for name, parameter in engine.module.named_parameters()}
-
-    def logging(kind, function):
-        def run(parameters, *args, **kwargs):
-            log.append((kind, sorted(names[id(parameter)] for parameter in parameters)))
-            return function(parameters, *args, **kwargs)
-
-        return run
-
-    for parameter in engine.module.parameters():
-        parameter.all_gather_coalesced = logging("gather", parameter.all_gather_coalesced)
-    setattr(engine.optimizer, REDUCE, logging("reduce", getattr(engine.optimizer, REDUCE)))
+    for kind in ("gather", "reduce"):
+        observe(engine.module, kind, lambda found, kind=kind: log.append((kind, sorted(names[id(p)] for p in found))))
 
 
 def train_alike(model, loop=one_backward, prepare=lambda engine: None, **options):

@@ -15,6 +15,8 @@ from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
 
 import zero3_ckpt
 from tests.support.ranks import release
+from zero3_ckpt._comm.gatherer import Gatherer
+from zero3_ckpt._comm.reducer import Reducer
 from zero3_ckpt.diagnostics import _probes
 
 LEARNING_RATE = 0.1
@@ -147,27 +149,59 @@ def peak_bytes(function):
     return max(itertools.accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
 
 
+def observe(model, kind, callback):
+    """Passes the parameters of each "gather" or "reduce" to the callback once it has started, stock or patched."""
+
+    def observing(function):
+        def run(parameters, *args, **kwargs):
+            result = function(parameters, *args, **kwargs)
+            callback(list(parameters))
+            return result
+
+        return run
+
+    first = next(model.parameters())
+    if getattr(getattr(first, "_zero3_ckpt", None), "runtimes", None):
+        for parameter in model.parameters():
+            vars(parameter).setdefault(f"{kind}_observers", []).append(callback)
+    elif kind == "gather":
+        for parameter in model.parameters():
+            parameter.all_gather_coalesced = observing(parameter.all_gather_coalesced)
+    else:
+        name = "_DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads"
+        setattr(first._z3_optimizer, name, observing(getattr(first._z3_optimizer, name)))
+
+
+def _report_to_observers(owner, name, kind):
+    method = getattr(owner, name)
+
+    def run(self, weights):
+        method(self, weights)
+        for callback in vars(weights[0].parameter).get(f"{kind}_observers", ()):
+            callback([weight.parameter for weight in weights])
+
+    setattr(owner, name, run)
+
+
+_report_to_observers(Gatherer, "start", "gather")
+_report_to_observers(Reducer, "reduce", "reduce")
+
+
 class Meter:
     """Samples after every gather, which is the only time that the amount gathered can rise."""
 
     def __init__(self, model):
         self.parameters = list(model.parameters())
         self.peak = self.forward_peak = self.left = self.traffic = self.gathers = 0
-        for parameter in model.parameters():
-            parameter.all_gather_coalesced = self._sampling(parameter.all_gather_coalesced)
+        observe(model, "gather", self._sample)
 
-    def _sampling(self, gather):
-        def sample(parameters, *args, **kwargs):
-            handle = gather(parameters, *args, **kwargs)
-            self.gathers += 1
-            self.traffic += sum(p.ds_numel for p in parameters)
-            if torch._C._current_graph_task_id() != -1:
-                self.peak = max(self.peak, gathered(self.parameters))
-            else:
-                self.forward_peak = max(self.forward_peak, gathered(self.parameters))
-            return handle
-
-        return sample
+    def _sample(self, parameters):
+        self.gathers += 1
+        self.traffic += sum(p.ds_numel for p in parameters)
+        if torch._C._current_graph_task_id() != -1:
+            self.peak = max(self.peak, gathered(self.parameters))
+        else:
+            self.forward_peak = max(self.forward_peak, gathered(self.parameters))
 
 
 def distance(expected, actual, start):

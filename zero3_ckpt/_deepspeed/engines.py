@@ -1,14 +1,13 @@
 """Finds the parts of a DeepSpeed engine."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
 from deepspeed import DeepSpeedHybridEngine
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero import parameter_offload
-from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload, ZeROOrderedDict
+from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from torch import nn
 from torch.utils.hooks import RemovableHandle
@@ -22,10 +21,6 @@ Optimizer = Any
 Offload = Any  # The object that owns the module hooks and the coordinator.
 
 _STOCK_HOOK_HOMES = (parameter_offload.__name__, "deepspeed.utils.nvtx")
-
-
-def is_sharded(tensor: Any) -> bool:
-    return hasattr(tensor, "ds_id")
 
 
 def is_stock_hook(hook: Any) -> bool:
@@ -50,10 +45,6 @@ def offload_of(engine: Engine) -> Offload | None:
 
 def optimizer_of(engine: Engine) -> Optimizer | None:
     return engine.optimizer if isinstance(engine.optimizer, DeepSpeedZeroOptimizer_Stage3) else None
-
-
-def in_flight(offload: Offload) -> Any:
-    return getattr(offload.get_param_coordinator(), COORDINATOR_PRIVATE + "inflight_param_registry")
 
 
 def gather_stream(offload: Offload) -> Any:
@@ -86,17 +77,16 @@ def unsafe_option(engine: Engine) -> str | None:
 def missing_attributes(engine: Engine) -> list[str]:
     """Those that the patch needs, and that exist only once an engine is built."""
     offload: Offload = offload_of(engine)
-    private = [COORDINATOR_PRIVATE + name for name in ("inflight_param_registry", "allgather_stream")]
     of_parameter = "ds_active_sub_modules ds_persist ds_status is_external_param ds_zero_param_process_group"
     wanted = [
         (offload, ["forward_hooks", "backward_hooks", "persistent_parameters"]),
         (offload.module, ["_external_params"]),
-        (offload.get_param_coordinator(), private),
+        (offload.get_param_coordinator(), [COORDINATOR_PRIVATE + "allgather_stream"]),
         (next(offload.module.parameters()), of_parameter.split()),
     ]
     if (optimizer := optimizer_of(engine)) is not None:
         bucket = "ipg_buckets" if hasattr(optimizer, "ipg_buckets") else "params_in_ipg_bucket"
-        names = [bucket, "fp16_groups", "_leaf_module_hooks", "reduce_and_partition_stream", "micro_step_id"]
+        names = [bucket, "fp16_groups", "_grad_acc_hooks", "_leaf_module_hooks", "reduce_and_partition_stream"]
         wanted.append((optimizer, names))
     return [name for owner, names in wanted for name in names if not hasattr(owner, name)]
 
@@ -128,11 +118,10 @@ def stock_hooks(offload: Offload) -> dict[nn.Module, StockHooks]:
     return found
 
 
-def parameter_tables(model: nn.Module) -> Iterator[Any]:
-    return (module._parameters for module in model.modules() if isinstance(module._parameters, ZeROOrderedDict))
-
-
-def leave_forward(model: nn.Module) -> None:
-    """After a forward that raised, stock goes on gathering every parameter that is read."""
-    for table in parameter_tables(model):
-        table._in_forward = False
+def stop_reducing(optimizer: Optimizer, needs_buckets: bool) -> None:
+    """Removes DeepSpeed's gradient hooks, and frees its reduce buckets if nothing will go through them."""
+    for handle in optimizer._grad_acc_hooks + optimizer._leaf_module_hooks:
+        handle.remove()
+    for bucket in () if needs_buckets else getattr(optimizer, "ipg_buckets", {}).values():
+        if bucket.buffer is not None:
+            bucket.buffer = bucket.buffer.new_empty(0)

@@ -1,37 +1,83 @@
 """What some DeepSpeed releases lack or get wrong. Each is recognised by its code, not by its version number."""
 
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from deepspeed import comm
 from deepspeed.runtime import engine as engine_module
 from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 
 from zero3_ckpt import _torch
+from zero3_ckpt._comm.streams import Streams
 from zero3_ckpt._deepspeed import engines
 from zero3_ckpt._deepspeed.engines import Engine, Offload, Optimizer
-from zero3_ckpt._deepspeed.patches import Patch
-from zero3_ckpt._deepspeed.streams import Streams
+from zero3_ckpt._deepspeed.patches import REDUCE_BUCKET, Patch
+from zero3_ckpt._weights import Weight
 from zero3_ckpt._wrapping import wrap
 
 Parameter = Any
 
 
-def bucket_contents(optimizer: Optimizer) -> list[list[Parameter]]:
-    """The parameters in each reduce bucket. Before 0.17 there is one bucket, and since then one for each dtype."""
-    if hasattr(optimizer, "ipg_buckets"):
-        return [bucket.params for bucket in optimizer.ipg_buckets.values()]
-    return [optimizer.params_in_ipg_bucket]
+def needs_whole_gradients(optimizer: Optimizer) -> bool:
+    """Up to 0.19.7, Muon orthogonalises whatever is reduced. Later releases wait for the step."""
+    return getattr(optimizer, "use_muon", False) and not hasattr(optimizer, "_apply_muon_to_accumulated_grads")
 
 
-def bucket_being_reduced(optimizer: Optimizer, *args: Any, **kwargs: Any) -> list[Parameter]:
-    """The contents of the bucket that `Patch.REDUCE_BUCKET` reduces when it gets these arguments."""
-    if hasattr(optimizer, "ipg_buckets"):
-        return optimizer.ipg_buckets[args[0] if args else kwargs["communication_data_type"]].params
-    return optimizer.params_in_ipg_bucket
+def own_reduction_dtype(optimizer: Optimizer, weight: Weight) -> torch.dtype | None:
+    """The dtype that the gradient is sent in, or None if its reduction is more than an average over all ranks."""
+    is_scaled = optimizer.sequence_parallel_size != 1 or optimizer.gradient_predivide_factor != 1
+    is_expert = weight.ranks != dist.get_world_size(optimizer.dp_process_group)
+    if is_scaled or is_expert or optimizer.all2all_process_group is not None or needs_whole_gradients(optimizer):
+        return None
+    if hasattr(optimizer, "get_param_comm_dtype"):
+        return optimizer.get_param_comm_dtype(weight.parameter)
+    return optimizer.communication_data_type
+
+
+def reduce_in_deepspeed(optimizer: Optimizer, parameters: list[Parameter]) -> None:
+    """Sends their `.grad` through DeepSpeed's buckets, and leaves those empty. Before 0.17.2 there is only one."""
+    buckets = getattr(optimizer, "ipg_buckets", None)
+    with ExitStack() as undo:
+        if dist.get_backend(optimizer.dp_process_group) == "gloo":
+            # 0.20.3 takes a GPU's tensors to the CPU and back, and copies the input over the output that lies in it.
+            wrap(undo, comm, "reduce_scatter_fn", lambda send, out, tensor, **kw: send(out, tensor.clone(), **kw))
+        undo.callback(_empty_buckets, optimizer)
+        for parameter in parameters:
+            optimizer.reduce_independent_p_g_buckets_and_remove_grads(parameter)
+        for arguments in [()] if buckets is None else [(dtype,) for dtype in sorted(buckets, key=str)]:
+            getattr(optimizer, REDUCE_BUCKET)(*arguments)
+
+
+def _empty_buckets(optimizer: Optimizer) -> None:
+    getattr(optimizer, "params_in_ipg_bucket", []).clear()
+    for bucket in getattr(optimizer, "ipg_buckets", {}).values():
+        bucket.params.clear()
+        bucket.elements = 0
+
+
+def gathers_sequentially(engine: Engine) -> bool:
+    """This option, from 0.18.5, saves memory. DeepSpeed then sets the prefetch to 1, and means none by it."""
+    return hasattr(type(engine), "zero_allgather_sequential") and engine.zero_allgather_sequential()
+
+
+def is_coalescing(optimizer: Optimizer) -> bool:
+    """From 0.19.1, `engine.coalesce_grad_reduction()` holds all reductions back."""
+    return optimizer.__dict__.get("_coalesce_grad_reduction", False)
+
+
+def finish_direct_backward(optimizer: Optimizer) -> None:
+    """Does what DeepSpeed's hook on the last parameter would. That has no effect unless it saw the backward begin."""
+    if hasattr(optimizer, "run_grad_acc_post_hooks"):
+        optimizer.run_grad_acc_post_hooks()
+
+
+def leave_backward(optimizer: Optimizer) -> None:
+    """A backward that raised, or that passed several engine calls, never counts itself out."""
+    for _ in range(getattr(optimizer, "_backward_active_depth", 0)):
+        optimizer.exit_backward()
 
 
 def supports_loss_backward(engine: Engine) -> bool:
@@ -47,23 +93,6 @@ def scales_only_at_outputs(engine: Engine) -> bool:
 def repair_optimizer(undo: ExitStack, optimizer: Optimizer, streams: Streams, trained: list[Parameter]) -> None:
     if not hasattr(optimizer, "_fill_missing_grad_partitions"):
         _Accumulation(undo, optimizer, streams, trained)
-    is_staged = getattr(sys.modules.get("deepspeed.comm.torch"), "_needs_cpu_staging", None)
-    if is_staged and is_staged(torch.empty(0, device=engines.device()), optimizer.dp_process_group):
-        Patch.REDUCE_SCATTER.apply(undo, optimizer, _reduce_from_a_copy)
-
-
-def _reduce_from_a_copy(scatter_gradients: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Keeps 0.20.3 from losing a GPU's reduction over gloo.
-
-    It copies the tensors to the CPU and back. The output is a slice of the input, and the input is copied back last.
-    """
-
-    def reduce_scatter(original: Callable[..., Any], output: Any, tensor: Any, **options: Any) -> Any:
-        return original(output, tensor.clone(), **options)
-
-    with ExitStack() as undo:
-        wrap(undo, comm, "reduce_scatter_fn", reduce_scatter)
-        return scatter_gradients(*args, **kwargs)
 
 
 class _Accumulation:
@@ -75,6 +104,7 @@ class _Accumulation:
 
     def __init__(self, undo: ExitStack, optimizer: Optimizer, streams: Streams, trained: list[Parameter]) -> None:
         self._optimizer, self._streams, self._trained = optimizer, streams, trained
+        self._touches_grad = streams.exist and not hasattr(optimizer, "ipg_buckets")  # Even if it is None.
         # For the id of each parameter written in this step: whether the optimizer will see all of its gradient.
         self._complete: dict[int, bool] = {}
         Patch.PARTITION_GRADIENTS.apply(undo, optimizer, self._partition_grads)
@@ -89,6 +119,9 @@ class _Accumulation:
     def _partition_grads(self, original: Callable[..., Any], parameters: list[Parameter], shards: list[Any]) -> Any:
         optimizer, buffers = self._optimizer, []
         micro_step = optimizer.micro_step_id
+        for parameter in parameters if self._touches_grad else ():
+            if parameter.grad is None:
+                parameter.grad = torch.empty_like(parameter)
         try:
             for adds in (False, True):
                 chosen = [i for i, parameter in enumerate(parameters) if (parameter.ds_id in self._complete) is adds]
@@ -109,11 +142,11 @@ class _Accumulation:
 
     def _fill_with_zeros(self) -> None:
         if missing := [parameter for parameter in self._trained if not self._complete.get(parameter.ds_id)]:
-            with self._streams.writing_gradient_shards():
+            with self._streams.reducing():
                 for parameter in missing:
-                    parameter.grad = torch.empty_like(parameter)  # Some releases touch it before they clear it.
                     shard = torch.zeros(parameter.partition_numel(), dtype=parameter.dtype, device=engines.device())
                     self._optimizer.partition_grads([parameter], [shard])
+            self._streams.finish_reductions()
 
     def _step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._complete:

@@ -1,104 +1,89 @@
-"""Serves those who gather and partition by themselves: GatheredParameters, checkpoint saving and the optimizer."""
+"""Serves those who gather and partition by themselves: GatheredParameters, checkpoint saving and the optimizer.
 
+One list may hold the parameters of several engines. So everything here goes by each parameter's own record.
+"""
+
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import torch
-
 from zero3_ckpt import _torch
-from zero3_ckpt._deepspeed import engines
-from zero3_ckpt._deepspeed.parameters import AVAILABLE, NOT_AVAILABLE, Parameters
+from zero3_ckpt._comm import nvme, shards
 from zero3_ckpt._deepspeed.patches import Patch
-from zero3_ckpt._deepspeed.streams import Streams
-from zero3_ckpt._lifetime.forward import ForwardCalls
-from zero3_ckpt._weights import Weight
+from zero3_ckpt._weights import AVAILABLE, RECORD, Weight
+
+_WITHOUT_MODIFIER = "inside a GatheredParameters that has no modifier_rank"
 
 
-class UserGathers:
-    def __init__(
-        self, undo: ExitStack, offload: engines.Offload, parameters: Parameters, streams: Streams, calls: ForwardCalls
-    ) -> None:
-        self._offload, self._parameters, self._streams, self._calls = offload, parameters, streams, calls
-        self._gathered: set[Weight] = set()
-        self._is_releasing_all = False
-        for weight in parameters.all:
-            Patch.GATHER.apply(undo, weight.parameter, partial(self._gather, weight))
-            Patch.PARTITION.apply(undo, weight.parameter, partial(self._partition, weight))
-        Patch.RELEASE_ALL.apply(undo, offload, self._release_all)
+def adopt(undo: ExitStack, weight: Weight, runtime: Any) -> None:
+    """Adds a runtime to those of the weight. The first one wraps the parameter's methods for all."""
 
-    def expire(self) -> None:
-        """Stock frees a weight after its module's next use. Here one that is never partitioned lasts until backward."""
-        for weight in self._gathered:
-            weight.gathered_by_user = False
-        self._gathered.clear()
+    def leave() -> None:
+        weight.runtimes.remove(runtime)
+        if not weight.runtimes:
+            weight.unwrap.close()
 
-    @torch.compiler.disable
-    def _gather(self, owner: Weight, gather: Callable[..., Any], param_list: Any = None, *args: Any, **kw: Any) -> Any:
-        parameters, weights = self._parameters, self._parameters.named_by(owner, param_list)
-        missing = parameters.missing(weights)
-        if len(missing) < len(weights):
-            # DeepSpeed would pass over a weight that is in flight, and leave it empty.
-            present = [weight for weight in weights if weight.parameter.ds_status is not NOT_AVAILABLE]
-            parameters.wait(present)
-            if parameters.swap_buffers is not None:
-                parameters.swap_buffers.restore(weight.parameter for weight in present)
-        if param_list is self._offload.persistent_parameters:
-            # This follows each step, where stock spends one collective on each.
-            if not (left := parameters.gather_in_batches(missing)):
-                return None
-            param_list = [weight.parameter for weight in left]
-        else:
-            sharded = [weight for weight in weights if not weight.persistent]
-            self._gathered.update(sharded)
-            for weight in sharded:
-                weight.gathered_by_user = True
-            self._calls.note_gathered_by_user(sharded)
-        return gather(param_list, *args, **kw)
+    weight.runtimes.append(runtime)
+    undo.callback(leave)
+    if len(weight.runtimes) == 1:
+        weight.version = weight.parameter._version
+        Patch.GATHER.apply(weight.unwrap, weight.parameter, partial(_gather, weight))
+        Patch.PARTITION.apply(weight.unwrap, weight.parameter, partial(_partition, weight))
 
-    @torch.compiler.disable
-    def _partition(
-        self,
-        owner: Weight,
-        partition: Callable[..., Any],
-        param_list: Any = None,
-        hierarchy: int = 0,
-        has_been_updated: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        """Leaves gathered what a running call needs. Stock refuses to partition that."""
-        weights = self._parameters.named_by(owner, param_list)
-        self._gathered.difference_update(weights)
-        is_running = (bool(self._calls.running) or _torch.in_backward()) and not self._is_releasing_all
-        needed = {}
+
+def _by_runtime(parameters: list[Any]) -> dict[Any, list[Weight]]:
+    """A stock engine's parameters are left out."""
+    found = defaultdict(list)
+    for parameter in parameters:
+        if (weight := parameter.__dict__.get(RECORD)) is not None and weight.runtimes:
+            found[next((r for r in weight.runtimes if r.is_busy()), weight.runtimes[-1])].append(weight)
+    return found
+
+
+@_torch.housekeeping
+def _gather(owner: Weight, gather: Callable[..., Any], param_list: Any = None, *args: Any, **kwargs: Any) -> Any:
+    parameters = [owner.parameter] if param_list is None else list(param_list)
+    for runtime, weights in _by_runtime(parameters).items():
+        if param_list is runtime.persistent_parameters:
+            runtime.gatherer.gather_exactly(weights)  # This follows each step. Stock spends a collective on each.
+            return None
+        runtime.before_user_gather(weights)
+    return gather(parameters, *args, **kwargs)
+
+
+@_torch.housekeeping
+def _partition(
+    owner: Weight,
+    partition: Callable[..., Any],
+    param_list: Any = None,
+    hierarchy: int = 0,
+    has_been_updated: bool = False,
+    **kwargs: Any,
+) -> None:
+    """Leaves gathered what a running call needs. Stock refuses to partition that."""
+    parameters = [owner.parameter] if param_list is None else list(param_list)
+    runtimes, needed, released = _by_runtime(parameters), set(), []
+    for runtime, weights in runtimes.items():
+        runtime.gatherer.wait(weights)
         for weight in weights:
             weight.gathered_by_user = False
-            if weight.holders or (is_running and weight.persistent and weight.parameter.ds_status is AVAILABLE):
-                needed[weight] = set(weight.holders)
-            elif weight.persistent:
-                self._parameters.may_lack_persistent = True
-        if not has_been_updated:
-            if idle := [weight.parameter for weight in weights if weight not in needed]:
-                partition(idle, hierarchy, False, **kwargs)
-            return
-        for weight in needed:
-            weight.holders.clear()
-        partition(param_list, hierarchy, True, **kwargs)
-        self._streams.synchronize()
-        for weight, holders in needed.items():
-            self._parameters.gather_now([weight])
-            weight.holders.update(holders)
-
-    def _release_all(self, release_all: Callable[[], None]) -> None:
-        parameters = self._parameters
-        parameters.wait_for_all()
-        self.expire()
-        parameters.may_lack_persistent = True
-        if parameters.drop_all():
-            return  # DeepSpeed would walk the whole model three times to do the same.
-        self._is_releasing_all = True
-        try:
-            release_all()
-        finally:
-            self._is_releasing_all = False
+            if weight.parameter.ds_status is not AVAILABLE:
+                continue
+            if weight.holders or (weight.parameter.ds_persist and runtime.is_busy()):
+                needed.add(id(weight.parameter))
+                if has_been_updated:
+                    shards.store(weight)
+                continue
+            released.append(weight)
+            shards.update_masters(weight) if has_been_updated else nvme.read_back([weight])
+    if idle := [parameter for parameter in parameters if id(parameter) not in needed]:
+        partition(idle, hierarchy, has_been_updated, **kwargs)
+    for weight in released:
+        weight.made_on = None
+        if has_been_updated:
+            weight.version = weight.parameter._version
+    for runtime in runtimes if has_been_updated else ():
+        runtime.streams.synchronize()
+    shards.warn_of_lost_writes(released, _WITHOUT_MODIFIER)

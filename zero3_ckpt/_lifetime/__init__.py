@@ -1,4 +1,4 @@
-"""From when to when each call of a module needs its weights. Nothing here imports DeepSpeed.
+"""From when to when each call of a module needs its weights.
 
 [Note: the lifetime of a call]
 Autograd gives each node a sequence number as forward creates it, and backward always runs the ready node

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import threading
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from zero3_ckpt import _torch
+from zero3_ckpt._comm.streams import Streams
 from zero3_ckpt._lifetime import graph
-from zero3_ckpt._lifetime.records import BackwardListener, Call, Gathers, GradientSink, Region, Shares
+from zero3_ckpt._lifetime.records import Call, Region
 from zero3_ckpt._lifetime.regions import Regions
+from zero3_ckpt._schedule.gathers import Schedule
+from zero3_ckpt._step import Step
 from zero3_ckpt._torch import Node
 from zero3_ckpt._weights import Weight
 
@@ -27,9 +29,9 @@ class _Open:
     item: Call | Region
     thread: int
     due: Sequence[Weight] = ()  # Those whose gradients are reduced when it closes.
-    shares: Shares = field(default_factory=dict)
+    diverted: dict[int, Weight] = field(default_factory=dict)  # Those that other calls share, by parameter id.
     derivative: Call | None = None  # Under create_graph, a call's backward makes nodes, and so is a call too.
-    seen: set[int] = field(default_factory=set)
+    seen: dict[int, None] = field(default_factory=dict)
     handles: list[Any] = field(default_factory=list)
 
 
@@ -47,46 +49,64 @@ class BackwardCalls:
 
     def __init__(
         self,
-        gathers: Gathers,
-        gradients: GradientSink,
-        listener: BackwardListener,
-        running: list[Call],
+        schedule: Schedule,
+        streams: Streams,
+        step: Step | None,
         block_size: int,
+        began: Callable[[], None],
+        ended: Callable[[bool], None],
     ) -> None:
-        self._gathers, self._gradients, self._listener = gathers, gradients, listener
+        """`began` and `ended` hear of the outermost graph task, and `ended` is told whether it raised."""
+        self._schedule, self._streams, self._step = schedule, streams, step
+        self._began, self._ended = began, ended
         self._large_region = 2 * block_size
         self.regions = Regions()
-        self.running = running  # The calls whose forward is running, outermost first.
+        self.running: list[Call] = []  # The calls whose forward is running, outermost first.
         self.has_made_derivatives = False
-        self._tasks: dict[int, GraphTask] = {}
-        self._call_counts: Counter[Weight] = Counter()
+        self.tasks: dict[int, GraphTask] = {}
+        self._call_counts: dict[Weight, int] = {}
         self._end_lock = threading.RLock()
 
-    def expect(self, call: Call, exits: list[Node]) -> None:
+    def expect(self, call: Call, exits: list[Node], inner_exits: list[Node]) -> None:
         """Arranges for a call that has returned to open at each of its exits."""
-        call.call_counts = self._call_counts
-        for weight in call.trained:
-            self._call_counts[weight] += 1
+        if self._step is not None:
+            by_call, counts = self._step.by_call, self._call_counts
+            call.trained = [weight for weight in call.weights if weight in by_call and weight.parameter.requires_grad]
+            call.call_counts = counts
+            for weight in call.trained:
+                counts[weight] = counts[weight] + 1 if weight in counts else 1
         for node in exits:
             self._open_at(node, call)
+        # A hook on a part may have taken its result into the loss, so backward can also enter a block in the middle.
+        inner_exit_reached = partial(self._inner_exit_reached, call)
+        for node in inner_exits:
+            node.register_prehook(inner_exit_reached)
 
     def current_task(self) -> GraphTask | None:
         key = _torch.graph_task_id()
         if key == _torch.NO_GRAPH_TASK:
             return None
-        if key not in self._tasks:
-            if not self._tasks:
-                self._listener.backward_began()
-            self._tasks[key] = GraphTask(_torch.accumulates_every_gradient())
+        if key not in self.tasks:
+            if not self.tasks:
+                self._began()
+            self.tasks[key] = GraphTask(_torch.accumulates_every_gradient())
             _torch.at_graph_task_end(partial(self._end, key, False), partial(self._end, key, True))
-        return self._tasks[key]
+        return self.tasks[key]
 
     def catch_up(self, task: GraphTask) -> int:
         """Closes what the running node has left behind, and returns that node's sequence number."""
         node = _torch.current_node()
-        position = _torch.ACCUMULATE_GRAD if node is None else _torch.sequence_number(node)
+        position = _torch.ACCUMULATE_GRAD if node is None else node._sequence_nr()
         self._close_passed(task, position)
         return position
+
+    def open_block_around(self, module: nn.Module) -> Call | None:
+        """The open call that the module is a part of. A checkpoint inside a block runs the block's parts again."""
+        if (task := self.current_task()) is None:
+            return None
+        self.catch_up(task)
+        items = [item for task in self.tasks.values() for item in task.open]
+        return next((item for item in items if isinstance(item, Call) and module in item.parts), None)
 
     def hold_for_recomputation(self, task: GraphTask, weights: Sequence[Weight]) -> None:
         """See [Note: non-reentrant checkpoints]."""
@@ -99,8 +119,8 @@ class BackwardCalls:
                     task.unrecorded = Region(position)
                     self._open(task, task.unrecorded)
                 task.unrecorded.add(weights, position)
-                self._gathers.acquire(task.open[task.unrecorded], weights)
-        self._gathers.use(weights)
+                self._schedule.acquire(task.open[task.unrecorded], weights)
+        self._streams.use(weights)
 
     def hold_for_running_node(self, weight: Weight) -> bool:
         """Makes sure that the running node can read a weight. Returns False outside backward."""
@@ -108,39 +128,42 @@ class BackwardCalls:
             return False
         position = self.catch_up(task)
         if weight.holders:
-            self._gathers.use([weight])
+            self._streams.use([weight])
         else:
             self._open(task, Call(None, position, end=position, weights=[weight]))
         return True
 
     def abandon(self) -> None:
         """Releases what is held for backward. Outside backward, a graph task that is still listed has raised."""
-        for key in reversed(list(self._tasks)):
+        for key in reversed(list(self.tasks)):
             self._end(key, failed=True)
 
     def stepped(self) -> None:
-        self._call_counts = Counter()
+        self._call_counts = {}
         self.regions.forget()
 
     def _open_at(self, node: Node, call: Call) -> None:
-        node.register_prehook(partial(self._exit_reached, call, _torch.sequence_number(node)))
+        node.register_prehook(partial(self._exit_reached, call, node._sequence_nr()))
+
+    def _inner_exit_reached(self, call: Call, gradients: Any) -> None:
+        if not call.times_open or torch.is_grad_enabled():
+            self._exit_reached(call, _torch.current_node()._sequence_nr(), gradients)
 
     def _exit_reached(self, call: Call, position: int, _: Any) -> None:
         if (task := self.current_task()) is None:
             return
         self._close_passed(task, position)
         if call in task.open:
-            self._gathers.use(call.weights)  # This exit may run on another stream than the first.
+            self._streams.use(call.weights)  # This exit may run on another stream than the first.
         for item in self._open_outermost_first(task, call):
             state = task.open[item]
             if isinstance(item, Region):
                 continue
             if torch.is_grad_enabled():
                 self._follow_derivative(task, item, state)
-            elif state.shares:
+            elif state.diverted and self._step is not None:
                 # Left on the graph, a shared weight's gradient would wait at full size for the other calls.
-                for node in _ahead_in(item, state):
-                    state.handles += graph.divert(node, state.shares, self._gradients.share_computed)
+                state.handles += graph.divert(_ahead_in(item, state), state.diverted, self._step.add_share)
 
     def _open_outermost_first(self, task: GraphTask, innermost: Call | Region) -> list[Call | Region]:
         """Opens a call or a region with everything around it, and returns them all."""
@@ -161,20 +184,25 @@ class BackwardCalls:
         return path
 
     def _open(self, task: GraphTask, item: Call | Region) -> None:
-        state = _Open(item, threading.get_ident())
-        self._gradients.opening(() if isinstance(item, Region) else item.weights)
-        task.open[item] = state
+        state, step = _Open(item, threading.get_ident()), self._step
         if isinstance(item, Region):
+            if step is not None:
+                step.region_opening(item.uses[-1] if item.uses else ())
+            task.open[item] = state
             for weights in item.uses:
-                self._gathers.acquire(state, weights)
+                self._schedule.acquire(state, weights)
             return
+        if step is not None:
+            step.opening(item.weights)
+        task.open[item] = state
         _count_open_calls(item, +1)
-        self._gathers.acquire(state, item.weights)
-        if task.accumulates_every_gradient:
-            # Autograd gives no gradient to a parameter that was frozen after its forward.
-            state.due = [weight for weight in item.trained if weight.parameter.requires_grad]
+        self._schedule.acquire(state, item.weights)
+        for stream in item.other_streams:
+            self._streams.use(item.weights, stream)
+        if step is not None and task.accumulates_every_gradient:
+            state.due = step.claimed(item.trained)
             if (counts := item.call_counts) and not torch.is_grad_enabled():
-                state.shares = {w: None for w in state.due if counts[w] > 1 and self._gradients.may_divert(w)}
+                state.diverted = {id(w.parameter): w for w in state.due if counts[w] > 1 and step.may_divert(w)}
 
     def _close_passed(self, task: GraphTask, position: int) -> None:
         # Each of autograd's threads keeps its own order, so only the thread that opened a call can tell.
@@ -190,12 +218,13 @@ class BackwardCalls:
         try:
             if isinstance(item, Call):
                 _count_open_calls(item, -1)
-                self._gradients.closed(item.weights, () if failed else state.due, state.shares)
+                if self._step is not None:
+                    self._step.closed(item.weights, () if failed else state.due)
         finally:
-            self._gathers.release(state, item.weights)
+            self._schedule.release(state, item.weights)
         if isinstance(item, Call) and item.region in task.open and item.region.size > self._large_region:
             passed = [weight for weight in item.weights if item.region.weights[weight] >= item.start]
-            self._gathers.release(task.open[item.region], passed)
+            self._schedule.release(task.open[item.region], passed)
 
     def _follow_derivative(self, task: GraphTask, call: Call, state: _Open) -> None:
         """Under create_graph, the new nodes use the weights too, and lead back into the middle of this call."""
@@ -219,23 +248,23 @@ class BackwardCalls:
 
     def _end(self, key: int, failed: bool) -> None:
         with self._end_lock:  # A device's thread and the user's may both notice a failure.
-            task = self._tasks.get(key)
+            task = self.tasks.get(key)
             if task is None:
                 return
             for item in reversed(list(task.open)):
                 self._close(task, item, failed)
             try:
-                if len(self._tasks) == 1:
+                if len(self.tasks) == 1:
                     if not self.running:
-                        self._call_counts = Counter()
-                    (self._listener.backward_failed if failed else self._listener.backward_ended)()
+                        self._call_counts = {}
+                    self._ended(failed)
             finally:
-                del self._tasks[key]
+                del self.tasks[key]
 
 
 def _is_held_by_a_region(task: GraphTask, weights: Sequence[Weight]) -> bool:
     return any(
-        all(weight in item.weights and (state in weight.holders or weight.persistent) for weight in weights)
+        all([w in item.weights and (state in w.holders or w.parameter.ds_persist) for w in weights])
         for item, state in task.open.items()
         if isinstance(item, Region)
     )
@@ -245,11 +274,12 @@ def _ahead_in(call: Call, state: _Open) -> Iterable[Node]:
     """The call's nodes from the running one on, unless an earlier exit has led to them."""
     assert call.end is not None
     end = call.end if call.start >= 0 else _torch.ACCUMULATE_GRAD
-    return graph.walk([_torch.current_node()], call.start, end, state.seen)
+    return [node for _, node in graph.walk([_torch.current_node()], call.start, end, state.seen)]
 
 
 def _count_open_calls(call: Call, change: int) -> None:
-    """Keeps DeepSpeed's counter meaningful for those who read it."""
+    """This also keeps DeepSpeed's counter meaningful for those who read it."""
+    call.times_open += change
     if call.module is not None:
-        attributes = vars(call.module)
-        attributes["ds_grads_remaining"] = attributes.get("ds_grads_remaining", 0) + change
+        for module in (call.module, *[module for module, part in call.parts.items() if part.owns_weights]):
+            module.__dict__["ds_grads_remaining"] += change

@@ -18,10 +18,10 @@ def explain(loss: Any, error: RuntimeError, weights: Iterable[Weight]) -> None:
     """Raises an error that names the weights, if the failure is of that kind."""
     if not isinstance(loss, Tensor) or not any(symptom in str(error) for symptom in _SYMPTOMS):
         return
-    names = {id(weight.parameter): weight.name for weight in weights if not weight.persistent}
+    names = {id(weight.parameter): weight.name for weight in weights if not weight.parameter.ds_persist}
     suspects = {
         names[id(leaf)]: None
-        for node in graph.walk([loss.grad_fn], 0, _torch.ACCUMULATE_GRAD, set())
+        for _, node in graph.walk([loss.grad_fn], 0, _torch.ACCUMULATE_GRAD, {})
         for child, _ in node.next_functions
         if id(leaf := graph.leaf_of(child)) in names and _torch.has_at_most_one_element(node)
     }

@@ -1,7 +1,6 @@
 """Holds each call's weights while its forward runs, and records what its backward will need."""
 
 import sys
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,19 +8,25 @@ import torch
 from torch import Tensor, nn
 
 from zero3_ckpt import _torch
-from zero3_ckpt._errors import Zero3CkptWarning
+from zero3_ckpt._comm.streams import Streams
 from zero3_ckpt._lifetime import graph, saved_weights
 from zero3_ckpt._lifetime.backward import BackwardCalls
-from zero3_ckpt._lifetime.records import Call, Gathers
-from zero3_ckpt._lifetime.tensors import find_side_results
+from zero3_ckpt._lifetime.edits import Edits
+from zero3_ckpt._lifetime.records import Call, Part, Unit
+from zero3_ckpt._lifetime.tensors import find_side_results, find_tensors
+from zero3_ckpt._schedule.gathers import Schedule
+from zero3_ckpt._step import Step
+from zero3_ckpt._torch import Node
 from zero3_ckpt._weights import Weight
 
 
 class ForwardCalls:
-    def __init__(self, gathers: Gathers, backward: BackwardCalls) -> None:
-        self._gathers, self._backward = gathers, backward
+    def __init__(
+        self, schedule: Schedule, streams: Streams, step: Step | None, backward: BackwardCalls, edits: Edits
+    ) -> None:
+        self._schedule, self._streams, self._step = schedule, streams, step
+        self._backward, self._edits = backward, edits
         self.running = backward.running
-        self._reported_changes: set[nn.Module | None] = set()
 
     def enter(self, module: nn.Module, inputs: Any) -> Call:
         running = self.running
@@ -30,34 +35,71 @@ class ForwardCalls:
         running.append(call)
         return call
 
-    def hold(self, weights: Sequence[Weight]) -> None:
+    def hold_unit(self, unit: Unit) -> None:
+        call = self.running[-1]
+        call.unit = unit
+        self.hold(unit.weights, list(unit.all_weights))
+        call.readable, call.parts = unit.all_weights, unit.parts
+        if unit.parts:
+            call.stream = self._streams.current()
+            call.inner_exits = [] if torch.is_grad_enabled() and not call.recomputed else None
+
+    def join(self, block: Call) -> None:
+        """Makes the running call a part of a block that holds its weights already."""
+        call = self.running[-1]
+        call.readable, call.parts, call.stream = block.readable, block.parts, block.stream
+        if self._streams.current() != block.stream:
+            self._streams.use(block.weights)
+
+    def hold(self, weights: Sequence[Weight], watched: Sequence[Weight]) -> None:
         """Gathers weights for the running call. They count from its start, however late it asks for them."""
         call, backward = self.running[-1], self._backward
         task = backward.current_task()
         if task is not None and not call.weights:
             call.recomputed = backward.regions.is_recomputing()
-        if not (call.weights or call.recomputed) and (task is not None or backward.has_made_derivatives):
+        may_be_numbered_elsewhere = task is not None or backward.has_made_derivatives
+        if weights and may_be_numbered_elsewhere and not (call.weights or call.recomputed):
             # Each thread numbers nodes from its own counter, so here a number cannot tell an input from a result.
             call.input_nodes = graph.exits(self._side_results(call), 0) if torch.is_grad_enabled() else ()
         call.weights = [*call.weights, *weights]
         if task is not None and call.recomputed:
-            backward.hold_for_recomputation(task, weights)
+            if weights:
+                backward.hold_for_recomputation(task, weights)
             return
         if task is not None:
             backward.catch_up(task)
-        self._gathers.acquire(call, weights)
-        call.versions += _versions(weights)
+        elif self._step is not None and self._step.counts_calls:
+            self._step.count_call(weights, torch.is_grad_enabled() or backward.regions.is_reentrant())
+        self._schedule.acquire(call, weights)
+        call.snapshots = [*call.snapshots, self._edits.before_call(watched, self._schedule.keeps_all)]
 
     def is_held(self, weight: Weight) -> bool:
         """Whether the running call, or one around it, holds the weight."""
         call: Call | None = self.running[-1]
-        while call is not None and weight not in call.weights:
+        while call is not None and weight not in call.readable and weight not in call.weights:
             call = call.caller
         return call is not None
 
     def note_gathered_by_user(self, weights: Sequence[Weight]) -> None:
         if self.running:
             self.running[-1].gathered_by_user = [*self.running[-1].gathered_by_user, *weights]
+
+    def part_runs_on(self, stream: Any) -> None:
+        """A part of the running block is on another stream than the block began on."""
+        call: Call | None = self.running[-1]
+        while call is not None:
+            if call.parts and stream not in call.other_streams:
+                call.other_streams = [*call.other_streams, stream]
+                self._streams.use(list(call.readable))
+            call = call.caller
+
+    def part_returned(self, exits: list[Node], module: nn.Module, part: Part, args: Any, output: Any) -> None:
+        if output.__class__ is Tensor and output._base is None:
+            exits += [output.grad_fn]
+        else:
+            exits += graph.exits(find_tensors(output), 0)[-1 if output.__class__ is Tensor else 0 :]
+        if part.may_store_results:
+            exits += graph.exits(find_side_results(module, args), 0)
 
     def needs_exit(self, output: Tensor) -> bool:
         """Whether the running call has to return this output under a new node."""
@@ -72,46 +114,36 @@ class ForwardCalls:
         call = self.running.pop()
         call.end = _torch.next_sequence_number()
         try:
-            if outputs is not None and not call.recomputed and (call.weights or call.gathered_by_user or outputs):
-                self._prepare_backward(call, outputs)
+            if outputs is not None and not call.recomputed:
+                for snapshot in call.snapshots:
+                    self._edits.after_call(snapshot)
+                if call.weights or call.gathered_by_user or outputs:
+                    self._prepare_backward(call, outputs)
         finally:
-            call.inputs = call.handled_error = None
-            call.input_nodes = ()
+            call.inputs = call.handled_error = call.inner_exits = None
+            call.input_nodes = call.snapshots = ()
             if call.weights and not call.recomputed:
-                self._gathers.release(call, call.weights)
+                self._schedule.release(call, call.weights)
 
     def _prepare_backward(self, call: Call, outputs: list[Tensor]) -> None:
         assert call.end is not None
-        exits, node_count = graph.exits(outputs, call.start), call.end - call.start
-        is_changed = call.versions != _versions(call.weights)
+        exits, inner_exits = graph.exits(outputs, call.start), []
         if call.weights:
             self._backward.regions.note(call)
-            call.trained = [w for w in call.weights if w.reduced_by_call and w.parameter.requires_grad]
-            if node_count > 1 if exits else node_count > 0 and torch.is_grad_enabled():
+            has_other_nodes = call.end - call.start > (1 if exits else 0)
+            if has_other_nodes and (exits or torch.is_grad_enabled()):
                 exits = graph.exits(outputs + self._side_results(call), call.start)
-        if exits := [node for node in exits if node not in call.input_nodes]:
-            self._backward.expect(call, exits)
-            if call.region is None and not is_changed:
-                saved_weights.replace(call, exits, self._backward.hold_for_running_node)
-        if is_changed and not call.gathered_by_user and call.module not in self._reported_changes:
-            self._reported_changes.add(call.module)
-            warn_of_change_in_place(", ".join(weight.name for weight in call.weights))
+            if call.inner_exits and call.region is None:  # A region opens wherever its recomputation starts.
+                known = {None, *exits, *call.input_nodes}
+                inner = [node for node in dict.fromkeys(call.inner_exits) if node not in known]
+                inner_exits = [node for node in inner if node._sequence_nr() >= call.start]
+        exits = [node for node in exits if node not in call.input_nodes]
+        if exits or inner_exits:
+            self._backward.expect(call, exits, inner_exits)
+            if call.region is None:
+                saved_weights.replace(call, exits + inner_exits, self._backward.hold_for_running_node, self._edits)
 
     @staticmethod
     def _side_results(call: Call) -> list[Tensor]:
         assert call.module is not None
         return find_side_results(call.module, call.inputs)
-
-
-def warn_of_change_in_place(names: str) -> None:
-    warnings.warn(
-        f"The module that uses {names} changes a weight in place during forward, as Embedding(max_norm=...) does. "
-        "ZeRO-3 keeps only the shards, so that change is lost. Make it between steps, inside "
-        "deepspeed.zero.GatheredParameters(weight, modifier_rank=0).",
-        Zero3CkptWarning,
-        stacklevel=1,
-    )
-
-
-def _versions(weights: Sequence[Weight]) -> int:
-    return sum([_torch.version(weight.parameter) for weight in weights])

@@ -1,14 +1,13 @@
 """Searches in autograd's graph."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from zero3_ckpt import _torch
-from zero3_ckpt._lifetime.records import Shares
-from zero3_ckpt._torch import Node
+from zero3_ckpt._torch import AccumulateGrad, Node
 from zero3_ckpt._weights import Weight
 
 
@@ -19,57 +18,59 @@ def exits(tensors: Iterable[Tensor | None], start: int) -> list[Node]:
         if tensor is None or not tensor.requires_grad:
             continue
         # Changing a view in place drops its node, and sends the gradient straight to the node of its base.
-        base = _torch.base_of(tensor)
-        for candidate in (tensor,) if base is tensor else (tensor, base):
+        for candidate in (tensor,) if tensor._base is None else (tensor, tensor._base):
             try:
                 node = candidate.grad_fn
             except RuntimeError:
                 continue  # A view made under no_grad has no usable node once its base has changed.
-            if node is not None and _torch.sequence_number(node) >= start:
+            if node is not None and node._sequence_nr() >= start:
                 nodes[node] = None
     return list(nodes)
 
 
-def walk(roots: Iterable[Node], start: int, end: int, seen: set[int]) -> Iterator[Node]:
-    """The roots and the nodes behind them, as long as their sequence numbers are in range and not yet `seen`."""
-    stack = list(roots)
-    while stack:
-        node = stack.pop()
-        if node is not None and start <= (number := _torch.sequence_number(node)) < end and number not in seen:
-            seen.add(number)
-            yield node
-            stack += [child for child, _ in node.next_functions]
+def walk(roots: Iterable[Node], start: int, end: int, seen: dict[int, None]) -> list[tuple[int, Node]]:
+    """The roots and the nodes behind them with their sequence numbers, as long as those are in range and not `seen`."""
+    found, queue = [], [(root, 0) for root in roots]
+    for node, _ in queue:
+        if node is not None and start <= (number := node._sequence_nr()) < end and number not in seen:
+            seen[number] = None
+            found += [(number, node)]
+            queue += node.next_functions
+    return found
 
 
 def leaf_of(node: Node) -> Tensor | None:
     """The tensor whose `.grad` the node fills, if it is an AccumulateGrad node."""
-    return getattr(node, "variable", None) if node is not None and node.name().endswith("AccumulateGrad") else None
+    return node.variable if node.__class__ is AccumulateGrad else None
 
 
-def divert(node: Node, shares: Shares, on_share: Callable[[Tensor | None], None]) -> list[Any]:
-    """Has the node add its gradients for these weights to `shares`, in place of passing them on. Returns handles."""
-    edges = [
-        (index, weight)
-        for index, (child, _) in enumerate(node.next_functions)
-        if (leaf := leaf_of(child)) is not None
-        for weight in shares
-        if weight.parameter is leaf
-    ]
-    return [node.register_hook(partial(_take_shares, shares, edges, on_share))] if edges else []
+def divert(
+    nodes: Iterable[Node], weights: dict[int, Weight], add_share: Callable[[Weight, Tensor], None]
+) -> list[RemovableHandle]:
+    """Has the nodes hand over their gradients for these weights, given by id, in place of passing them on."""
+    handles = []
+    for node in nodes:
+        edges = []
+        for index, (child, _) in enumerate(node.next_functions):
+            # A hook on the weight's AccumulateGrad node has to see the whole gradient.
+            if child.__class__ is AccumulateGrad and id(child.variable) in weights and not _torch.has_node_hooks(child):
+                edges.append((index, weights[id(child.variable)]))
+        if edges:
+            handles.append(node.register_hook(partial(_take_shares, edges, add_share)))
+    return handles
 
 
 def _take_shares(
-    shares: Shares,
     edges: list[tuple[int, Weight]],
-    on_share: Callable[[Tensor | None], None],
+    add_share: Callable[[Weight, Tensor], None],
     gradients: tuple[Tensor | None, ...],
-    _: Any,
+    incoming: tuple[Tensor | None, ...],
 ) -> tuple[Tensor | None, ...]:
     passed_on = list(gradients)
+    # A node such as an addition passes its gradient on as it is, and a later kernel may overwrite that.
+    shared = [g.untyped_storage() for g in incoming if g is not None and not g.is_sparse]
     for index, weight in edges:
         if (gradient := passed_on[index]) is not None:
-            earlier = shares[weight]
-            on_share(earlier)
-            shares[weight] = gradient if earlier is None else earlier + gradient
+            add_share(weight, gradient.clone() if gradient.untyped_storage() in shared else gradient)
             passed_on[index] = None
     return tuple(passed_on)

@@ -1,18 +1,39 @@
-"""What forward records for backward, and what the lifetime needs from the rest of the patch."""
+"""What is known of a module beforehand, and what its forward records for backward."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from types import MappingProxyType
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from zero3_ckpt._torch import Node
 from zero3_ckpt._weights import Weight
 
-Shares = dict[Weight, Tensor | None]  # One call's part of each shared weight's gradient.
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """A module inside a block. Its calls are part of the block's, and gather nothing."""
+
+    owns_weights: bool
+    has_weights: bool  # It owns some, or a module inside it does.
+    may_store_results: bool  # It owns sharded weights, and is not one of torch's layers, which store nothing.
+
+
+@dataclass(eq=False, slots=True)
+class Unit:
+    """What each call of a module needs. A block needs the weights of every module inside it."""
+
+    weights: list[Weight]  # These are held. Most persistent weights are left out, since they need no holding.
+    all_weights: dict[Weight, None]
+    parts: Mapping[nn.Module, Part]
+    stamp: object = None  # This changes when modules gain or lose parameters.
+    casts: dict[Any, Weight | None] = field(default_factory=dict)  # Whose cast each saved tensor was last time.
+
+
+NO_PARTS: Mapping[nn.Module, Part] = MappingProxyType({})
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -23,19 +44,26 @@ class Call:
     start: int
     caller: Call | None = None
     end: int | None = None  # This is None while its forward runs.
-    weights: Sequence[Weight] = ()  # Its own, and those that it reads from other modules.
+    weights: Sequence[Weight] = ()  # Its unit's, and those that it reads from other modules.
+    readable: Collection[Weight] = ()  # What it may read without holding anything more.
+    parts: Mapping[nn.Module, Part] = field(default_factory=lambda: NO_PARTS)
     trained: Sequence[Weight] = ()  # Those whose gradients are reduced when it closes.
     region: Region | None = None
     # For each weight, the number of calls that wait for the same backward. This may differ between ranks.
-    call_counts: Counter[Weight] | None = None
+    call_counts: dict[Weight, int] | None = None
+    times_open: int = 0
+    stream: Any = None
+    other_streams: Collection[Any] = ()  # Those that its parts ran on.
 
     # The rest matters only while its forward runs.
     inputs: Any = None
     handled_error: BaseException | None = None  # The `except` block that it was called from, if any.
     recomputed: bool = False  # A non-reentrant checkpoint repeats it, and drops the nodes that it makes.
-    versions: int = 0  # The sum of its weights' version counters.
+    unit: Unit | None = None
+    snapshots: Sequence[Any] = ()  # They show whether it changed its weights.
     gathered_by_user: Sequence[Weight] = ()
     input_nodes: Collection[Node] = ()  # These are noted only where another thread may have numbered them.
+    inner_exits: list[Node] | None = None  # The nodes that made its parts' results.
 
     def __repr__(self) -> str:
         return f"<call of {type(self.module).__name__}>"
@@ -56,30 +84,6 @@ class Region:
         for weight in weights:
             if weight not in self.weights:
                 self.size += weight.size
-            self.weights[weight] = min(start, self.weights.get(weight, start))
-
-
-class Gathers(Protocol):
-    """Keeps a weight gathered while it has a holder."""
-
-    def acquire(self, holder: object, weights: Sequence[Weight]) -> None: ...
-    def release(self, holder: object, weights: Collection[Weight]) -> None: ...
-    def use(self, weights: Sequence[Weight]) -> None:
-        """Makes weights that are already held safe to read on the current stream."""
-
-
-class GradientSink(Protocol):
-    """Takes each call's gradients. `opening` is the only one of these that may start a collective."""
-
-    def may_divert(self, weight: Weight) -> bool: ...
-    def opening(self, weights: Sequence[Weight]) -> None: ...
-    def share_computed(self, earlier: Tensor | None) -> None: ...
-    def closed(self, weights: Sequence[Weight], due: Sequence[Weight], shares: Shares) -> None: ...
-
-
-class BackwardListener(Protocol):
-    """Hears of the outermost graph task."""
-
-    def backward_began(self) -> None: ...
-    def backward_ended(self) -> None: ...
-    def backward_failed(self) -> None: ...
+            elif self.weights[weight] < start:
+                continue
+            self.weights[weight] = start

@@ -24,7 +24,7 @@ class Regions:
     def __init__(self) -> None:
         self._checkpoints = Checkpoints()
         self._recent: deque[Region] = deque(maxlen=_MOST_REGIONS)
-        self.is_recomputing = self._checkpoints.is_recomputing
+        self.is_recomputing, self.is_reentrant = self._checkpoints.is_recomputing, self._checkpoints.is_reentrant
 
     def note(self, call: Call) -> None:
         """Adds a call that is returning to the region around it, if there is one."""
@@ -44,7 +44,7 @@ class Regions:
     def recomputed_for(self, position: int, weights: Sequence[Weight]) -> Region | None:
         """The region that the node at `position` belongs to, provided that it has these weights."""
         region = next((region for region in reversed(self._recent) if region.start <= position), None)
-        return region if region is not None and all(weight in region.weights for weight in weights) else None
+        return region if region is not None and all([weight in region.weights for weight in weights]) else None
 
     def forget(self) -> None:
         self._recent.clear()

@@ -1,5 +1,5 @@
-"""When ranks communicate: what to gather ahead, keep and reduce. Nothing here imports DeepSpeed.
+"""When ranks communicate: what to gather ahead, keep and reduce.
 
-Every decision here follows from the order in which calls acquire sharded weights. None looks at the grad mode,
-the graph or the clock, so ranks that call the same modules decide alike without talking to each other.
+Every decision here follows from the order in which calls acquire sharded weights. None looks at the graph or the
+clock, so ranks that call the same modules decide alike without talking to each other.
 """

@@ -1,31 +1,65 @@
-"""Finds a model's repeated blocks, which set the size of one all-gather."""
+"""Finds a model's blocks: the modules whose weights are gathered and reduced together.
+
+A *stack* is the children of a container such as nn.ModuleList, or sibling modules of one class. Its members are the
+blocks, unless a member consists mostly of longer stacks, as a tower, an encoder or a UNet's stage does.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from torch import nn
 
-from zero3_ckpt._weights import Weight
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+# A layer's own projections and sublayers are siblings too. Up to this many are not taken for a stack of their own.
+_MOST_PARTS_IN_A_CONTAINER, _MOST_PARTS_AS_ATTRIBUTES = 2, 4
 
 
-def label_blocks(model: nn.Module, weights_in: Callable[[nn.Module], list[Weight]]) -> list[list[Weight]]:
-    """Marks each weight of the model's main stack with its block, and returns the blocks.
+def find_blocks(model: nn.Module, most_elements: int) -> tuple[list[nn.Module], int]:
+    """Returns the blocks, and the size of the largest member of a stack, whether or not that is too large for one."""
+    sizes = {module: _size(module) for module in model.modules()}
+    blocks: dict[nn.Module, None] = {}
+    largest = 0
 
-    A stack is a set of sibling modules of one class. The main one has the most members times elements, which
-    prefers a transformer's layers both to the two towers above them and to the experts inside each. A model
-    without a stack has a block for each module that has no children.
-    """
-    stacks = []
-    for parent in model.modules():
-        by_class = defaultdict(list)
-        for child in parent.children():
-            if weights := weights_in(child):
-                by_class[type(child)].append(weights)
-        stacks += [stack for stack in by_class.values() if len(stack) > 1]
-    if not stacks:
-        return [weights_in(module) for module in model.modules() if not any(module.children())]
-    main = max(stacks, key=lambda stack: len(stack) * sum(weight.size for block in stack for weight in block))
-    for index, block in enumerate(main):
-        for weight in block:
-            weight.block = index
-    return main
+    def visit(module: nn.Module, is_member: bool) -> None:
+        nonlocal largest
+        if is_member and type(module).forward is not nn.Module.forward:
+            largest = max(largest, sizes[module])
+            if sizes[module] <= most_elements:
+                blocks[module] = None
+                return
+        lengths = {member: len(stack) for stack in _stacks(module, sizes) for member in stack}
+        for child in module.children():
+            is_layer = child in lengths and 2 * _size_in_stacks(child, lengths[child], sizes) <= sizes[child]
+            visit(child, is_member or is_layer)
+
+    visit(model, False)
+    return list(blocks), largest or max(_size(module, recurse=False) for module in sizes)
+
+
+def _size(module: nn.Module, recurse: bool = True) -> int:
+    return sum([getattr(parameter, "ds_numel", 0) for parameter in module.parameters(recurse)])
+
+
+def _stacks(module: nn.Module, sizes: dict[nn.Module, int]) -> Iterator[list[nn.Module]]:
+    children = [child for child in module.children() if sizes[child]]
+    if isinstance(module, _CONTAINERS):
+        yield children
+        return
+    by_class = defaultdict(list)
+    for child in children:
+        if not isinstance(child, (nn.ModuleList, nn.ModuleDict)):
+            by_class[type(child)].append(child)
+    yield from (siblings for siblings in by_class.values() if len(siblings) > 1)
+
+
+def _size_in_stacks(module: nn.Module, length: int, sizes: dict[nn.Module, int]) -> int:
+    """The elements inside the module that are in stacks of more than this length. Experts are not run in turn."""
+    if "expert" in type(module).__name__.lower():
+        return 0
+    most_parts = _MOST_PARTS_IN_A_CONTAINER if isinstance(module, _CONTAINERS) else _MOST_PARTS_AS_ATTRIBUTES
+    members = {member for stack in _stacks(module, sizes) if len(stack) > max(length, most_parts) for member in stack}
+    return sum(
+        sizes[child] if child in members else _size_in_stacks(child, length, sizes)
+        for name, child in module.named_children()
+        if "expert" not in name.lower()
+    )

@@ -5,17 +5,26 @@ The schedule records the weights that calls acquire, and expects the same order 
 that record, which is about one block, it starts the all-gather for the next group. A wrong prediction costs only
 traffic: a weight that is missing is gathered on demand, and one that was passed over is released. All ranks
 mispredict alike, so no collective is needed to recover.
+
+Three rules say what stays gathered:
+1. A model that fits both limits stays until the next optimizer step.
+2. While calls without gradients repeat, as much stays as the limits allow.
+3. Otherwise the group in use stays, and the next one.
 """
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
+import torch
+
+from zero3_ckpt._comm.gatherer import Gatherer
 from zero3_ckpt._schedule.history import BACKWARD, History
 from zero3_ckpt._schedule.plan import RETURN, Group, Plan, Use
-from zero3_ckpt._weights import Weight
+from zero3_ckpt._weights import NOT_AVAILABLE, Weight, missing, size_of
 
 _MOST_USES_IN_A_STRETCH = 2**16  # This bounds the record of a loop that never calls the engine again.
+# Two calls in a row are a reference and a policy, or two towers. From this many on, it may be generation.
+_CALLS_IN_A_GENERATION = 3
 
 
 @dataclass(frozen=True)
@@ -27,32 +36,24 @@ class Limits:
     reuse_distance: int
 
 
-class Store(Protocol):
-    """Gathers and frees weights. Only `gather` starts a collective."""
-
-    def missing(self, weights: Iterable[Weight]) -> list[Weight]: ...
-    def gather(self, weights: list[Weight]) -> None: ...
-    def wait(self, weights: Sequence[Weight]) -> None: ...
-    def wait_for_all(self) -> None: ...
-    def free(self, weights: list[Weight]) -> None: ...
-    def read_ahead(self, weights: list[Weight]) -> list[Weight]:
-        """Starts to read shards that are on NVMe, and returns the weights whose shards are or will be in memory."""
-
-
 class Schedule:
-    def __init__(self, store: Store, limits: Limits, block_size: int) -> None:
-        self._store, self._limits = store, limits
-        self.use = store.wait
+    def __init__(self, gatherer: Gatherer, limits: Limits, block_size: int, model_size: int) -> None:
+        self._gatherer, self._limits = gatherer, limits
+        self.peers: list[Schedule] = []  # The schedules of all engines on these ranks.
+        self._most_kept = min(limits.live, limits.reuse_distance)
+        self.keeps_all = model_size <= self._most_kept
+        self._kept: Collection[Weight] = ()  # What the second rule keeps.
+        self._calls_in_a_row = 0
         self._history = History(min(block_size, limits.live // 2))
         self._live: dict[Weight, None] = {}  # What was gathered through here, and not freed since.
+        self._live_size = 0
         self._starting: object = None  # The outermost module or BACKWARD, until it acquires its first sharded weight.
-        self._kind: object = None
+        self._kinds: dict[object, None] = {}  # The outermost modules of this stretch.
         self._uses: list[Use] = []
         self._plan: Plan | None = None
         self._cursor = 0  # The position in the plan of the use that is expected next.
         self._group: Group | None = None
         self._prefetched: Group | None = None
-        self._has_strayed = False
 
     def begin(self, kind: object) -> None:
         """Control leaves the user's code. A call that gathers nothing leaves no trace, so one rank may make it."""
@@ -61,57 +62,91 @@ class Schedule:
     def pause(self) -> None:
         """Control returns to the user's code, which must find no weight in flight."""
         if self._starting is None and self._uses:
-            if self._kind is BACKWARD:
+            if BACKWARD in self._kinds:
                 self.finish()
             elif not self._follow(RETURN):
                 self._free_unwanted(self._live)
         self._starting = None
-        self._store.wait_for_all()
+        self._gatherer.wait_for_all()
 
     def acquire(self, holder: object, weights: Sequence[Weight]) -> None:
-        use = tuple([weight for weight in weights if not (weight.gathered_by_user or weight.persistent)])
-        for weight in weights:
-            if not weight.persistent:
-                weight.holders.add(holder)
-        if not use:
-            self._store.wait(weights)
-            return
-        is_new_stretch = self._starting is not None and self._start_stretch()
-        if not self._follow(use) or is_new_stretch:
-            self._free_unwanted(self._live)
-        if needed := self._store.missing(use):
-            self._gather([*needed, *self._rest_of_group(needed)])
-        self._store.wait(weights)
-        self._prefetch()
+        sharded = [weight for weight in weights if not weight.parameter.ds_persist]
+        holders = {holder}
+        for weight in sharded:
+            weight.holders |= holders
+        if use := tuple([weight for weight in sharded if not weight.gathered_by_user]):
+            is_new_stretch = self._starting is not None and self._start_stretch()
+            group = self._group
+            if not self._follow(use) or is_new_stretch:
+                self._free_unwanted(self._live)
+            elif group is not None and group is not self._group:
+                self._free_unwanted(group.weights)
+            if needed := missing(use):
+                if self._kept and not self._fits(needed):
+                    self._stop_keeping()
+                self._gather([*needed, *self._rest_of_group(use, needed)])
+            self._prefetch()  # This comes before the wait, so that the network is never idle.
+        self._gatherer.wait(weights)
 
     def release(self, holder: object, weights: Collection[Weight]) -> None:
+        holders = {holder}
         for weight in weights:
-            weight.holders.discard(holder)
+            weight.holders -= holders
         self._free_unwanted(weights)
 
     def finish(self) -> None:
         """Ends the stretch, and frees what was kept or gathered ahead for it."""
-        if self._uses:
-            self._history.record(self._kind, self._uses)
-        self.discard()
+        self._record()
+        self._plan = self._group = self._starting = None
+        self._kinds, self._uses = {}, []
+        self._stop_keeping()
+        self._gatherer.wait_for_all()
+
+    def release_all(self) -> None:
+        """Also frees a model that fits the limits. This precedes anything that changes the shards."""
+        keeps_all, self.keeps_all = self.keeps_all, False
+        try:
+            self.finish()
+        finally:
+            self.keeps_all = keeps_all
 
     def discard(self) -> None:
-        """Like `finish`, but learns nothing from the stretch."""
-        self._kind = self._plan = self._group = self._starting = None
+        """Follows an exception. It frees everything, and learns nothing from the stretch."""
         self._uses = []
-        self._free_unwanted(self._live)
-        self._store.wait_for_all()
+        self.release_all()
+
+    def _record(self) -> None:
+        if self._uses:
+            self._history.record(next(iter(self._kinds)), self._uses)
 
     def _start_stretch(self) -> bool:
         """Returns False for a module that the loop calls directly after an engine call, which extends that stretch."""
         kind, self._starting = self._starting, None
-        if 0 < len(self._uses) < _MOST_USES_IN_A_STRETCH and kind not in (self._kind, BACKWARD):
+        if 0 < len(self._uses) < _MOST_USES_IN_A_STRETCH and kind is not BACKWARD and kind not in self._kinds:
+            self._kinds[kind] = None
             return False
-        if self._uses:
-            self._history.record(self._kind, self._uses)
-        self._kind, self._uses, self._plan = kind, [], self._history.predict(kind)
-        self._cursor, self._group, self._prefetched, self._has_strayed = 0, None, None, False
+        self._record()
+        self._kinds, self._uses, self._plan = {kind: None}, [], self._history.predict(kind)
+        self._cursor, self._group, self._prefetched = 0, None, None
+        for weight in missing(self._live):
+            self._forget(weight)  # The user's code or an optimizer has partitioned it.
+        for peer in self.peers:
+            if peer is not self and peer._calls_in_a_row:
+                peer._stop_keeping()
+        self._calls_in_a_row = 0 if kind is BACKWARD else self._calls_in_a_row + 1
+        self._kept = self._choose_kept()
         return True
+
+    def _choose_kept(self) -> Collection[Weight]:
+        if self.keeps_all or self._plan is None or self._calls_in_a_row < _CALLS_IN_A_GENERATION:
+            return ()
+        kept = self._plan.worth_keeping(self._most_kept, self._limits.live) if self._most_kept else ()
+        # Ranks may differ in their grad mode, and have to keep the same weights. So this is the one thing they ask.
+        return kept if kept and not self._gatherer.digest.highest(torch.is_grad_enabled() + 0)[0] else ()
+
+    def _stop_keeping(self) -> None:
+        self._kept, self._calls_in_a_row = (), 0
+        self._free_unwanted(self._live)
 
     def _follow(self, use: Use) -> bool:
         """Records a use and moves through the plan. Returns whether it was the expected one."""
@@ -121,63 +156,60 @@ class Schedule:
             return True
         is_expected = position < len(plan.uses) and plan.uses[position] == use
         if not is_expected:
-            self._has_strayed = True
             if (found := plan.find(use, position)) is None:
                 return False
             position, self._prefetched = found, None
         self._cursor, self._group = position + 1, plan.groups[position]
         return is_expected
 
-    def _rest_of_group(self, needed: list[Weight]) -> list[Weight]:
+    def _rest_of_group(self, use: Use, needed: list[Weight]) -> list[Weight]:
         if self._group is None or not self._limits.prefetch:
             return []
-        rest = [w for w in self._store.missing(self._group.weights) if w not in needed and self._is_wanted(w)]
-        return self._store.read_ahead(rest) if rest and self._fits([*needed, *rest]) else []
+        later, in_use = self._group.weights, set(use)
+        rest = [weight for weight in missing(later) if weight not in in_use and later[weight] >= self._cursor]
+        return self._gatherer.read_ahead(rest) if rest and self._fits([*needed, *rest]) else []
 
     def _prefetch(self) -> None:
         following = self._group.following if self._group is not None and self._limits.prefetch else None
         if following is None or following is self._prefetched:
             return
-        ahead = self._store.missing(following.weights)
+        ahead = missing(following.weights)
         if not ahead or self._fits(ahead):  # Otherwise it is tried again at the next call, after some releases.
             self._prefetched = following
-            if ahead := self._store.read_ahead(ahead):
+            if ahead := self._gatherer.read_ahead(ahead):
                 self._gather(ahead)
 
     def _fits(self, weights: list[Weight]) -> bool:
-        for weight in self._store.missing(self._live):
-            del self._live[weight]  # The user's code or the optimizer has partitioned it.
-        return sum([weight.size for weight in (*self._live, *weights)]) <= self._limits.live
+        return (
+            self._live_size + size_of([weight for weight in weights if weight not in self._live]) <= self._limits.live
+        )
 
     def _gather(self, weights: list[Weight]) -> None:
+        self._live_size += size_of([weight for weight in weights if weight not in self._live])
         self._live.update(dict.fromkeys(weights))
-        self._store.gather(weights)
+        self._gatherer.start(weights)
+
+    def _forget(self, weight: Weight) -> None:
+        del self._live[weight]
+        self._live_size -= weight.size
 
     def _free_unwanted(self, weights: Iterable[Weight]) -> None:
-        idle = [w for w in weights if not (w.holders or w.gathered_by_user or w.persistent or self._is_wanted(w))]
+        if self.keeps_all:
+            return
+        later: dict[Weight, int] = {}
+        following: Collection[Weight] = ()
+        if (group := self._group) is not None and self._limits.prefetch:
+            later = group.weights
+            if group.following is not None and group.size + group.following.size <= self._limits.live:
+                following = group.following.weights
+        idle = [
+            weight
+            for weight in weights
+            if not (weight.holders or weight.gathered_by_user or weight.parameter.ds_persist)
+            and not (weight in self._kept or weight in following or weight in later and later[weight] >= self._cursor)
+        ]
         for weight in idle:
-            self._live.pop(weight, None)
-        if idle:
-            self._store.free(idle)
-
-    def _is_wanted(self, weight: Weight) -> bool:
-        """Whether its next use is within the look-ahead, or within the reuse distance."""
-        plan, group, steady = self._plan, self._group, self._history.steady
-        if plan is None or group is None:
-            return False
-        position = plan.next_use(weight, self._cursor)
-        if position is not None and self._limits.prefetch:
-            last = group.following or group
-            if position < (last if group.size + last.size <= self._limits.live else group).end:
-                return True
-        # Stock keeps weights for reuse only while one engine call and its backward repeat, and so does this.
-        if steady is None or plan not in steady or self._has_strayed:
-            return False
-        forward, backward = steady
-        if position is not None:
-            offset = plan.offsets[position]
-        elif plan is forward and (position := backward.next_use(weight, 0)) is not None:
-            offset = forward.offsets[-1] + backward.offsets[position]
-        else:
-            return False
-        return offset - plan.offsets[self._cursor] < self._limits.reuse_distance
+            if weight in self._live:
+                self._forget(weight)
+        if idle := [weight for weight in idle if weight.parameter.ds_status is not NOT_AVAILABLE]:
+            self._gatherer.free(idle)

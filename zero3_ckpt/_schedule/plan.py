@@ -3,9 +3,8 @@
 from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import accumulate
 
-from zero3_ckpt._weights import Weight
+from zero3_ckpt._weights import Weight, size_of
 
 Use = tuple[Weight, ...]  # The sharded weights that one call acquires.
 RETURN: Use = ()  # This marks where control went back to the user's code.
@@ -13,46 +12,46 @@ RETURN: Use = ()  # This marks where control went back to the user's code.
 
 @dataclass(eq=False, slots=True)
 class Group:
-    """Consecutive uses within one block."""
+    """Consecutive uses that are together no larger than a block, or else a single use."""
 
-    end: int = 0
     size: int = 0
-    weights: dict[Weight, None] = field(default_factory=dict)
+    weights: dict[Weight, int] = field(default_factory=dict)  # For each, the position of its last use here.
     following: "Group | None" = None
 
 
 class Plan:
     def __init__(self, uses: list[Use], most_in_group: int) -> None:
         self.uses = uses
-        self.offsets = [0, *accumulate(sum(weight.size for weight in use) for use in uses)]  # Elements before each.
         self.groups: list[Group] = []  # The group of each use.
-        self._positions: dict[Weight | None, list[int]] = defaultdict(list)
-        group, block, has_returned = Group(), None, False
+        self._positions: dict[Use, list[int]] = defaultdict(list)
+        group, has_returned = Group(), False
         for position, use in enumerate(uses):
-            added = sum(weight.size for weight in set(use).difference(group.weights))
-            is_full = group.size + added > most_in_group
-            if added and group.weights and (is_full or has_returned or use[0].block != block):
+            added = size_of([weight for weight in use if weight not in group.weights])
+            if added and group.weights and (has_returned or group.size + added > most_in_group):
                 group.following = Group()
-                group, added = group.following, sum(weight.size for weight in set(use))
-            if added:
-                block = use[0].block
+                group, added = group.following, size_of(use)
             has_returned = use == RETURN
-            group.end, group.size = position + 1, group.size + added
-            group.weights.update(dict.fromkeys(use))
+            group.size += added
+            group.weights.update(dict.fromkeys(use, position))
             self.groups.append(group)
-            for key in use or (None,):
-                self._positions[key].append(position)
-
-    def next_use(self, weight: Weight | None, start: int) -> int | None:
-        """The weight's first position from `start` on. For None, that of the next return."""
-        positions = self._positions.get(weight, ())
-        index = bisect_left(positions, start)
-        return positions[index] if index < len(positions) else None
+            self._positions[use].append(position)
 
     def find(self, use: Use, start: int) -> int | None:
         """Where a use that was not expected at `start` fits: further on if possible, and else from the beginning."""
-        for first in (start, 0):
-            position = self.next_use(use[0] if use else None, first)
-            if position is not None and self.uses[position] == use:
-                return position
-        return None
+        positions = self._positions.get(use)
+        return positions[bisect_left(positions, start) % len(positions)] if positions else None
+
+    def worth_keeping(self, most_kept: int, most_live: int) -> set[Weight]:
+        """As many weights as the limits allow, largest group first, with room left to gather the others in turn."""
+        groups = sorted(dict.fromkeys(self.groups), key=lambda group: -group.size)
+        kept: set[Weight] = set()
+        kept_size, passed_over = 0, []
+        for index, group in enumerate(groups):
+            added = size_of([weight for weight in group.weights if weight not in kept])
+            others = [*passed_over[:1], *groups[index + 1 : index + 3]][:2]  # One is in use, and one on its way.
+            if kept_size + added <= min(most_kept, most_live - sum(other.size for other in others)):
+                kept.update(group.weights)
+                kept_size += added
+            else:
+                passed_over.append(group)
+        return kept

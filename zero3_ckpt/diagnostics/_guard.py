@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from zero3_ckpt._comm.roll_call import RollCall
 from zero3_ckpt._deepspeed import engines
 from zero3_ckpt._errors import UNEVEN_RANKS_REMEDY, RankMismatchError, Zero3CkptError
-from zero3_ckpt._schedule.roll_call import RollCall
 from zero3_ckpt.diagnostics import _probes
 
 LEAF_ADVICE = (
@@ -45,9 +45,9 @@ def check_ranks(engine: Any, timeout: float = 60.0) -> None:
         engine._zero3_ckpt_guard.timeout = timeout
         return
     patch = _probes.patch_of(engine)
-    if patch is not None and patch.uneven_ranks:
+    if patch is not None and patch.exchange is not None:
         # These ranks may differ, and already agree on each collective.
-        patch.uneven_ranks.exchange.set_timeout(timeout)
+        patch.exchange.set_timeout(timeout)
         return
     setup = "stock" if patch is None else "patched"
     if patch is not None and not patch.options.eager_reduce:

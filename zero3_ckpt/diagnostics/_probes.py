@@ -1,6 +1,6 @@
 """The private names that only the diagnostics use. They work on stock and patched engines alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from importlib import import_module
 from typing import Any
@@ -12,11 +12,11 @@ from deepspeed.accelerator import get_accelerator
 from torch import nn
 
 from zero3_ckpt import _torch
-from zero3_ckpt._deepspeed import engines, legacy
-from zero3_ckpt._deepspeed.parameters import NOT_AVAILABLE
-from zero3_ckpt._deepspeed.patches import Patch
+from zero3_ckpt._deepspeed import engines
+from zero3_ckpt._deepspeed.patches import REDUCE_BUCKET, Patch
 from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._lifetime.records import Region
+from zero3_ckpt._weights import NOT_AVAILABLE, is_sharded, weight_of
 from zero3_ckpt._wrapping import wrap
 
 Parameter = Any  # An nn.Parameter with DeepSpeed's attributes.
@@ -49,11 +49,16 @@ def settings(engine: engines.Engine) -> dict[str, int]:
     }
 
 
-def fetched_with(module: Any) -> list[Parameter]:
+def blocks_of(engine: engines.Engine) -> Collection[nn.Module]:
+    patch = patch_of(engine)
+    return () if patch is None else patch.runtime.units.blocks
+
+
+def fetched_with(module: Any, blocks: Collection[nn.Module] = ()) -> list[Parameter]:
     """Empty for a module that ZeRO-3 does not hook, such as a leaf module's child."""
     if "ds_id" not in vars(module):
         return []
-    own = module.parameters() if vars(module).get("_z3_leaf") else module._parameters.values()
+    own = module.parameters() if module in blocks or vars(module).get("_z3_leaf") else module._parameters.values()
     return [p for p in own if p is not None] + list(module._external_params.values())
 
 
@@ -92,7 +97,10 @@ def before_collectives(undo: ExitStack, engine: engines.Engine, announce: Callab
         return lambda param_list=None, *_, **__: [p for p in param_list or [owner] if p.ds_status is NOT_AVAILABLE]
 
     def bucketed(*args: Any, **kwargs: Any) -> list[Parameter]:
-        found = legacy.bucket_being_reduced(optimizer, *args, **kwargs)
+        if hasattr(optimizer, "ipg_buckets"):
+            found = optimizer.ipg_buckets[args[0] if args else kwargs["communication_data_type"]].params
+        else:
+            found = optimizer.params_in_ipg_bucket
         return sorted(found, key=lambda p: p.ds_id) if engine.zero_reduce_scatter() else found
 
     @torch.compiler.disable
@@ -106,14 +114,49 @@ def before_collectives(undo: ExitStack, engine: engines.Engine, announce: Callab
         before(offload.get_param_coordinator(), "reset_step", "call the model")
         before(offload.get_param_coordinator(), "trace_prologue", "gather", lambda module: [module])
     else:
-        before(patch.parameters, "gather", "gather", lambda weights: [weight.parameter for weight in weights])
-        for module in filter(fetched_with, offload.module.modules()):
+        before(patch.runtime.gatherer, "start", "gather", _parameters_of)
+        # Ranks may differ inside a block.
+        blocks = blocks_of(engine)
+        parts = {part for block in blocks for part in block.modules() if part is not block}
+        for module in (m for m in offload.module.modules() if m not in parts and fetched_with(m, blocks)):
             undo.enter_context(module.register_forward_pre_hook(announce_call, prepend=True))
-    for parameter in filter(engines.is_sharded, offload.module.parameters()):
+    for parameter in filter(is_sharded, offload.module.parameters()):
         before(parameter, "all_gather", "gather", missing(parameter))
     if optimizer is not None:
-        before(optimizer, Patch.REDUCE_BUCKET.method, "reduce the gradients of", bucketed)
+        if patch is None:
+            before(optimizer, REDUCE_BUCKET, "reduce the gradients of", bucketed)
+        else:
+            before(patch.runtime.step, "reduce", "reduce the gradients of", _parameters_of)
         before(optimizer, "step", "take an optimizer step")
+
+
+def _parameters_of(weights: list[Any]) -> list[Parameter]:
+    return [weight.parameter for weight in weights]
+
+
+def on_gradient_delivered(undo: ExitStack, engine: engines.Engine, note: Callable[[Parameter], None]) -> None:
+    """Calls `note` as each gradient leaves autograd's hands."""
+
+    def reduce(original: Callable[[Parameter], None], parameter: Parameter) -> None:
+        note(parameter)
+        original(parameter)
+
+    def closed(original: Callable[..., None], weights: Any, due: Any) -> None:
+        for weight in due:
+            note(weight.parameter)
+        original(weights, due)
+
+    if (patch := patch_of(engine)) is None:
+        wrap(undo, engine.optimizer, Patch.REDUCE.method, reduce)
+    else:
+        wrap(undo, patch.runtime.step._reductions, "closed", closed)
+
+
+def has_full_gradient(engine: engines.Engine, parameter: Parameter) -> bool:
+    patch = patch_of(engine)
+    return parameter.grad is not None or (
+        patch is not None and weight_of(parameter) in patch.runtime.step.reducer.shares
+    )
 
 
 def when_destroyed(undo: ExitStack, offload: engines.Offload) -> None:

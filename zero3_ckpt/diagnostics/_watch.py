@@ -18,8 +18,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from zero3_ckpt import _torch
 from zero3_ckpt._checkpoints import Checkpoints
 from zero3_ckpt._deepspeed import engines
-from zero3_ckpt._deepspeed.patches import Patch
 from zero3_ckpt._lifetime.tensors import find_tensors
+from zero3_ckpt._weights import IN_FLIGHT, is_sharded
 from zero3_ckpt._wrapping import wrap
 from zero3_ckpt.diagnostics import _probes
 from zero3_ckpt.diagnostics._advice import IN_USE, LEAKED, PERSISTENCE, PREFETCH, REUSE
@@ -53,8 +53,10 @@ def watch(engine: Any) -> Iterator[Report]:
 class Watcher:
     def __init__(self, engine: Any, on_progress: Callable[[Report], None] = lambda report: None) -> None:
         offload = _probes.require_zero3(engine, "watch")
-        self._on_progress, self._prefetched = on_progress, engines.in_flight(offload)
-        named = [(name, p) for name, p in offload.module.named_parameters() if engines.is_sharded(p)]
+        self._on_progress = on_progress
+        self._fetched_with = partial(_probes.fetched_with, blocks=_probes.blocks_of(engine))
+        self._has_full_gradient = partial(_probes.has_full_gradient, engine)
+        named = [(name, p) for name, p in offload.module.named_parameters() if is_sharded(p)]
         self._sizes: dict[Parameter, int] = {p: p.ds_numel * p.element_size() for _, p in named}
         self._owners = {p: name.rpartition(".")[0] or "(root)" for name, p in named}
         self.report = Report(
@@ -87,7 +89,7 @@ class Watcher:
             undo.enter_context(module.register_forward_hook(during, prepend=True, always_call=True))
             undo.enter_context(module.register_forward_hook(after, always_call=True))
         if (optimizer := engines.optimizer_of(engine)) is not None:
-            wrap(undo, optimizer, Patch.REDUCE.method, self._reduce)
+            _probes.on_gradient_delivered(undo, engine, self._delivered)
             wrap(undo, optimizer, "step", self._step)
         _probes.when_destroyed(undo, offload)
         undo.callback(self._finish)
@@ -133,7 +135,7 @@ class Watcher:
 
     def _before_release(self, module: nn.Module, args: Any, output: Any) -> None:
         self._sample(module)
-        for parameter in _probes.fetched_with(module) if torch.is_grad_enabled() and not _torch.in_backward() else ():
+        for parameter in self._fetched_with(module) if torch.is_grad_enabled() and not _torch.in_backward() else ():
             if parameter in self._sizes and not _probes.is_its_own_shard(parameter):
                 self._gathered_data[parameter] = StorageWeakRef(parameter.untyped_storage())
 
@@ -150,7 +152,7 @@ class Watcher:
             self._running.pop()
         if not self._running:
             self._count_saved_weights()
-        if _probes.fetched_with(module) or not self._running:
+        if self._fetched_with(module) or not self._running:
             for node in {tensor.grad_fn for tensor in find_tensors(output)}:
                 if node is not None:
                     node.register_prehook(partial(self._reach, module))
@@ -160,16 +162,15 @@ class Watcher:
         if self._reached[0] != _position():
             self._reached = (_position(), set())
         self._reached[1].add(module)
-        if module not in self._region and _probes.fetched_with(module):
+        if module not in self._region and self._fetched_with(module):
             self._region = set()  # Backward has left the region, so its weights are no longer needed.
         if _torch.accumulates_every_gradient():
-            self._unreduced.update(p for p in _probes.fetched_with(module) if p.requires_grad)
+            self._unreduced.update(p for p in self._fetched_with(module) if p.requires_grad)
         self._sample(module)
 
-    def _reduce(self, reduce: Callable[[Parameter], None], parameter: Parameter) -> None:
+    def _delivered(self, parameter: Parameter) -> None:
         self._unreduced.discard(parameter)
         self._bucketed.add(parameter)
-        reduce(parameter)
 
     def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = step(*args, **kwargs)
@@ -194,14 +195,14 @@ class Watcher:
         gathered = [p for p in self._sizes if p.ds_status.name != "NOT_AVAILABLE"]
         total = sum(map(self._sizes.__getitem__, gathered))
         active = self._with_callers({*self._running, *self._reached[1]})
-        in_use = _parameters_of(active.union(*(found for _, found in self._recomputed.values())))
+        in_use = self._parameters_of(active.union(*(found for _, found in self._recomputed.values())))
         # When a recomputation starts, the module that backward reached last is either done or in the region.
         current = self._with_callers({*self._running}) if self._running else active
-        needed = [p for p in _parameters_of(current | self._region) if p in self._sizes]
+        needed = [p for p in self._parameters_of(current | self._region) if p in self._sizes]
         if sum(map(self._sizes.__getitem__, needed)) > sum(report.needed_at_once.values()):
             report.needed_at_once = self._by_module(needed)
         leaked = set()
-        if _probes.fetched_with(module):  # elsewhere, a release may be pending until the next fetch
+        if self._fetched_with(module):  # elsewhere, a release may be pending until the next fetch
             idle = (p for p in gathered if p.ds_active_sub_modules and not p.ds_persist and p not in in_use)
             leaked = {p for p in idle if not _probes.is_held_for_no_module(p)}
         if sum(map(self._sizes.__getitem__, leaked)) > report.leaked_bytes:
@@ -214,7 +215,7 @@ class Watcher:
                     by_reason[LEAKED if parameter in leaked else self._reason(parameter)].append(parameter)
                 report.holders = {reason: self._by_module(found) for reason, found in by_reason.items()}
         if in_backward:
-            self._bucketed = {p for p in self._bucketed if p.grad is not None}
+            self._bucketed = {p for p in self._bucketed if self._has_full_gradient(p)}
             waiting = self._bucketed | (self._unreduced - in_use)
             report.gradient_peak_bytes = max(report.gradient_peak_bytes, sum(self._sizes.get(p, 0) for p in waiting))
         turned = in_backward and self._timeline.backward_starts_at is None
@@ -244,7 +245,7 @@ class Watcher:
             return PERSISTENCE
         if parameter.ds_active_sub_modules or parameter.is_external_param:
             return IN_USE
-        if parameter in self._prefetched:
+        if parameter.ds_status is IN_FLIGHT:
             return PREFETCH
         return REUSE if settings[REUSE] else PREFETCH if settings[PREFETCH] else IN_USE
 
@@ -254,9 +255,8 @@ class Watcher:
             sizes[self._owners[parameter]] += self._sizes[parameter]
         return dict(sizes)
 
-
-def _parameters_of(modules: set[nn.Module]) -> set[Parameter]:
-    return {parameter for module in modules for parameter in _probes.fetched_with(module)}
+    def _parameters_of(self, modules: set[nn.Module]) -> set[Parameter]:
+        return {parameter for module in modules for parameter in self._fetched_with(module)}
 
 
 def _position() -> int:

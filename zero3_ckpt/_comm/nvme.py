@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.swap_tensor.partitioned_param_swapper import PartitionedParamStatus
 
 from zero3_ckpt._weights import Weight
@@ -14,6 +15,12 @@ def _is_on_nvme(parameter: Any) -> bool:
 
 def _is_unread(parameter: Any) -> bool:
     return parameter.ds_tensor.status is PartitionedParamStatus.NOT_AVAILABLE
+
+
+def read_back(weights: Iterable[Weight]) -> None:
+    """DeepSpeed expects a gathered parameter to have its shard in memory, where changes to it go."""
+    if unread := [weight.parameter for weight in weights if _is_unread(weight.parameter)]:
+        unread[0].nvme_swapper.swap_in(unread, async_op=False)
 
 
 class SwapBuffers:
@@ -37,14 +44,12 @@ class SwapBuffers:
     def release(self, parameters: Iterable[Any]) -> None:
         """Frees the buffers of gathered parameters at once, since a region may hold more than there are buffers."""
         for parameter in filter(_is_on_nvme, parameters):
+            if getattr(self._swapper, "use_gds", False):
+                # The buffer is on the GPU, and the next read from the drive waits for no stream.
+                get_accelerator().current_stream().synchronize()
             if parameter.data_ptr() == parameter.ds_tensor.data_ptr():
                 parameter.data = parameter.data.clone()  # A lone CPU rank gathers without copying.
             self._swapper.remove_partition_and_release_buffers([parameter])
-
-    def restore(self, parameters: Iterable[Any]) -> None:
-        """DeepSpeed expects a gathered parameter to have its shard in memory, where the user's changes go."""
-        if unread := [parameter for parameter in parameters if _is_unread(parameter)]:
-            self._swapper.swap_in(unread, async_op=False)
 
     def drop_unused(self) -> None:
         if self._read_ahead:

@@ -8,7 +8,7 @@ and serves requests until every rank has come to that point or a later one.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from enum import IntEnum
 from typing import Any, NoReturn, Protocol
@@ -16,8 +16,8 @@ from typing import Any, NoReturn, Protocol
 import torch
 import torch.distributed as dist
 
+from zero3_ckpt._comm.roll_call import RollCall
 from zero3_ckpt._errors import RankMismatchError
-from zero3_ckpt._schedule.roll_call import RollCall
 from zero3_ckpt._switches import UNEVEN_RANKS
 from zero3_ckpt._weights import Weight
 
@@ -75,7 +75,7 @@ class Exchange:
         self._group_between_calls = self._group_with(TIMEOUT_BETWEEN_CALLS)
         # Each weight has a bit for gathering and one for reducing.
         self._slots: list[tuple[Member, Weight] | None] = []
-        self._slot_of: dict[Weight, int] = {}
+        self._slots_of: dict[Member, dict[Weight, int]] = {}
         self._is_between_calls = True
         self.failure: str | None = None
 
@@ -111,32 +111,34 @@ class Exchange:
         """Returns a function for leaving. Slots are never reused, because ranks may leave at different times."""
         first = len(self._slots)
         self._slots += [(member, weight) for weight in weights]
-        self._slot_of.update({weight: first + offset for offset, weight in enumerate(weights)})
+        self._slots_of[member] = {weight: first + offset for offset, weight in enumerate(weights)}
 
         def leave() -> None:
-            for weight in weights:
-                self._slots[self._slot_of.pop(weight)] = None
+            for slot in self._slots_of.pop(member).values():
+                self._slots[slot] = None
 
         return leave
 
-    def request(self, gather: list[Weight], reduce: list[Weight]) -> None:
-        self._round(Point.REQUEST, gather, reduce)
+    def request(self, member: Member, gather: list[Weight], reduce: list[Weight]) -> None:
+        slots = self._slots_of[member]
+        bits = sum({1 << slots[w] for w in gather}) | sum({1 << slots[w] for w in reduce}) << len(self._slots)
+        self._round(Point.REQUEST, bits, [*gather, *reduce])
 
     def serve_until(self, point: Point) -> None:
-        while (earliest := self._round(point, [], [])) < point:
+        while (earliest := self._round(point)) < point:
             pass
         assert earliest is point
 
-    def _round(self, point: Point, gather: list[Weight], reduce: list[Weight]) -> Point:
+    def _round(self, point: Point, bits: int = 0, weights: Sequence[Weight] = ()) -> Point:
         """Returns the earliest point that any rank is at."""
         if self.failure is not None:
             raise RankMismatchError(self.failure)
         count, header = len(self._slots), len(Point)
-        mine = 1 << point | self._bits(gather) << header | self._bits(reduce) << (header + count)
+        mine = 1 << point | bits << header
         try:
             union = self._bitwise_or(mine, header + 2 * count)
         except RuntimeError:
-            self._fail(point, [*gather, *reduce], "Some ranks have stopped taking part")
+            self._fail(point, weights, "Some ranks have stopped taking part")
         points = [other for other in Point if union >> other & 1]
         if Point.STEP in points and points[0] in (Point.BACKWARD_BEGINS, Point.BACKWARD_ENDED):
             self._fail(point, [], "Some ranks have skipped a backward or an optimizer step")
@@ -151,16 +153,13 @@ class Exchange:
             member.serve(to_gather, to_reduce)
         return points[0]
 
-    def _bits(self, weights: Iterable[Weight]) -> int:
-        return sum({1 << self._slot_of[weight] for weight in weights})
-
     def _bitwise_or(self, bits: int, count: int) -> int:
         message = bytearray(bits.to_bytes(count // 8 + 1, "little"))
         group = self._group_between_calls if self._is_between_calls else self._group_within_a_call
         group.allreduce([torch.frombuffer(message, dtype=torch.uint8)], dist.ReduceOp.BOR).wait()
         return int.from_bytes(message, "little")
 
-    def _fail(self, point: Point, weights: list[Weight], cause: str) -> NoReturn:
+    def _fail(self, point: Point, weights: Sequence[Weight], cause: str) -> NoReturn:
         note = f"{_DOING[point]} {', '.join(weight.name for weight in weights[:3])}".strip()
         try:
             notes = self._roll_call.take("failure", note, _ROLL_CALL_TIMEOUT)

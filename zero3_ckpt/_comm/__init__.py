@@ -1,0 +1,1 @@
+"""Moves weights and gradients between ranks. Every collective of the patch starts here."""

@@ -1,0 +1,189 @@
+"""Gathers and frees weights. What to gather, and when, is the schedule's decision."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from deepspeed import comm
+from deepspeed.accelerator import get_accelerator
+
+from zero3_ckpt import _torch
+from zero3_ckpt._comm import shards
+from zero3_ckpt._comm.digest import Collective, Digest
+from zero3_ckpt._comm.nvme import SwapBuffers
+from zero3_ckpt._comm.streams import Streams
+from zero3_ckpt._weights import AVAILABLE, IN_FLIGHT, NOT_AVAILABLE, Weight, missing
+
+_PERSISTENT_BATCH = 2**24  # A batch of this many elements is gathered into a buffer and then copied out.
+
+
+class _AllGather:
+    """One all-gather, into a buffer with a row for each rank. A row holds that rank's shard of every weight."""
+
+    def __init__(self, weights: list[Weight], streams: Streams) -> None:
+        first, device = weights[0], torch.device(get_accelerator().current_device_name())
+        own = [weight.parameter.ds_tensor for weight in weights]
+        self.weights, self._streams, self._stream = weights, streams, streams.current()
+        self._sizes, self._work = [weight.shard_size for weight in weights], None
+        if first.ranks == len(weights) == 1 and own[0].device == device:
+            self._rows = own[0]  # A lone rank's shard is the weight.
+            return
+        self._rows = torch.empty((first.ranks, sum(self._sizes)), dtype=own[0].dtype, device=device)
+        with streams.gathering():
+            row = self._rows[first.rank]
+            torch._foreach_copy_(row.split_with_sizes(self._sizes), own, non_blocking=True)
+            if first.ranks > 1:
+                self._work = comm.allgather_fn(self._rows.view(-1), row, group=first.group, async_op=True)
+            else:
+                self._work = streams.event()
+
+    def finish(self) -> None:
+        if self._work is not None:
+            self._work.wait()
+        rows, parts = self._rows, [self._rows]
+        if self._streams.current() != self._stream:
+            self._streams.mark_in_use([rows])
+        if len(self.weights) > 1:
+            # Each weight gets memory of its own, so that a view which the user keeps holds nothing else.
+            parts = [rows.new_empty((rows.shape[0], size)) for size in self._sizes]
+            torch.split_with_sizes_copy(rows, self._sizes, dim=1, out=parts)
+        for weight, part in zip(self.weights, parts, strict=True):
+            weight.parameter.data = part.as_strided(weight.parameter.ds_shape, weight.strides)
+            weight.parameter.ds_status = AVAILABLE
+
+
+class _DeepSpeedsAllGather:
+    """For shards that are quantized, on NVMe, doubled by hpZ, or sent in another dtype."""
+
+    def __init__(self, weights: list[Weight], quantize: bool, swap_buffers: SwapBuffers | None) -> None:
+        self.weights, self._swap_buffers = weights, swap_buffers
+        parameters = [weight.parameter for weight in weights]
+        self._handle = parameters[0].all_gather_coalesced(parameters, quantize=quantize)
+        if swap_buffers is not None:
+            swap_buffers.gather_started(weights)
+
+    def finish(self) -> None:
+        self._handle.wait()
+        if self._swap_buffers is not None:
+            self._swap_buffers.release([weight.parameter for weight in self.weights])
+
+
+class Gatherer:
+    def __init__(
+        self, streams: Streams, digest: Digest, swapper: Any = None, quantizes: bool = False, singly: bool = False
+    ) -> None:
+        self.streams, self.digest = streams, digest
+        self.swap_buffers = None if swapper is None else SwapBuffers(swapper)
+        self.quantizes, self._singly = quantizes, singly
+        self._in_flight: dict[Any, None] = {}
+
+    def read_ahead(self, weights: list[Weight]) -> list[Weight]:
+        """Starts to read shards that are on NVMe, and returns the weights whose shards are or will be in memory."""
+        return weights if self.swap_buffers is None else self.swap_buffers.read_ahead(weights)
+
+    @_torch.housekeeping
+    def start(self, weights: list[Weight]) -> None:
+        """Starts one all-gather, or one for each kind where dtypes, groups or layouts differ."""
+        weights = sorted(weights, key=shards.index_of)
+        self.digest.note(Collective.ALL_GATHER, [weight.index for weight in weights])
+        self.streams.wait_for_shards()
+        batches = defaultdict(list)
+        for weight in weights:
+            parameter = weight.parameter
+            # Quantized shards have scales of their own, which some releases mix up in a joint gather.
+            is_quantized = "ds_quant_scale" in parameter.ds_tensor.__dict__
+            is_alone = self._singly or is_quantized or weight.ranks == 1
+            kind = (parameter.ds_tensor.dtype, parameter.ds_secondary_tensor is None, weight.group, is_alone and weight)
+            batches[not self.quantizes and shards.is_plain(weight), is_quantized, kind] += [weight]
+        for (is_plain, is_quantized, _), batch in batches.items():
+            try:
+                with _torch.profiler_range(f"zero3_ckpt::all_gather {batch[0].name}"):
+                    if is_plain:
+                        gather: Any = _AllGather(batch, self.streams)
+                    else:
+                        gather = _DeepSpeedsAllGather(batch, is_quantized or self.quantizes, self.swap_buffers)
+            except BaseException:
+                _drop_data(batch)  # DeepSpeed marks them as in flight before it allocates.
+                raise
+            self._in_flight[gather] = None
+            for weight in batch:
+                weight.gather, weight.parameter.ds_status = (self, gather), IN_FLIGHT
+
+    def wait(self, weights: Sequence[Weight]) -> None:
+        """Makes weights that are gathered or in flight ready for the current stream."""
+        for weight in weights:
+            if weight.gather is not None:
+                starter, gather = weight.gather  # It may be another engine's.
+                starter._finish(gather)
+        self.streams.use(weights)
+
+    def wait_for_all(self) -> None:
+        for gather in list(self._in_flight):
+            self._finish(gather)
+        if self.swap_buffers is not None:
+            self.swap_buffers.drop_unused()
+
+    @_torch.housekeeping
+    def free(self, weights: Iterable[Weight]) -> None:
+        plain = []
+        for weight in weights:
+            parameter = weight.parameter
+            if weight.gather is not None:
+                self.wait([weight])
+            if parameter.ds_status is not AVAILABLE or parameter.is_external_param:
+                continue
+            if parameter.ds_zero_param_process_group is None:
+                plain += [weight]
+            else:
+                self.streams.use([weight])
+                parameter.partition()  # Under hpZ this also keeps a second, larger shard.
+        _drop_data(plain)
+
+    @_torch.housekeeping
+    def drop(self, weights: Iterable[Weight]) -> None:
+        """Frees weights whoever holds them, and whatever their layout."""
+        _drop_data(weights)
+
+    @_torch.housekeeping
+    def gather_exactly(self, weights: Iterable[Weight]) -> None:
+        """Gathers for readers that are no call, and may be on any stream. Nothing is rounded on the way."""
+        batches: dict[int, list[Weight]] = defaultdict(list)
+        elements, absent = 0, missing(weights)
+        for weight in absent:
+            if not self.quantizes and shards.is_plain(weight):
+                elements += weight.size
+                batches[elements // _PERSISTENT_BATCH] += [weight]
+            else:
+                self.digest.note(Collective.ALL_GATHER, [weight.index])
+                self.streams.wait_for_shards()
+                weight.all_gather()
+                if self.swap_buffers is not None:
+                    self.swap_buffers.release([weight.parameter])
+        for batch in batches.values():
+            self.start(batch)
+            self.wait(batch)
+        if absent:
+            self.streams.synchronize()
+
+    @_torch.housekeeping
+    def _finish(self, gather: Any) -> None:
+        del self._in_flight[gather]
+        for weight in gather.weights:
+            weight.gather = None
+        try:
+            with _torch.profiler_range(f"zero3_ckpt::copy_out {gather.weights[0].name}"):
+                gather.finish()
+        except BaseException:
+            _drop_data(gather.weights)
+            raise
+        self.streams.weights_written(gather.weights)
+        shards.warn_of_lost_writes(gather.weights, shards.WHILE_EMPTY)
+
+
+def _drop_data(weights: Iterable[Weight]) -> None:
+    """What `partition` comes to for a parameter that has its shard, without its logging and memory probes."""
+    for weight in weights:
+        parameter = weight.parameter
+        parameter.data = parameter.new_empty(0)
+        parameter.ds_status, weight.made_on, weight.version = NOT_AVAILABLE, None, parameter._version

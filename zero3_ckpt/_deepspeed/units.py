@@ -1,0 +1,110 @@
+"""Works out which weights each module's calls need, and reports reads of other modules' weights."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from zero3_ckpt._errors import Zero3CkptError
+from zero3_ckpt._lifetime.records import NO_PARTS, Part, Unit
+from zero3_ckpt._weights import NOT_AVAILABLE, RECORD, Weight, is_sharded, weight_of
+
+_changes = itertools.count(1)
+_item_of = OrderedDict.__getitem__
+
+
+class Table(ZeROOrderedDict):
+    """A module's `_parameters`. Whichever engine is running hears of each read."""
+
+    generation = 0  # This changes whenever any table does.
+
+    def __getitem__(self, key: str) -> Any:
+        parameter: Any = _item_of(self, key)
+        if is_dynamo_compiling():
+            if getattr(parameter, "ds_status", None) is NOT_AVAILABLE:
+                _read_outside_the_compiler(self, key)
+            return parameter
+        if parameter is not None and RECORD in parameter.__dict__:
+            weight = parameter.__dict__[RECORD]
+            for runtime in weight.runtimes:
+                if running := runtime.running:
+                    if weight not in running[-1].readable or parameter.ds_status is NOT_AVAILABLE:
+                        runtime.read(weight)
+                    return parameter
+        return super().__getitem__(key) if self._in_forward else parameter
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        forget_units()
+        super().__setitem__(key, value)
+
+    def __delitem__(self, key: str) -> None:
+        forget_units()
+        super().__delitem__(key)
+
+    def items(self) -> Any:
+        # Code that loops over parameters() gathers only what is NOT_AVAILABLE, and would read this as empty.
+        for parameter in () if is_dynamo_compiling() else self.values():
+            if parameter is not None and RECORD in parameter.__dict__ and (gather := parameter.__dict__[RECORD].gather):
+                gather[0].wait([parameter.__dict__[RECORD]])
+        return super().items()
+
+
+_read_outside_the_compiler = torch.compiler.disable(Table.__getitem__)
+
+
+def forget_units() -> None:
+    Table.generation = next(_changes)
+
+
+class Units:
+    def __init__(self, model: nn.Module, blocks: Collection[nn.Module], by_call: Collection[Weight]) -> None:
+        """`by_call` has the weights that a call holds even if they are persistent, to reduce their gradients."""
+        self._model, self.blocks, self._by_call = model, set(blocks), by_call
+        self._units: dict[nn.Module, Unit] = {}
+
+    def of(self, module: nn.Module) -> Unit:
+        stamp = (Table.generation, *module._external_params)
+        if module not in self._units or self._units[module].stamp != stamp:
+            self._units[module] = self._make(module, stamp)
+        return self._units[module]
+
+    def held_of(self, weights: Collection[Weight]) -> list[Weight]:
+        return [weight for weight in weights if weight in self._by_call or not weight.parameter.ds_persist]
+
+    def _make(self, module: nn.Module, stamp: object) -> Unit:
+        parameters, parts = own_parameters(module), NO_PARTS
+        if module.__dict__.get("_z3_leaf"):
+            parameters = list(module.parameters())  # DeepSpeed has put no hooks inside it.
+        elif module in self.blocks:
+            inside = {inner: own_parameters(inner) for inner in module.modules() if inner is not module}
+            # A module with a parameter that is not sharded is left to raise if it is called.
+            inside = {inner: own for inner, own in inside.items() if all(map(is_sharded, own))}
+            parameters += [parameter for own in inside.values() for parameter in own]
+            parts = {inner: _part(inner, own) for inner, own in inside.items()}
+        weights = dict.fromkeys(map(self._weight_of, [*parameters, *module._external_params.values()]))
+        return Unit(self.held_of(weights), weights, parts, stamp)
+
+    def _weight_of(self, parameter: Any) -> Weight:
+        if not is_sharded(parameter):
+            name = next((name for name, other in self._model.named_parameters() if other is parameter), "A parameter")
+            raise Zero3CkptError(
+                f"{name} was replaced or added after deepspeed.initialize, so ZeRO-3 neither shards nor trains "
+                "it. Create it before initialize. To change a weight's values, copy into it inside "
+                "`with zero3_ckpt.whole_weights():`."
+            )
+        return weight_of(parameter)
+
+
+def own_parameters(module: nn.Module) -> list[Any]:
+    return [parameter for parameter in module._parameters.values() if parameter is not None]
+
+
+def _part(module: nn.Module, own: list[Any]) -> Part:
+    is_torchs = type(module).__module__.startswith("torch.nn.")
+    has_weights = next(module.parameters(), None) is not None
+    return Part(bool(own), has_weights, not is_torchs and not all(parameter.ds_persist for parameter in own))

@@ -1,0 +1,257 @@
+"""Gathers and releases one model's weights as its calls come and go. It works with an engine or without."""
+
+import itertools
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
+from deepspeed.runtime.zero.partition_parameters import register_external_parameter
+from torch import nn
+
+from zero3_ckpt import _torch
+from zero3_ckpt._comm import shards
+from zero3_ckpt._comm.gatherer import Gatherer
+from zero3_ckpt._deepspeed import hooks, linear, user_gathers
+from zero3_ckpt._deepspeed.units import Table, Units, forget_units
+from zero3_ckpt._lifetime.backward import BackwardCalls
+from zero3_ckpt._lifetime.edits import Edits
+from zero3_ckpt._lifetime.forward import ForwardCalls
+from zero3_ckpt._schedule.gathers import Limits, Schedule
+from zero3_ckpt._schedule.history import BACKWARD
+from zero3_ckpt._step import Phase, Step
+from zero3_ckpt._threads import OneThread
+from zero3_ckpt._weights import AVAILABLE, Weight, is_sharded, missing, size_of, weight_of
+
+# The runtimes of each engine, by the ranks that they share, and by the modules that they have.
+_on_ranks: dict[tuple[int, ...], list["Runtime"]] = {}
+_schedules: dict[tuple[int, ...], list[Schedule]] = {}
+_of_module: dict[nn.Module, list["Runtime"]] = {}
+_clock = itertools.count()
+
+
+def weights_in(model: nn.Module) -> list[Weight]:
+    return [weight_of(parameter, name) for name, parameter in model.named_parameters() if is_sharded(parameter)]
+
+
+class Runtime:
+    def __init__(
+        self,
+        undo: ExitStack,
+        model: nn.Module,
+        gatherer: Gatherer,
+        limits: Limits,
+        blocks: list[nn.Module],
+        block_size: int,
+        step: Step | None = None,
+    ) -> None:
+        self.model, self.gatherer, self.streams, self.step = model, gatherer, gatherer.streams, step
+        self.weights = weights_in(model)
+        self.persistent_parameters: Any = None  # DeepSpeed's list of them, if there is an engine.
+        self.peers: list[Runtime] = [self]
+        sharded_size = size_of([weight for weight in self.weights if not weight.parameter.ds_persist])
+        self.schedule = Schedule(gatherer, limits, block_size, sharded_size)
+        self.units, self.edits = Units(model, blocks, step.by_call if step else ()), Edits(self.streams)
+        self.backward = BackwardCalls(
+            self.schedule, self.streams, step, block_size, self._backward_began, self._backward_ended
+        )
+        self._calls = ForwardCalls(self.schedule, self.streams, step, self.backward, self.edits)
+        self.running = self._calls.running
+        if step is not None:
+            step.notice_backward = self.backward.current_task
+        self.thread = OneThread()
+        self.called_at = next(_clock)
+        self._modules = list(model.modules())
+        self._known_modules = set(self._modules)
+        current_stream = self.streams.current if self.streams.exist else None
+        self.hooks = hooks.make_hooks(model, self._calls, current_stream, self._enter, self._forward_ended)
+        undo.callback(self.thread.release)
+        linear.TORCH_LINEAR.share(undo)
+        for weight in self.weights:
+            user_gathers.adopt(undo, weight, self)
+        undo.callback(self._restore_tables)
+        for module in self._modules:
+            vars(module)["ds_grads_remaining"] = 0
+            if type(module._parameters) is ZeROOrderedDict:
+                module._parameters.__class__ = Table
+        forget_units()  # This engine may have made more weights persistent.
+
+    def join_other_engines(self, undo: ExitStack) -> None:
+        ranks = self.gatherer.digest.ranks
+        self.peers, self.schedule.peers = _on_ranks.setdefault(ranks, []), _schedules.setdefault(ranks, [])
+        self.peers.append(self)
+        self.schedule.peers.append(self.schedule)
+        for module in self._modules:
+            _of_module.setdefault(module, []).append(self)
+        undo.callback(self._leave_other_engines)
+
+    def _leave_other_engines(self) -> None:
+        self.peers.remove(self)
+        self.schedule.peers.remove(self.schedule)
+        for module in self._modules:
+            _of_module[module].remove(self)
+            if not _of_module[module]:
+                del _of_module[module]
+
+    def _restore_tables(self) -> None:
+        for module in self._modules:
+            if type(module._parameters) is Table and module not in _of_module:
+                module._parameters.__class__ = ZeROOrderedDict
+
+    def is_busy(self) -> bool:
+        return bool(self.running or self.backward.tasks)
+
+    def take_turn(self) -> None:
+        """Of several engines that share a module, the one that was called last serves it."""
+        self.called_at = next(_clock)
+
+    # Forward
+
+    def _enter(self, module: nn.Module, inputs: Any) -> None:
+        if module not in self._known_modules:
+            return  # It is a copy of one of the model's modules, with the hooks copied along.
+        if len(sharing := _of_module.get(module, ())) > 1 and self is not max(sharing, key=_priority):
+            return
+        calls, running = self._calls, self.running
+        if not running:
+            self._forward_began(module)
+        if running and module in running[-1].parts:
+            block = running[-1]
+        else:
+            block = self.backward.open_block_around(module) if self.backward.tasks else None
+        calls.enter(module, inputs)
+        if block is not None:
+            calls.join(block)
+            if external := [weight for weight in self.units.of(module).all_weights if weight not in block.readable]:
+                calls.hold(self.units.held_of(external), external)
+        elif (unit := self.units.of(module)).all_weights:
+            calls.hold_unit(unit)
+
+    def _forward_began(self, module: nn.Module) -> None:
+        if self.backward.current_task() is None:
+            self.recover()
+            self.schedule.begin(module)
+            self._ensure_persistent()
+        if torch.is_grad_enabled():
+            self.thread.claim()
+
+    def _forward_ended(self, has_raised: bool) -> None:
+        if _torch.in_backward():  # There, raising is how a checkpoint stops its recomputation early.
+            return
+        if has_raised:
+            self.schedule.discard()
+        else:
+            self._return_to_user(is_training=torch.is_grad_enabled())
+
+    def read(self, weight: Weight) -> None:
+        """The running module reads a parameter. If that is another module's, the reader holds it too."""
+        calls = self._calls
+        if weight.parameter.ds_persist:
+            if weight.parameter.ds_status is not AVAILABLE:
+                self._ensure_persistent()
+        elif calls.is_held(weight):
+            pass
+        elif weight.gathered_by_user:
+            calls.note_gathered_by_user([weight])
+        else:
+            if not _torch.in_backward():
+                # As on stock, it becomes the reader's for good, since the reader may keep a reference to it.
+                register_external_parameter(self.running[-1].module, weight.parameter)
+            calls.hold([weight], [weight])
+
+    def _ensure_persistent(self) -> None:
+        """They are missing at first, and after GatheredParameters."""
+        if absent := missing([weight for weight in self.weights if weight.parameter.ds_persist]):
+            self.gatherer.gather_exactly(absent)
+
+    # Backward
+
+    def _backward_began(self) -> None:
+        if (step := self.step) is not None:
+            if step.phase is Phase.FAILED:
+                step.fail()
+            if step.phase is Phase.IDLE:
+                step.phase = Phase.DIRECT
+                if not _torch.in_autograd_grad():
+                    self.expect_gradients(Phase.DIRECT)
+        if not self.running:
+            self._expire_user_gathers()
+            self.schedule.begin(BACKWARD)
+            self._ensure_persistent()
+
+    def expect_gradients(self, phase: Phase) -> None:
+        assert self.step is not None
+        self.step.begin(phase, reduces_in_any_case=phase is Phase.MANAGED)
+
+    def _backward_ended(self, has_raised: bool) -> None:
+        if not self.running:
+            self.schedule.discard() if has_raised else self._return_to_user(is_training=True)
+        if self.step is None:
+            self.thread.release()
+        elif not has_raised:
+            self.step.task_ended(inside_forward=bool(self.running))
+        elif self.step.phase is not Phase.MANAGED:
+            self.step.phase = Phase.FAILED
+
+    def _return_to_user(self, is_training: bool) -> None:
+        self.schedule.pause()
+
+    def before_step(self) -> None:
+        """Ranks that call the same modules have nothing to wait for."""
+
+    # Failures
+
+    def unwind(self, depth: int = 0) -> None:
+        """Ends forwards whose hooks never ran, as after a KeyboardInterrupt."""
+        if len(self.running) > depth:
+            while len(self.running) > depth:
+                self._calls.leave(None)
+            if depth == 0:
+                self._forward_ended(has_raised=True)
+
+    def abandon(self) -> None:
+        """Ends every running and open call, and frees what was gathered for them."""
+        self.unwind()
+        self.backward.abandon()
+        self.schedule.discard()
+
+    def recover(self) -> None:
+        """Call this outside backward. It cleans up after a `loss.backward()` that raised, which nothing could then."""
+        self.backward.abandon()
+        if self.step is not None and self.step.phase not in (Phase.IDLE, Phase.MANAGED):
+            self.abandon()
+            self.step.fail()
+
+    # The user's own gathers
+
+    def before_user_gather(self, weights: list[Weight]) -> None:
+        self.gatherer.wait(weights)  # DeepSpeed would pass over a weight that is in flight, and leave it empty.
+        shards.warn_of_lost_writes(missing(weights), shards.WHILE_EMPTY)
+        self.streams.wait_for_shards()
+        sharded = [weight for weight in weights if not weight.parameter.ds_persist]
+        for weight in sharded:
+            weight.gathered_by_user = True
+        self._calls.note_gathered_by_user(sharded)
+
+    def _expire_user_gathers(self) -> None:
+        """Stock frees a weight after its module's next use. Here one that is never partitioned lasts until backward."""
+        for weight in self.weights:
+            weight.gathered_by_user = False
+
+    def release_all(self) -> bool:
+        """Returns False where DeepSpeed has to partition, since there is more to do than to drop the data."""
+        self._expire_user_gathers()
+        self.schedule.release_all()
+        self.gatherer.wait(self.weights)
+        for weight in self.weights:
+            if weight.holders:
+                weight.holders.clear()
+        gathered = [weight for weight in self.weights if weight.parameter.ds_status is AVAILABLE]
+        if any(w.parameter.nvme_swapper or w.parameter.ds_zero_param_process_group for w in self.weights[:1]):
+            return False
+        self.gatherer.drop(gathered)
+        return True
+
+
+def _priority(runtime: Runtime) -> tuple[bool, bool, int]:
+    return bool(runtime.running), bool(runtime.backward.tasks), runtime.called_at

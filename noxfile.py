@@ -9,19 +9,38 @@ import nox
 nox.options.sessions = ["tests"]
 # The oldest, the newest, and those that frameworks pin.
 RELEASES = ["0.16.4", "0.16.9", "0.17.1", "0.17.6", "0.18.4", "0.18.9", "0.19.5", "0.19.9", "0.20.3"]
+# The patch numbers that were published for each minor version.
+PUBLISHED = {"0.16": range(4, 10), "0.17": range(7), "0.18": range(10), "0.19": range(10), "0.20": range(2, 4)}
+EVERY_RELEASE = [
+    nox.param(f"{minor}.{patch}", id=f"{minor}.{patch}", tags=["ends"] if patch in (patches[0], patches[-1]) else [])
+    for minor, patches in PUBLISHED.items()
+    for patch in patches
+]
 TORCH_RELEASES = ["2.6", "2.14", "2.15", "2.16"]
+
+
+def pytest_on(session: nox.Session, release: str, *arguments: str) -> None:
+    """Unpacks the DeepSpeed release beside the current environment's torch and libraries."""
+    folder = Path(".nox", f"deepspeed-{release}").resolve()
+    if not (folder / "deepspeed").is_dir():
+        install = ["install", "--quiet", "--no-deps", "--target", str(folder), f"deepspeed=={release}"]
+        session.run(sys.executable, "-m", "uv", "pip", *install, env={"DS_BUILD_OPS": "0"})
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    session.run(sys.executable, "-m", "pytest", *arguments, *session.posargs, env={"PYTHONPATH": path})
 
 
 @nox.session(python=False)
 @nox.parametrize("release", RELEASES, ids=RELEASES)
 def tests(session: nox.Session, release: str) -> None:
-    """One DeepSpeed release, unpacked beside the current environment's torch and libraries."""
-    folder = Path(".nox", f"deepspeed-{release}").resolve()
-    if not (folder / "deepspeed").is_dir():
-        install = ["install", "--quiet", "--no-deps", "--target", str(folder), f"deepspeed=={release}"]
-        session.run(sys.executable, "-m", "pip", *install, env={"DS_BUILD_OPS": "0"})
-    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
-    session.run(sys.executable, "-m", "pytest", *session.posargs, env={"PYTHONPATH": path})
+    """The tests on one DeepSpeed release."""
+    pytest_on(session, release)
+
+
+@nox.session(python=False)
+@nox.parametrize("release", EVERY_RELEASE)
+def releases(session: nox.Session, release: str) -> None:
+    """Trains a few steps on every supported release. `nox -t ends` takes the first and last of each minor version."""
+    pytest_on(session, release, "-q", "tests/integration/test_releases.py")
 
 
 @nox.session(venv_backend="uv")

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zero3_ckpt import _torch
+from zero3_ckpt import _hooks, _torch
 from zero3_ckpt._comm.digest import Digest
 from zero3_ckpt._comm.exchange import Exchange
 from zero3_ckpt._comm.gatherer import Gatherer
 from zero3_ckpt._comm.streams import Streams
-from zero3_ckpt._deepspeed import engines, gradient_norm, hooks, legacy
+from zero3_ckpt._deepspeed import engines, gradient_norm, legacy
 from zero3_ckpt._deepspeed.patches import Patch
 from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._lifetime import empty_uses
@@ -88,7 +88,7 @@ class PatchedEngine:
     def take_over(self, undo: ExitStack) -> None:
         """Removes DeepSpeed's hooks, which cannot be taken back. `undo` is closed when the engine is destroyed."""
         self._undo = undo
-        hooks.replace_stock_hooks(self._offload, *self.runtime.hooks)
+        _hooks.replace_stock_hooks(self._offload, *self.runtime.hooks)
         if self._step is not None:
             engines.stop_reducing(self._step.optimizer, needs_buckets=None in self._step.reducer.dtypes.values())
 
@@ -117,7 +117,7 @@ class PatchedEngine:
 
     def _without_loop_over_modules(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Under stage 3, DeepSpeed tells every module that a forward is running. The patch knows that already."""
-        attributes = vars(self._engine)
+        attributes = self._engine.__dict__
         attributes["zero_optimization_partition_weights"] = bool
         try:
             return method(*args, **kwargs)
@@ -226,7 +226,7 @@ class PatchedEngine:
     def _register_hooks(self, register: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
         result = register(module, *args, **kwargs)
         if not args and not kwargs:  # DeepSpeed's recursion passes its counter on.
-            hooks.replace_stock_hooks(self._offload, *self.runtime.hooks)
+            _hooks.replace_stock_hooks(self._offload, *self.runtime.hooks)
         return result
 
     def _destroy(self, destroy: Callable[[], None]) -> None:

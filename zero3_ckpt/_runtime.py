@@ -9,18 +9,19 @@ from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
 from deepspeed.runtime.zero.partition_parameters import register_external_parameter
 from torch import nn
 
-from zero3_ckpt import _torch
+from zero3_ckpt import _hooks, _torch
 from zero3_ckpt._comm import shards
 from zero3_ckpt._comm.gatherer import Gatherer
-from zero3_ckpt._deepspeed import hooks, linear, user_gathers
-from zero3_ckpt._deepspeed.units import Table, Units, forget_units
+from zero3_ckpt._deepspeed import linear, user_gathers
 from zero3_ckpt._lifetime.backward import BackwardCalls
 from zero3_ckpt._lifetime.edits import Edits
 from zero3_ckpt._lifetime.forward import ForwardCalls
+from zero3_ckpt._lifetime.records import Call
 from zero3_ckpt._schedule.gathers import Limits, Schedule
 from zero3_ckpt._schedule.history import BACKWARD
 from zero3_ckpt._step import Phase, Step
 from zero3_ckpt._threads import OneThread
+from zero3_ckpt._units import Table, Units, forget_units
 from zero3_ckpt._weights import AVAILABLE, Weight, is_sharded, missing, size_of, weight_of
 
 # The runtimes of each engine, by the ranks that they share, and by the modules that they have.
@@ -64,7 +65,7 @@ class Runtime:
         self._modules = list(model.modules())
         self._known_modules = set(self._modules)
         current_stream = self.streams.current if self.streams.exist else None
-        self.hooks = hooks.make_hooks(model, self._calls, current_stream, self._enter, self._forward_ended)
+        self.hooks = _hooks.make_hooks(model, self._calls, current_stream, self._enter, self._forward_ended)
         undo.callback(self.thread.release)
         linear.TORCH_LINEAR.share(undo)
         for weight in self.weights:
@@ -116,7 +117,7 @@ class Runtime:
         if not running:
             self._forward_began(module)
         if running and module in running[-1].parts:
-            block = running[-1]
+            block: Call | None = running[-1]
         else:
             block = self.backward.open_block_around(module) if self.backward.tasks else None
         calls.enter(module, inputs)

@@ -206,3 +206,23 @@ def test_data_parallel_is_refused():
                 torch.nn.DataParallel(inner)
     with refusal, engine_for(torch.nn.DataParallel(Model())):
         pass
+
+
+@on_ranks
+def test_an_unexpected_error_while_attaching_names_the_release_and_leaves_the_engine_stock():
+    model = leaky_on_stock()
+    engines, apply = [], Patch.apply
+
+    def failing(patch, undo, target, wrapper):
+        engines.extend([target] * (patch is Patch.FORWARD))
+        if patch is Patch.CLIENT_ZERO_GRAD:
+            raise TypeError("takes one argument")
+        apply(patch, undo, target, wrapper)
+
+    refusal = pytest.raises(zero3_ckpt.Zero3CkptError, match=f"DeepSpeed {deepspeed.__version__}.*takes one argument")
+    with mock.patch.object(Patch, "apply", failing), refusal, engine_for(model):
+        pass
+    (engine,) = engines
+    assert peak_in_blocks(engine) > 3
+    assert not {"forward", "backward", "step", "zero_grad"} & (vars(engine).keys() | vars(engine.optimizer).keys())
+    engine.destroy()

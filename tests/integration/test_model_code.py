@@ -1,7 +1,5 @@
 """What models and loops in the field do with their weights: each is right, or gets a clear message."""
 
-import warnings
-
 import deepspeed
 import pytest
 import torch

@@ -137,3 +137,14 @@ def test_recovery_is_whole_when_its_warning_is_an_error():
         engine.zero_grad()
         take_steps(engine)
         assert engine.global_steps == 1
+
+
+@pytest.mark.parametrize("direct", [False, True], ids=["engine.backward", "loss.backward"])
+@on_ranks
+def test_running_out_of_memory_in_the_last_reduction(direct):
+    def fail(engine):
+        loss = engine(*batch(99))
+        with mock.patch("deepspeed.comm.reduce_scatter_fn", side_effect=MemoryError), pytest.raises(MemoryError):
+            loss.backward() if direct else engine.backward(loss)
+
+    train(Model(), failing_at(1, fail), direct=direct, zero={"reduce_bucket_size": 10**6}).assert_right()

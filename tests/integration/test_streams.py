@@ -125,6 +125,7 @@ CASES = [
     ("fp32", "side_layer"), ("fp32", "side_tower"), ("fp32", "peeking"), ("fp32", "editing"), ("fp32", "failing"),
     ("one_weight", "reentrant"), ("fp16", "skipping"), ("offload", "skipping"), ("fast_leaves", "siamese"),
     ("uneven", "by_rank"), ("fp32", "side_part"), ("fp32", "side_persistent"), ("fp32", "two_streams_in_turn"),
+    ("keep_all", "side_tower"), ("keep_all", "side_layer"),
 ]  # fmt: skip
 CASES += slow(*(case for case in itertools.product(SETTINGS, PATTERNS) if case not in CASES and (case[1] != "by_rank")))
 
@@ -164,14 +165,14 @@ def test_nothing_is_unordered(setting, pattern):
 
 NEEDED_FOR = {
     "gathering": ("fp32", "single"),
-    "use": ("fp32", "side_part"),
-    "weights_written": ("fp32", "side_part"),
-    "mark_in_use": ("fp32", "side_part"),
+    "use": ("keep_all", "side_tower"),
+    "weights_written": ("keep_all", "side_tower"),
+    "mark_in_use": ("keep_all", "side_layer"),
     "synchronize": ("fp32", "side_persistent"),
     "shards_written": ("fp32", "two_streams_in_turn"),
     "wait_for_shards": ("fp32", "two_streams_in_turn"),
-    "gradient_written": ("fp32", "side_tower"),
-    "wait_for_gradients": ("fp32", "side_tower"),
+    "gradient_written": ("fp32", "side_layer"),
+    "wait_for_gradients": ("fp32", "side_layer"),
     "end_reduction": ("fp32", "single"),
 }
 

@@ -94,7 +94,7 @@ def test_what_settings_keep_is_told_apart():
     assert reuse.kept_bytes["stage3_param_persistence_threshold"] == 4 * (16 + 4 * 32)
     assert reuse.kept_bytes["stage3_max_reuse_distance"] > reuse.model_bytes / 2
     assert "by design" in reuse.verdict and "stage3_max_reuse_distance" in reuse.next_step
-    prefetch = watched(Model(), {"stage3_prefetch_bucket_size": 600})[0]
+    prefetch = watched(Model(depth=3), {"stage3_prefetch_bucket_size": 600})[0]
     assert prefetch.kept_bytes["stage3_prefetch_bucket_size"] > 0
     assert "stage3_max_live_parameters" in prefetch.next_step
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import zero3_ckpt
-from tests.support import loops, models
+from tests.support import jobs, loops, models
 from tests.support.models import Model, features
 from tests.support.ranks import on_ranks
 from tests.support.training import batch, device, engine_for, sgd, stock, torch_linear, trainable, weights_of
@@ -90,3 +90,45 @@ def test_loops_that_work_on_stock_keep_their_results(loop, steps, warns):
     weights, messages = final_weights(loop, gradient_accumulation_steps=steps)
     torch.testing.assert_close(weights, expected)
     assert ["engine.optimizer.zero_grad()" in message for message in messages] == [True] * warns
+
+
+class BackwardInForward(torch.autograd.Function):
+    """As DeepSpeed's TiledFusedLogitsLoss does, it differentiates the head at once, and keeps the input's gradient."""
+
+    @staticmethod
+    def forward(context, head, x):
+        x = x.detach().requires_grad_()
+        with torch.enable_grad():
+            loss = head(x).pow(2).mean()
+        loss.backward()
+        context.save_for_backward(x.grad)
+        return loss.detach()
+
+    @staticmethod
+    def backward(context, gradient):
+        return None, context.saved_tensors[0] * gradient
+
+
+@on_ranks
+def test_a_gradient_from_inside_forward_outlasts_zero_grad_as_on_stock():
+    class Fused(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = jobs.stack(2), jobs.stack(1)
+
+        def forward(self, x):
+            return BackwardInForward.apply(self.head, self.body(x))
+
+    def program(job):
+        engine = job.engine(Fused())
+        for step in range(3):
+            loss = engine(job.batch(step))
+            if not job.is_plain:
+                engine.zero_grad()
+            engine.backward(loss)
+            engine.step()
+        return jobs.weights(engine)
+
+    with jobs.our_warnings() as messages:
+        jobs.assert_like_plain(program)
+    assert ["were kept" in message for message in messages] == [True]

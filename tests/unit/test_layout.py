@@ -1,18 +1,20 @@
-"""Imports run one way, and the core knows nothing of DeepSpeed."""
+"""Imports run one way."""
 
 import ast
-
-import pytest
 
 from tests.support.commands import ROOT
 
 # A module may import from its own layer and from those before it.
 LAYERS = [
     {"_errors", "_weights", "_wrapping", "_switches", "_torch", "_checkpoints"},
-    {"_lifetime", "_schedule", "_threads", "_preflight"},
+    {"_comm", "_threads", "_preflight"},
+    {"_schedule"},
     {"_deepspeed"},
-    {"_gradients", "_uneven"},
-    {"_backward"},
+    {"_step"},
+    {"_lifetime"},
+    {"_hooks", "_units"},
+    {"_runtime"},
+    {"_uneven", "_access"},
     {"_engine"},
     {"_attach"},
     {"_install"},
@@ -42,12 +44,6 @@ def test_imports_run_one_way():
         if name[0] == "zero3_ckpt" and name[1:] and layer_of(name[1]) > layer_of(path.parts[1].removesuffix(".py"))
     ]
     assert upward == []
-
-
-@pytest.mark.parametrize(("folder", "sibling"), [("_lifetime", "_schedule"), ("_schedule", "_lifetime")])
-def test_the_core_imports_neither_deepspeed_nor_its_sibling(folder, sibling):
-    names = [name for path in SOURCES if folder in path.parts for name in imports(path)]
-    assert names and not [name for name in names if name[0] == "deepspeed" or sibling in name]
 
 
 def test_every_note_that_is_referred_to_exists():

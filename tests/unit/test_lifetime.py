@@ -3,17 +3,18 @@
 import functools
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tests.support.fakes import FakeWeight
 from tests.support.loops import on_thread
 from zero3_ckpt._lifetime.backward import BackwardCalls
 from zero3_ckpt._lifetime.forward import ForwardCalls
 from zero3_ckpt._lifetime.tensors import find_tensors
-from zero3_ckpt._weights import Weight
 
 pytestmark = pytest.mark.core
 
@@ -31,20 +32,24 @@ class Layer(nn.Module):
 class Shelf:
     """All that the lifetime talks to. `log` gets +name for each gather in backward and -name for each release."""
 
+    counts_calls = keeps_all = False
+
     def __init__(self, *layers, split=False):
-        self.calls, self.split = ForwardCalls(self, BackwardCalls(self, self, self, [], block_size=18)), split
+        backward = BackwardCalls(self, self, self, 18, lambda: self.outcomes.append("began"), self.ended)
+        self.calls, self.split = ForwardCalls(self, self, self, backward, edits=mock.Mock()), split
         self.data = {layer.weight: layer.weight.data for layer in layers}
-        self.holds = {layer.weight: set() for layer in layers}
-        self.log, self.delivered, self.outcomes = [], [], []
-        for index, layer in enumerate(layers):
-            weight = Weight(layer.weight, layer.name, index, 9, self.holds[layer.weight], reduced_by_call=True)
-            layer.weight.data, layer.weight.ds_persist = torch.empty(0), False
+        self.log, self.delivered, self.outcomes, self.holds, self.by_call = [], [], [], {}, set()
+        for layer in layers:
+            weight = FakeWeight(layer.name, 9, parameter=layer.weight)
+            self.holds[layer.weight] = weight.holders
+            self.by_call.add(weight)
+            layer.weight.data, layer.ds_grads_remaining = torch.empty(0), 0
             layer.register_forward_pre_hook(functools.partial(self.enter, weight))
             layer.register_forward_hook(self.leave, always_call=True)
 
     def enter(self, weight, module, args):
         self.calls.enter(module, args)
-        self.calls.hold([weight])
+        self.calls.hold([weight], [weight])
 
     def leave(self, module, args, output):
         self.calls.leave(None if output is None else find_tensors(output))
@@ -73,23 +78,19 @@ class Shelf:
     def may_divert(self, weight):
         return self.split
 
-    def opening(self, weights):
+    def claimed(self, weights):
+        return weights
+
+    def add_share(self, weight, share):
+        self.delivered.append(share)
+
+    def ended(self, has_raised):
+        self.outcomes.append("failed" if has_raised else "ended")
+
+    def opening(self, *_):
         pass
 
-    def share_computed(self, earlier):
-        pass
-
-    def closed(self, weights, due, shares):
-        self.delivered += shares.values()
-
-    def backward_began(self):
-        self.outcomes.append("began")
-
-    def backward_ended(self):
-        self.outcomes.append("ended")
-
-    def backward_failed(self):
-        self.outcomes.append("failed")
+    region_opening = closed = opening
 
 
 def data():

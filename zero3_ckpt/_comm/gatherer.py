@@ -88,7 +88,7 @@ class Gatherer:
         weights = sorted(weights, key=shards.index_of)
         self.digest.note(Collective.ALL_GATHER, [weight.index for weight in weights])
         self.streams.wait_for_shards()
-        batches = defaultdict(list)
+        batches: dict[tuple[Any, ...], list[Weight]] = defaultdict(list)
         for weight in weights:
             parameter = weight.parameter
             # Quantized shards have scales of their own, which some releases mix up in a joint gather.

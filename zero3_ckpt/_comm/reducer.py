@@ -59,7 +59,7 @@ class Reducer:
         """Makes one reduce-scatter for each dtype. A weight without a gradient on this rank gets zeros."""
         self._digest.note(Collective.REDUCE, [weight.index for weight in weights])
         self.count += 1
-        batches = defaultdict(list)
+        batches: dict[tuple[Any, ...], list[Weight]] = defaultdict(list)
         for weight in weights:
             if weight.size:
                 batches[self.dtypes[weight], weight.parameter.dtype, weight.group] += [weight]

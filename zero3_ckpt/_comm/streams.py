@@ -9,7 +9,7 @@ stream has waited for that. So their memory is free at once, however far the hos
 `record_stream`, which holds memory back, is needed only where a model has streams of its own.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -27,7 +27,7 @@ class Streams:
     def __init__(self, gather_stream: Stream = None, reduce_stream: Stream = None) -> None:
         self._accelerator = get_accelerator()
         self.exist = not self._accelerator.is_synchronized_device()
-        self.current = self._accelerator.current_stream if self.exist else type(None)
+        self.current: Callable[[], Stream] = self._accelerator.current_stream if self.exist else type(None)
         self._gather_stream, self._reduce_stream = gather_stream, reduce_stream
         self._gradient_writers: dict[Stream, None] = {}
         self._last_reduction: tuple[Any, Stream, Event] | None = None

@@ -12,9 +12,10 @@ def with_joined_shards(
     norm: Callable[..., Any], gradients: list[Tensor], params: list[Any], *args: Any, **kw: Any
 ) -> Any:
     """Gradients' shards lie end to end in one buffer. Without model parallelism, a run of them can count as one."""
-    pieces, first, start, end = [], gradients[0], 0, 0
+    pieces: list[tuple[Tensor, int]] = []
+    first, start, end = gradients[0], 0, 0
     for gradient in gradients:
-        offset, size = gradient.storage_offset(), gradient.shape[0]
+        offset, size = int(gradient.storage_offset()), gradient.shape[0]
         is_next = gradient._base is not None and gradient._base is first._base and offset == end
         if pieces and is_next and end + size - start <= _MOST_JOINED:
             end += size

@@ -58,7 +58,8 @@ def replace(call: Call, exits: list[Node], hold: Hold, edits: Edits) -> None:
     if not (weights or call.gathered_by_user) or not _torch.CAN_INSPECT_SAVED_TENSORS or _torch.in_func_transform():
         return
     assert call.end is not None
-    by_storage, by_size = {}, defaultdict(list)
+    by_storage: dict[int, Weight] = {}
+    by_size: dict[int, list[Weight]] = defaultdict(list)
     for weight in weights:
         parameter = weight.parameter
         if parameter.ds_status is AVAILABLE and parameter.is_contiguous():

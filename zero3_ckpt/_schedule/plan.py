@@ -45,7 +45,8 @@ class Plan:
         """As many weights as the limits allow, largest group first, with room left to gather the others in turn."""
         groups = sorted(dict.fromkeys(self.groups), key=lambda group: -group.size)
         kept: set[Weight] = set()
-        kept_size, passed_over = 0, []
+        passed_over: list[Group] = []
+        kept_size = 0
         for index, group in enumerate(groups):
             added = size_of([weight for weight in group.weights if weight not in kept])
             others = [*passed_over[:1], *groups[index + 1 : index + 3]][:2]  # One is in use, and one on its way.

@@ -60,7 +60,7 @@ def suggest(report: Report, budget: float) -> dict[str, int]:
             break
         persistent, fitting_threshold = persistent + size, elements
     live = (spare - persistent) // (report.bytes_per_element or math.ceil(report.model_bytes / whole))
-    return {REUSE: 0, LIVE: live, PREFETCH: min(live, _DEFAULT_PREFETCH), PERSISTENCE: fitting_threshold}
+    return {REUSE: live, LIVE: live, PREFETCH: min(live, _DEFAULT_PREFETCH), PERSISTENCE: fitting_threshold}
 
 
 def patch_reason(report: Report) -> str | None:

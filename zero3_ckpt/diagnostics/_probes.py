@@ -97,6 +97,7 @@ def before_collectives(undo: ExitStack, engine: engines.Engine, announce: Callab
         return lambda param_list=None, *_, **__: [p for p in param_list or [owner] if p.ds_status is NOT_AVAILABLE]
 
     def bucketed(*args: Any, **kwargs: Any) -> list[Parameter]:
+        assert optimizer is not None
         if hasattr(optimizer, "ipg_buckets"):
             found = optimizer.ipg_buckets[args[0] if args else kwargs["communication_data_type"]].params
         else:

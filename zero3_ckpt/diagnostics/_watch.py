@@ -198,7 +198,8 @@ class Watcher:
         in_use = self._parameters_of(active.union(*(found for _, found in self._recomputed.values())))
         # When a recomputation starts, the module that backward reached last is either done or in the region.
         current = self._with_callers({*self._running}) if self._running else active
-        needed = [p for p in self._parameters_of(current | self._region) if p in self._sizes]
+        # Blocks do not count here, because low enough settings split them.
+        needed = {p for other in current | self._region for p in _probes.fetched_with(other) if p in self._sizes}
         if sum(map(self._sizes.__getitem__, needed)) > sum(report.needed_at_once.values()):
             report.needed_at_once = self._by_module(needed)
         leaked = set()
@@ -261,7 +262,7 @@ class Watcher:
 
 def _position() -> int:
     node = _torch.current_node()
-    return -1 if node is None else _torch.sequence_number(node)
+    return -1 if node is None else node._sequence_nr()
 
 
 def _as_hook(method: Any) -> Any:

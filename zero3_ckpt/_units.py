@@ -67,7 +67,7 @@ class Units:
         self._model, self.blocks, self._by_call = model, set(blocks), by_call
         self._units: dict[nn.Module, Unit] = {}
 
-    def of(self, module: nn.Module) -> Unit:
+    def of(self, module: Any) -> Unit:
         stamp = (Table.generation, *module._external_params)
         if module not in self._units or self._units[module].stamp != stamp:
             self._units[module] = self._make(module, stamp)
@@ -76,7 +76,7 @@ class Units:
     def held_of(self, weights: Collection[Weight]) -> list[Weight]:
         return [weight for weight in weights if weight in self._by_call or not weight.parameter.ds_persist]
 
-    def _make(self, module: nn.Module, stamp: object) -> Unit:
+    def _make(self, module: Any, stamp: object) -> Unit:
         parameters, parts = own_parameters(module), NO_PARTS
         if module.__dict__.get("_z3_leaf"):
             parameters = list(module.parameters())  # DeepSpeed has put no hooks inside it.

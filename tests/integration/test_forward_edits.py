@@ -1,0 +1,100 @@
+"""Forwards that change a weight, or its cast, as masks, pruning and quantizers do."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+import zero3_ckpt
+from tests.support.jobs import OFFLOAD, SETTINGS, WIDTH, Job, assert_like_plain, stack, weights
+from tests.support.ranks import on_ranks, spread
+
+pytestmark = pytest.mark.core
+
+
+class Masked(nn.Linear):
+    is_on = True
+
+    def forward(self, x):
+        if self.is_on:
+            self.weight.data *= torch.ones_like(self.weight).tril()
+        return x @ self.weight.t() + self.bias
+
+
+class Replaced(Masked):
+    def forward(self, x):
+        if self.is_on:
+            self.weight.data = self.weight.data.tril()
+        return nn.functional.linear(x, self.weight, self.bias)
+
+
+class Clamped(Masked):
+    def forward(self, x):
+        if self.is_on:
+            with torch.no_grad():
+                self.weight.clamp_(-0.2, 0.2)
+        return x @ self.weight
+
+
+class RoundedCast(Masked):
+    def forward(self, x):
+        weight = self.weight.double()
+        if self.is_on:
+            weight.data.mul_(8).round_().div_(8)
+        return (x.double() @ weight).float() + self.bias
+
+
+def editing(job, layer, first_step, on_error=None):
+    engine = job.engine(stack(layer=layer))
+    for step in range(4):
+        for block in engine.module:
+            block[0].is_on = step >= first_step
+        before = weights(engine)
+        try:
+            job.train(engine, 1)
+        except zero3_ckpt.Zero3CkptError as error:
+            if on_error is None:
+                raise
+            on_error.append(str(error))
+            torch.testing.assert_close(weights(engine), before, atol=0, rtol=0)
+            job.train(engine, 1)
+    return weights(engine)
+
+
+@pytest.mark.parametrize(("layer", "setting"), spread([Masked, Replaced, Clamped, RoundedCast], SETTINGS))
+@on_ranks
+def test_an_edit_from_the_first_step(layer, setting):
+    assert_like_plain(functools.partial(editing, layer=layer, first_step=0), SETTINGS[setting])
+
+
+@pytest.mark.parametrize(("layer", "setting"), spread([Masked, Replaced, Clamped], ["lean", "prefetch", "roomy"]))
+@on_ranks
+def test_an_edit_that_starts_later(layer, setting):
+    assert_like_plain(functools.partial(editing, layer=layer, first_step=2), SETTINGS[setting])
+
+
+@pytest.mark.parametrize(("layer", "zero"), [(Masked, OFFLOAD), (RoundedCast, {})], ids=["offloaded", "cast"])
+@on_ranks
+def test_a_late_edit_that_backward_cannot_follow_stops_the_step_which_can_be_repeated(layer, zero):
+    errors = []
+    assert_like_plain(functools.partial(editing, layer=layer, first_step=2, on_error=errors), zero)
+    is_out_of_reach = layer is RoundedCast or torch.cuda.is_available()  # A CPU rank's offloaded shard is at hand.
+    assert ["no weight has changed" in error for error in errors] == [True] * is_out_of_reach
+
+
+@on_ranks
+def test_an_embedding_with_max_norm():
+    def program(job):
+        engine = job.engine(nn.Sequential(nn.Embedding(4, WIDTH, max_norm=1.0), stack()))
+        tokens = torch.arange(4, device=job.batch(0).device)
+        job.train(engine, loss=lambda step: (engine(tokens) * job.batch(step, 4, WIDTH)).mean())
+        return weights(engine)
+
+    assert_like_plain(program)
+
+
+@on_ranks
+def test_a_late_edit_in_bf16_reaches_the_master_copy():
+    found = Job(bf16={"enabled": True}).run(functools.partial(editing, layer=Masked, first_step=2))
+    assert found["0.0.0.weight"].triu(1).abs().max() < 0.02 < found["0.0.0.weight"].abs().max()

@@ -1,0 +1,87 @@
+"""Selective checkpoints, torch.compile, and hooks on autograd's nodes."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from tests.support import commands
+from tests.support.jobs import SETTINGS, WIDTH, assert_like_plain, stack, weights
+from tests.support.ranks import on_ranks, slow, spread
+
+
+class Selective(nn.Module):
+    def __init__(self, bias):
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH, bias), nn.Linear(2 * WIDTH, WIDTH, bias)
+
+    def inner(self, x):
+        return torch.tanh(x + self.down(self.up(x).sin()))
+
+    def forward(self, x):
+        products = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+        contexts = functools.partial(create_selective_checkpoint_contexts, products)
+        return checkpoint(self.inner, x, use_reentrant=False, context_fn=contexts)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("bias", "setting"), spread([False, True], SETTINGS))
+@on_ranks
+def test_selective_checkpoints_on_sequences(bias, setting):
+    def program(job):
+        engine = job.engine(nn.Sequential(nn.Linear(WIDTH, WIDTH), *(Selective(bias) for _ in range(3))))
+        job.train(engine, loss=lambda step: engine(job.batch(step, 2, 3, WIDTH)).pow(2).mean())
+        return weights(engine)
+
+    assert_like_plain(program, SETTINGS[setting])
+
+
+COMPILED = [("engine", "aot_eager"), ("model_first", "aot_eager")]
+COMPILED += slow(("engine", "inductor"), ("engine.compile", "inductor"), ("blocks_first", "aot_eager"))
+
+
+@pytest.mark.parametrize(("what", "backend"), COMPILED)
+@on_ranks(fresh=True, timeout=600)
+def test_torch_compile(what, backend):
+    def program(job):
+        model, compiles = stack(), what * (not job.is_plain)
+        for block in model if compiles == "blocks_first" else ():
+            block.compile(backend=backend)
+        engine = call = job.engine(torch.compile(model, backend=backend) if compiles == "model_first" else model)
+        if compiles == "engine":
+            call = torch.compile(engine, backend=backend)
+        elif compiles == "engine.compile":
+            engine.compile(backend=backend)
+        job.train(engine, loss=lambda step: call(job.batch(step)).pow(2).mean())
+        return weights(model)
+
+    assert_like_plain(program, SETTINGS["prefetch"])
+
+
+@pytest.mark.core
+@on_ranks
+def test_a_hook_on_a_shared_weights_accumulation_node_sees_the_whole_gradient():
+    def program(job):
+        engine = job.engine(stack())
+        weight = engine.module[1][0].weight
+        with job.gathered([weight]):
+            node = torch.autograd.graph.get_gradient_edge(weight).node
+        node.register_prehook(lambda gradients: (gradients[0].clamp(-0.01, 0.01),))
+        job.train(engine, loss=lambda step: (engine(job.batch(step)) - engine(job.batch(step + 5))).pow(2).sum())
+        return weights(engine)
+
+    assert_like_plain(program)
+
+
+def test_a_checkpoint_function_that_overrides_use_reentrant():
+    """ms-swift installs one."""
+    code, output = commands.python("""
+import torch.utils.checkpoint
+original = torch.utils.checkpoint.checkpoint
+torch.utils.checkpoint.checkpoint = lambda *args, use_reentrant=None, **kw: original(*args, use_reentrant=True, **kw)
+from zero3_ckpt import _checkpoints
+assert _checkpoints.learn() is not None
+""")
+    assert code == 0, output

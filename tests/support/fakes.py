@@ -1,0 +1,46 @@
+"""Stand-ins for unit tests of the logic that needs no ranks."""
+
+import itertools
+from types import SimpleNamespace
+
+from zero3_ckpt._weights import AVAILABLE, NOT_AVAILABLE
+
+_indices = itertools.count()
+
+
+class FakeWeight:
+    is_edited = gathered_by_user = False
+
+    def __init__(self, name, size=10, parameter=None):
+        self.name, self.size, self.index, self.holders = name, size, next(_indices), set()
+        self.parameter = SimpleNamespace() if parameter is None else parameter
+        self.parameter.ds_persist, self.parameter.ds_status = False, NOT_AVAILABLE
+
+
+class FakeGatherer:
+    """`log` gets the names in each all-gather, and `peak` the most elements that were gathered at once."""
+
+    def __init__(self):
+        self.log, self.gathered, self.peak = [], set(), 0
+        self.digest = SimpleNamespace(highest=lambda *values: values)
+
+    def start(self, weights):
+        self.log.append("".join(weight.name for weight in weights))
+        for weight in weights:
+            weight.parameter.ds_status = AVAILABLE
+        self.gathered.update(weights)
+        self.peak = max(self.peak, sum(weight.size for weight in self.gathered))
+
+    def free(self, weights):
+        for weight in weights:
+            weight.parameter.ds_status = NOT_AVAILABLE
+        self.gathered.difference_update(weights)
+
+    def wait(self, weights):
+        assert self.gathered.issuperset(weights)
+
+    def wait_for_all(self):
+        pass
+
+    def read_ahead(self, weights):
+        return weights

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from zero3_ckpt._errors import LateImportWarning, RankMismatchError, Zero3CkptError, Zero3CkptWarning
 from zero3_ckpt._install import install, is_installed, uninstall
+from zero3_ckpt._whole_weights import whole_weights
 
 if TYPE_CHECKING:
     from zero3_ckpt.diagnostics._guard import check_ranks
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from zero3_ckpt.diagnostics._trainer import PeakCallback as PeakCallback
     from zero3_ckpt.diagnostics._watch import watch
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # PeakCallback is left out, because `import *` must not need transformers.
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "is_installed",
     "uninstall",
     "watch",
+    "whole_weights",
 ]
 
 _DIAGNOSTICS = {"PeakCallback": "_trainer", "Report": "_report", "check_ranks": "_guard", "watch": "_watch"}

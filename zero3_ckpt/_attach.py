@@ -8,6 +8,7 @@ from torch import nn
 
 import zero3_ckpt
 from zero3_ckpt import _preflight, _uneven
+from zero3_ckpt._access import unclaimed
 from zero3_ckpt._deepspeed import engines
 from zero3_ckpt._engine import PatchedEngine
 from zero3_ckpt._errors import Zero3CkptError, Zero3CkptWarning
@@ -29,6 +30,7 @@ def attach(engine: engines.Engine) -> None:
     offload = engines.offload_of(engine)
     if offload is None:
         return
+    unclaimed.hand_over(engine.module)
     if any(isinstance(module, nn.DataParallel) for module in engine.module.modules()):
         engine.destroy()
         raise Zero3CkptError(_DATA_PARALLEL)

@@ -1,4 +1,4 @@
-"""The one wrapper on the engine's constructor.
+"""Turns the patch on and off, by wrapping the engine's constructor and `zero.Init`.
 
 torch and DeepSpeed are imported late, so that `import zero3_ckpt` has no side effects.
 """
@@ -47,6 +47,7 @@ def install() -> None:
     from torch.nn.modules.module import register_module_module_registration_hook
 
     from zero3_ckpt import _attach
+    from zero3_ckpt._access import zero_init
     from zero3_ckpt._deepspeed import engines
 
     if late := engines.stock_models():
@@ -58,6 +59,7 @@ def install() -> None:
         )
     _undo = ExitStack()
     _undo.callback(on_new_engine(_attach.attach, first=True))
+    zero_init.patch(_undo)
     _undo.enter_context(register_module_module_registration_hook(_attach.refuse_data_parallel))
 
 

@@ -22,7 +22,7 @@ from zero3_ckpt._schedule.history import BACKWARD
 from zero3_ckpt._step import Phase, Step
 from zero3_ckpt._threads import OneThread
 from zero3_ckpt._units import Table, Units, forget_units
-from zero3_ckpt._weights import AVAILABLE, Weight, is_sharded, missing, size_of, weight_of
+from zero3_ckpt._weights import AVAILABLE, OnTouch, Weight, is_sharded, missing, size_of, weight_of
 
 # The runtimes of each engine, by the ranks that they share, and by the modules that they have.
 _on_ranks: dict[tuple[int, ...], list["Runtime"]] = {}
@@ -147,7 +147,9 @@ class Runtime:
     def read(self, weight: Weight) -> None:
         """The running module reads a parameter. If that is another module's, the reader holds it too."""
         calls = self._calls
-        if weight.parameter.ds_persist:
+        if OnTouch.is_on():
+            pass
+        elif weight.parameter.ds_persist:
             if weight.parameter.ds_status is not AVAILABLE:
                 self._ensure_persistent()
         elif calls.is_held(weight):
@@ -159,6 +161,9 @@ class Runtime:
                 # As on stock, it becomes the reader's for good, since the reader may keep a reference to it.
                 register_external_parameter(self.running[-1].module, weight.parameter)
             calls.hold([weight], [weight])
+
+    def record_operation(self, start: int, weights: list[Weight], outputs: list[torch.Tensor]) -> None:
+        self._calls.record_operation(start, self.units.held_of(weights), outputs)
 
     def _ensure_persistent(self) -> None:
         """They are missing at first, and after GatheredParameters."""

@@ -91,6 +91,19 @@ def dispatch_modes() -> list[Any]:
     return [torch._C._get_dispatch_stack_at(index) for index in range(torch._C._len_torch_dispatch_stack())]
 
 
+def remove_function_mode(mode: Any) -> None:
+    """Takes it off the stack, even from under others."""
+    stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    for other in reversed(stack):
+        if other is not mode:
+            torch._C._push_on_torch_function_stack(other)
+
+
+def has_other_views(tensor: Tensor) -> bool:
+    """A storage is used by its Python object, and by each tensor over it."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
 def is_from_checkpoint(value: Any) -> bool:
     return str(getattr(value, "__module__", "")).startswith("torch.utils.checkpoint")
 

@@ -65,6 +65,7 @@ class Units:
     def __init__(self, model: nn.Module, blocks: Collection[nn.Module], by_call: Collection[Weight]) -> None:
         """`by_call` has the weights that a call holds even if they are persistent, to reduce their gradients."""
         self._model, self.blocks, self._by_call = model, set(blocks), by_call
+        self.allows_plain_parameters = False  # Under an engine they would silently go untrained.
         self._units: dict[nn.Module, Unit] = {}
 
     def of(self, module: Any) -> Unit:
@@ -86,7 +87,10 @@ class Units:
             inside = {inner: own for inner, own in inside.items() if all(map(is_sharded, own))}
             parameters += [parameter for own in inside.values() for parameter in own]
             parts = {inner: _part(inner, own) for inner, own in inside.items()}
-        weights = dict.fromkeys(map(self._weight_of, [*parameters, *module._external_params.values()]))
+        parameters += module._external_params.values()
+        if self.allows_plain_parameters:
+            parameters = list(filter(is_sharded, parameters))
+        weights = dict.fromkeys(map(self._weight_of, parameters))
         return Unit(self.held_of(weights), weights, parts, stamp)
 
     def _weight_of(self, parameter: Any) -> Weight:

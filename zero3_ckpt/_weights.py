@@ -10,6 +10,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
 AVAILABLE, IN_FLIGHT, NOT_AVAILABLE = ZeroParamStatus.AVAILABLE, ZeroParamStatus.INFLIGHT, ZeroParamStatus.NOT_AVAILABLE
 RECORD = "_zero3_ckpt"  # The parameter's attribute that holds its record.
+STORED_VERSION = "_zero3_ckpt_version"  # The one that holds the last version to reach its shards.
 
 
 class Weight:
@@ -23,7 +24,7 @@ class Weight:
         # Whatever needs it gathered now. This is DeepSpeed's own set, so DeepSpeed will not free a held weight either.
         self.holders: set[Any] = parameter.ds_active_sub_modules
 
-        self.group = parameter.ds_process_group or dist.group.WORLD
+        self.group: Any = parameter.ds_process_group or dist.group.WORLD
         self.ranks, self.rank = dist.get_world_size(self.group), dist.get_rank(self.group)
         self.shard_size: int = parameter.ds_tensor.ds_numel
         # The elements in this rank's shard. The last shards end in padding, or are nothing else.
@@ -45,13 +46,25 @@ class Weight:
         return f"<{self.name}>"
 
 
+class OnTouch:
+    """The innermost open `whole_weights()` or `zero.Init`. See [Note: gathering on touch]."""
+
+    mode: Any = None
+
+    @classmethod
+    def is_on(cls) -> bool:
+        return cls.mode is not None and cls.mode.is_gathering()
+
+
 def is_sharded(tensor: Any) -> bool:
     return hasattr(tensor, "ds_id") and hasattr(tensor, "ds_status")
 
 
-def weight_of(parameter: Any, name: str = "a parameter") -> Weight:
+def weight_of(parameter: Any, name: str | None = None) -> Weight:
     if RECORD not in parameter.__dict__:
-        parameter.__dict__[RECORD] = Weight(parameter, name)
+        parameter.__dict__[RECORD] = Weight(parameter, name or "a parameter")
+    elif name is not None:
+        parameter.__dict__[RECORD].name = name
     return parameter.__dict__[RECORD]
 
 

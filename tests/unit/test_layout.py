@@ -17,7 +17,7 @@ LAYERS = [
     {"_uneven", "_access"},
     {"_engine"},
     {"_attach"},
-    {"_install"},
+    {"_install", "_whole_weights"},
     {"patch", "diagnostics", "__init__", "__main__"},
 ]
 SOURCES = sorted(path.relative_to(ROOT) for path in (ROOT / "zero3_ckpt").rglob("*.py"))

@@ -7,6 +7,7 @@ a mixture and no error. So each rank keeps a running hash of what it put into ea
 from collections import Counter
 from collections.abc import Iterable
 from enum import IntEnum
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,7 @@ from deepspeed.accelerator import get_accelerator
 
 from zero3_ckpt._errors import UNEVEN_RANKS_REMEDY, RankMismatchError
 
-_MODULUS = 2**61 - 1
+MODULUS = 2**61 - 1
 # The engines on one set of ranks share a total, so a policy's step also covers its reference model's gathers.
 _totals: Counter[tuple[int, ...]] = Counter()
 
@@ -26,7 +27,7 @@ class Collective(IntEnum):
 
 
 class Digest:
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: Any) -> None:
         self._group = group
         self.ranks = tuple(dist.get_process_group_ranks(group))
         self._count = 0
@@ -34,7 +35,7 @@ class Digest:
 
     def note(self, collective: Collective, indices: Iterable[int]) -> None:
         self._count += 1
-        _totals[self.ranks] += hash((self._count, collective + 0, *indices)) % _MODULUS
+        _totals[self.ranks] += hash((self._count, collective + 0, *indices)) % MODULUS
 
     def highest(self, *values: int) -> list[int]:
         """The maximum of each value over the ranks. The host waits for it."""
@@ -47,7 +48,7 @@ class Digest:
     def compare(self, fault: int = 0) -> int:
         """Raises on every rank, now and at every later step, if they differ. Returns any rank's highest `fault`."""
         if not self._has_failed:
-            total = _totals.pop(self.ranks, 0) % _MODULUS
+            total = _totals.pop(self.ranks, 0) % MODULUS
             highest, lowest_negated, fault = self.highest(total, -total, fault)
             self._has_failed = highest != -lowest_negated
         if self._has_failed:

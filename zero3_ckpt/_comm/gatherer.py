@@ -29,7 +29,7 @@ class _AllGather:
         if first.ranks == len(weights) == 1 and own[0].device == device:
             self._rows = own[0]  # A lone rank's shard is the weight.
             return
-        self._rows = torch.empty((first.ranks, sum(self._sizes)), dtype=own[0].dtype, device=device)
+        self._rows = own[0].new_empty((first.ranks, sum(self._sizes)), device=device)
         with streams.gathering():
             row = self._rows[first.rank]
             torch._foreach_copy_(row.split_with_sizes(self._sizes), own, non_blocking=True)
@@ -92,7 +92,7 @@ class Gatherer:
         for weight in weights:
             parameter = weight.parameter
             # Quantized shards have scales of their own, which some releases mix up in a joint gather.
-            is_quantized = "ds_quant_scale" in parameter.ds_tensor.__dict__
+            is_quantized = shards.is_quantized(weight)
             is_alone = self._singly or is_quantized or weight.ranks == 1
             kind = (parameter.ds_tensor.dtype, parameter.ds_secondary_tensor is None, weight.group, is_alone and weight)
             batches[not self.quantizes and shards.is_plain(weight), is_quantized, kind] += [weight]

@@ -27,6 +27,10 @@ def is_exact(weight: Weight) -> bool:
     return parameter.ds_tensor.dtype == dtype and ("comm_dtype" not in attributes or attributes["comm_dtype"] == dtype)
 
 
+def is_quantized(weight: Weight) -> bool:
+    return weight.parameter.ds_tensor.__dict__.get("ds_quant_scale") is not None
+
+
 def is_plain(weight: Weight) -> bool:
     """Whether it is exact, and this rank has just one shard of it, in memory."""
     parameter = weight.parameter
@@ -36,6 +40,17 @@ def is_plain(weight: Weight) -> bool:
 def bits(tensor: Tensor) -> Tensor:
     """Packed quantized weights hold NaN patterns, which compare equal only as integers."""
     return tensor.view(_INTEGERS[min(tensor.itemsize, 8)])
+
+
+def fingerprint(vectors: list[Tensor]) -> Tensor:
+    """The sum of their bytes, taken eight at a time. Unlike a sum of floats, it is exact."""
+    if len({vector.dtype for vector in vectors}) > 1:
+        vectors = [vector.view(torch.uint8) for vector in vectors]
+    first, per_word = vectors[0], max(1, 8 // vectors[0].itemsize)
+    if padding := -sum([vector.shape[0] for vector in vectors]) % per_word:
+        vectors = [*vectors, first.new_zeros(padding)]
+    joined = first if len(vectors) == 1 and first.storage_offset() % per_word == 0 else torch.cat(vectors)
+    return joined.view(torch.int64).sum()
 
 
 def own_slice(weight: Weight) -> Tensor:
@@ -69,20 +84,27 @@ def store(weight: Weight) -> None:
 def update_masters(weight: Weight) -> None:
     """Call this before the shard is written. Only changed elements are written, so the rest keep their precision."""
     nvme.read_back([weight])
-    if weight.steps and weight.parameter.numel() == weight.size:
+    if _optimizers_of(weight) and weight.parameter.numel() == weight.size:
         shard = weight.parameter.ds_tensor[: weight.own_size]
         values = own_slice(weight).to(shard.dtype)
         if values.data_ptr() == shard.data_ptr():
             copy_shard_to_masters(weight)  # A lone rank has edited the shard itself.
         elif (is_changed := bits(values) != bits(shard.to(values.device))).any():
-            for step in weight.steps:
-                _write_master(step.optimizer, weight, values, is_changed)
+            for optimizer in _optimizers_of(weight):
+                _write_master(optimizer, weight, values, is_changed)
 
 
 @_torch.housekeeping
 def copy_shard_to_masters(weight: Weight) -> None:
-    for step in weight.steps:
-        _write_master(step.optimizer, weight, weight.parameter.ds_tensor[: weight.own_size], None)
+    for optimizer in _optimizers_of(weight):
+        _write_master(optimizer, weight, weight.parameter.ds_tensor[: weight.own_size], None)
+
+
+def _optimizers_of(weight: Weight) -> list[Any]:
+    if weight.runtimes:
+        return [step.optimizer for step in weight.steps]
+    stock = getattr(weight.parameter, "_z3_optimizer", None)
+    return [stock] if stock is not None and stock.get_param_id(weight.parameter) in stock.grad_position else []
 
 
 def _write_master(optimizer: Any, weight: Weight, values: Tensor, is_changed: Tensor | None) -> None:

@@ -125,3 +125,10 @@ def stop_reducing(optimizer: Optimizer, needs_buckets: bool) -> None:
     for bucket in () if needs_buckets else getattr(optimizer, "ipg_buckets", {}).values():
         if bucket.buffer is not None:
             bucket.buffer = bucket.buffer.new_empty(0)
+
+
+def finish_stock_gather(parameter: Any) -> None:
+    """Waits for a parameter that an unpatched engine is prefetching."""
+    for model in parameter_offload.FWD_MODULE_STACK:
+        if parameter in (in_flight := getattr(model, "ds_inflight_param_registry", {})):
+            in_flight.pop(parameter).wait()

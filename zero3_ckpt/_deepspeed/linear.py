@@ -13,7 +13,7 @@ from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3
 from torch import Tensor
 
 from zero3_ckpt import _torch
-from zero3_ckpt._weights import RECORD
+from zero3_ckpt._weights import RECORD, OnTouch
 from zero3_ckpt._wrapping import Shared
 
 
@@ -29,6 +29,8 @@ def _prefer_torch(undo: ExitStack) -> None:
 
 def _suits_torch(parameter: Any) -> bool:
     """The answer has to be the same in a checkpoint's forward and in its recomputation."""
+    if OnTouch.is_on():
+        return True  # The mode cannot see into DeepSpeed's.
     attributes = parameter.__dict__
     weight = attributes.get(RECORD)
     if "ds_id" in attributes and (weight is None or not weight.runtimes):

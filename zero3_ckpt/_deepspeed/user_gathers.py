@@ -12,7 +12,7 @@ from typing import Any
 from zero3_ckpt import _torch
 from zero3_ckpt._comm import nvme, shards
 from zero3_ckpt._deepspeed.patches import Patch
-from zero3_ckpt._weights import AVAILABLE, RECORD, Weight
+from zero3_ckpt._weights import AVAILABLE, RECORD, STORED_VERSION, Weight
 
 _WITHOUT_MODIFIER = "inside a GatheredParameters that has no modifier_rank"
 
@@ -24,11 +24,12 @@ def adopt(undo: ExitStack, weight: Weight, runtime: Any) -> None:
         weight.runtimes.remove(runtime)
         if not weight.runtimes:
             weight.unwrap.close()
+            weight.parameter.__dict__.pop(STORED_VERSION, None)
 
     weight.runtimes.append(runtime)
     undo.callback(leave)
     if len(weight.runtimes) == 1:
-        weight.version = weight.parameter._version
+        weight.version = weight.parameter.__dict__.pop(STORED_VERSION, weight.parameter._version)
         Patch.GATHER.apply(weight.unwrap, weight.parameter, partial(_gather, weight))
         Patch.PARTITION.apply(weight.unwrap, weight.parameter, partial(_partition, weight))
 

@@ -58,7 +58,7 @@ class Edits:
             if parameter._version != weight.version:
                 self._store(weight)  # It was changed between calls, while it stayed gathered.
             if weight.is_edited is None:
-                whole[weight] = _fingerprint([parameter.reshape(-1)])
+                whole[weight] = shards.fingerprint([parameter.reshape(-1)])
             elif has_backward and weight.own_size and not weight.is_edited:
                 is_released, is_at_hand = not (stay_gathered or parameter.ds_persist), _is_at_hand(weight)
                 if is_at_hand and weight.ranks == 1:
@@ -68,7 +68,7 @@ class Edits:
                 if weight.steps or (is_released and not is_at_hand):
                     compared += [weight]
         slices = {weight: shards.own_slice(weight) for weight in dict.fromkeys(copied_back + compared)}
-        fingerprint = _fingerprint([slices[weight] for weight in compared]) if compared else None
+        fingerprint = shards.fingerprint([slices[weight] for weight in compared]) if compared else None
         addresses = [weight.parameter.data_ptr() for weight in weights]
         return Snapshot(weights, addresses, whole, slices, copied_back, compared, fingerprint)
 
@@ -81,11 +81,11 @@ class Edits:
             if parameter._version != weight.version or parameter.data_ptr() != address:
                 weight.is_edited = True
             elif weight.is_edited is None and weight in snapshot.whole:
-                weight.is_edited = bool(snapshot.whole[weight] != _fingerprint([parameter.reshape(-1)]))
+                weight.is_edited = bool(snapshot.whole[weight] != shards.fingerprint([parameter.reshape(-1)]))
             if weight.is_edited:
                 self._store(weight)
         if snapshot.fingerprint is not None:
-            is_changed = snapshot.fingerprint != _fingerprint([snapshot.slices[w] for w in snapshot.compared])
+            is_changed = snapshot.fingerprint != shards.fingerprint([snapshot.slices[w] for w in snapshot.compared])
             self.check_later(is_changed, partial(self._catch_up, snapshot.compared))
         if copied_back := [weight for weight in snapshot.copied_back if not weight.is_edited]:
             shards.copy_to_shards(copied_back, [snapshot.slices[weight] for weight in copied_back])
@@ -141,14 +141,3 @@ class Edits:
 def _is_at_hand(weight: Weight) -> bool:
     """Whether its shard can be written by a plain copy on the device."""
     return weight.parameter.ds_tensor.device == weight.parameter.device and shards.is_plain(weight)
-
-
-def _fingerprint(vectors: list[Tensor]) -> Tensor:
-    """The sum of their bytes, taken eight at a time. Unlike a sum of floats, it is exact."""
-    if len({vector.dtype for vector in vectors}) > 1:
-        vectors = [vector.view(torch.uint8) for vector in vectors]
-    first, per_word = vectors[0], max(1, 8 // vectors[0].itemsize)
-    if padding := -sum([vector.shape[0] for vector in vectors]) % per_word:
-        vectors = [*vectors, first.new_zeros(padding)]
-    joined = first if len(vectors) == 1 and first.storage_offset() % per_word == 0 else torch.cat(vectors)
-    return joined.view(torch.int64).sum()

@@ -125,6 +125,15 @@ class ForwardCalls:
             if call.weights and not call.recomputed:
                 self._schedule.release(call, call.weights)
 
+    def record_operation(self, start: int, weights: list[Weight], outputs: list[Tensor]) -> None:
+        """Has backward treat one operation inside `whole_weights()` as a call."""
+        if weights and (exits := graph.exits(outputs, start)):
+            call = Call(None, start, self.running[-1] if self.running else None, _torch.next_sequence_number(), weights)
+            if self._step is not None and self._step.counts_calls:
+                self._step.count_call(weights, not _torch.in_backward())
+            self._backward.expect(call, exits, [])
+            saved_weights.replace(call, exits, self._backward.hold_for_running_node, self._edits)
+
     def _prepare_backward(self, call: Call, outputs: list[Tensor]) -> None:
         assert call.end is not None
         exits, inner_exits = graph.exits(outputs, call.start), []

@@ -1,0 +1,164 @@
+"""Constructors under `zero.Init`, and models from there that never get an engine."""
+
+import copy
+import gc
+import weakref
+
+import deepspeed
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.utils import parametrizations
+
+from tests.support import training
+from tests.support.jobs import SETTINGS, WIDTH, Job, assert_like_plain, our_warnings, stack, weights
+from tests.support.ranks import on_ranks
+from tests.support.training import gathered, stock
+
+pytestmark = pytest.mark.core
+
+
+class Parent(nn.Sequential):
+    def __init__(self):
+        super().__init__(*stack(), nn.Linear(WIDTH, WIDTH))
+        nn.init.orthogonal_(self[0][0].weight)
+        self[3].bias.data.fill_(0.5)
+        self[1].load_state_dict(self[2].state_dict())
+        self.apply(lambda module: module[0].weight.data.mul_(0.9) if type(module) is nn.Sequential else None)
+        assert self(torch.ones(1, WIDTH)).shape == (1, self[3].weight.shape[0])
+
+
+def factory(*sizes):
+    layer = nn.Linear(*sizes)
+    layer.weight.data.normal_(std=0.3)
+    return layer
+
+
+BUILDERS = {
+    "parent": Parent,
+    "factory": lambda: stack(layer=factory),
+    "weight_norm": lambda: stack(layer=lambda *sizes: parametrizations.weight_norm(nn.Linear(*sizes))),
+    "old_weight_norm": lambda: stack(layer=lambda *sizes: nn.utils.weight_norm(nn.Linear(*sizes))),
+    "cloned": lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(WIDTH, 2, WIDTH, 0.0), 3),
+}
+
+
+@pytest.mark.parametrize("builder", BUILDERS)
+@on_ranks
+def test_constructors_see_real_weights_and_rank_zeros_count(builder):
+    def program(job):
+        torch.manual_seed(0 if job.is_plain else dist.get_rank())
+        with job.init():
+            model = BUILDERS[builder]()
+        # DeepSpeed shards a parameter that is added to a finished module only in `initialize`.
+        whole = [name for name, parameter in model.named_parameters() if parameter.numel()]
+        assert job.is_plain or all(name.endswith(("weight_g", "weight_v")) for name in whole)
+        engine = job.engine(model)
+        job.train(engine, loss=lambda step: (engine(job.batch(step)) * job.batch(step + 1)).mean())
+        return weights(engine)
+
+    with our_warnings() as messages:
+        assert_like_plain(program)
+    assert messages == []
+
+
+@on_ranks
+def test_only_a_few_weights_are_whole_while_a_parent_initialises_them():
+    job, peaks = Job(), []
+    with job.init():
+        model = stack(16)
+        for parameter in model.parameters():
+            nn.init.normal_(parameter)
+            peaks.append(gathered(model.parameters()))
+    assert 0 < max(peaks) <= 3 * WIDTH**2 and gathered(model.parameters()) == 0
+
+
+@on_ranks
+def test_a_rank_that_acts_alone_starts_no_collective():
+    def alone(model):
+        if dist.get_rank() == 0:
+            repr([model, *model.parameters(), model.state_dict(), [p.shape for p in model.parameters()]])
+
+    def program(job):
+        with job.init():
+            model = stack()
+            alone(model)
+            with job.gathered(model[0].parameters(), modifier_rank=0):
+                if dist.get_rank() == 0 or job.is_plain:
+                    model[0][0].weight.data.zero_()
+                    model[1][0].weight.norm()
+        alone(model)
+        with job.gathered(model.parameters()):
+            if dist.get_rank() == 0:
+                model(job.batch(0))
+                copy.deepcopy(model)(job.batch(0))
+        engine = job.engine(model)
+        alone(model)
+        job.train(engine)
+        return weights(engine)
+
+    assert_like_plain(program)
+
+
+@on_ranks
+def test_a_whole_script_inside_the_block():
+    def program(job):
+        with job.init():
+            engine = job.engine(stack(layer=factory))
+            assert job.is_plain or not torch._C._len_torch_function_stack()
+            job.train(engine)
+        return weights(engine)
+
+    assert_like_plain(program, SETTINGS["roomy"])
+
+
+@on_ranks
+def test_a_teacher_without_an_engine_runs_in_flat_memory_and_can_get_one_later():
+    def program(job):
+        with job.init():
+            student, teacher = stack(), stack(8)
+        teacher.head = nn.Linear(WIDTH, WIDTH).to(training.device())  # It is not sharded.
+        teacher.requires_grad_(False)
+        engine, peaks = job.engine(student), [0]
+        for block in () if job.is_plain else list(teacher)[:8]:
+            block[0].register_forward_hook(lambda *_: peaks.append(gathered(list(teacher.parameters())[:16])))
+        teacher[2](job.batch(0))
+        job.train(engine, loss=lambda step: teacher(engine(job.batch(step))).pow(2).mean())
+        assert max(peaks) <= 2 * (WIDTH**2 + WIDTH)
+        second = job.engine(teacher.requires_grad_(True))
+        job.train(second)
+        return weights(engine, second)
+
+    assert_like_plain(program)
+
+
+@on_ranks
+def test_a_dropped_teacher_is_freed():
+    job = Job()
+    with job.init():
+        teacher = stack()
+    teacher(job.batch(0))
+    alive = weakref.ref(teacher)
+    del teacher
+    gc.collect()
+    assert alive() is None
+
+
+@on_ranks
+def test_an_engine_has_the_same_hooks_as_without_zero_init():
+    def hooks(job, context):
+        with context:
+            model = stack()
+        job.engine(model)
+        return [len(module._forward_pre_hooks) for module in model.modules()]
+
+    assert Job().run(lambda job: hooks(job, job.init()) == hooks(job, training.device()))
+
+
+@on_ranks
+def test_uninstall_restores_zero_init():
+    with stock():
+        assert not {"__enter__", "__exit__"} & vars(deepspeed.zero.Init).keys()
+        with Job().init():
+            assert nn.Linear(2, 2).weight.numel() == 0

@@ -1,0 +1,39 @@
+"""Makes a deep copy of a sharded module a plain one, without its engine's hooks and attributes."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torch import nn
+
+from zero3_ckpt._wrapping import Shared, wrap_in_class
+
+_ENGINES_ATTRIBUTES = {
+    "_external_params", "_original_parameters", "applied_pre_backward_ref_cnt", "ds_external_parameters",
+    "ds_grads_remaining", "ds_id", "ds_inflight_param_registry", "ds_recompute_parameters", "post_bwd_fn", "pre_bwd_fn",
+    "_zero3_ckpt_end",
+}  # fmt: skip
+
+
+def _plain_state(get_state: Callable[[], dict[str, Any]], _: nn.Module) -> dict[str, Any]:
+    state = {
+        name: value
+        for name, value in get_state().items()
+        if name not in _ENGINES_ATTRIBUTES and "_zero3_ckpt_wrapper" not in getattr(value, "__dict__", ())
+    }
+    state["_parameters"] = dict(state["_parameters"].items())
+    for table in ("_forward_pre_hooks", "_forward_hooks"):
+        state[table] = OrderedDict({key: hook for key, hook in state[table].items() if not _is_an_engines(hook)})
+    return state
+
+
+def _is_an_engines(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith(("deepspeed.", "zero3_ckpt."))
+
+
+def _apply(undo: ExitStack) -> None:
+    wrap_in_class(undo, nn.Module, "__getstate__", _plain_state)
+
+
+WITHOUT_ENGINE = Shared(_apply)

@@ -1,0 +1,88 @@
+"""Runs a model that was built under `zero.Init` and has no engine, such as a teacher or a text encoder.
+
+Each such module gets a hook that does nothing until the module is called with empty weights. The first that is
+gets a `Runtime` for itself and everything inside it. An engine that takes the model later removes all of this.
+"""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict, _inject_parameters
+from deepspeed.runtime.zero.partition_parameters import _init_external_params
+from torch import nn
+
+from zero3_ckpt import _torch
+from zero3_ckpt._comm.digest import Digest
+from zero3_ckpt._comm.gatherer import Gatherer
+from zero3_ckpt._comm.streams import Streams
+from zero3_ckpt._runtime import Runtime, weights_in
+from zero3_ckpt._schedule.blocks import find_blocks
+from zero3_ckpt._schedule.gathers import Limits
+from zero3_ckpt._weights import AVAILABLE, NOT_AVAILABLE, OnTouch, is_sharded
+
+# The block in use and the next one are gathered, within DeepSpeed's default for live parameters.
+_LIMITS = Limits(prefetch=1, live=10**9, reuse_distance=0)
+_END = "_zero3_ckpt_end"  # Each module of such a runtime has the function that ends it under this name.
+
+
+def mark(module: nn.Module) -> None:
+    if any(map(is_sharded, module.parameters())) and _first_call not in _torch.forward_hooks(module)[0].values():
+        module.register_forward_pre_hook(_first_call, prepend=True, with_kwargs=True)
+
+
+def hand_over(model: nn.Module) -> None:
+    """Removes every trace from a model that an engine has taken."""
+    _end_runtimes(model)
+    for module in model.modules():
+        _unmark(module)
+
+
+def _unmark(module: nn.Module) -> None:
+    hooks = _torch.forward_hooks(module)[0]
+    for key in [key for key, hook in hooks.items() if hook is _first_call]:
+        del hooks[key]
+
+
+def _end_runtimes(model: nn.Module) -> None:
+    for module in model.modules():
+        if _END in vars(module):
+            vars(module)[_END]()
+
+
+def _first_call(module: nn.Module, args: Any, kwargs: Any) -> None:
+    if torch.compiler.is_compiling() or _END in vars(module) or "ds_id" in vars(module) or OnTouch.is_on():
+        return
+    sharded: list[Any] = [parameter for parameter in module.parameters() if is_sharded(parameter)]
+    if not sharded:
+        _unmark(module)  # This is a plain copy of such a model.
+    # The user's own gather may serve this call, and on one rank alone.
+    is_served = any(p.ds_status is AVAILABLE and not p.ds_persist for p in sharded)
+    candidates = module.parameters(recurse=False) if is_served else sharded
+    if any(getattr(parameter, "ds_status", None) is NOT_AVAILABLE for parameter in candidates):
+        _start_runtime(module).hooks[0](module, args, kwargs)
+
+
+def _start_runtime(model: nn.Module) -> Runtime:
+    _end_runtimes(model)
+    for module in model.modules():
+        _init_external_params(module)
+    _inject_parameters(model, ZeROOrderedDict)
+    weights = weights_in(model)
+    gatherer = Gatherer(Streams(), Digest(weights[0].group), weights[0].parameter.nvme_swapper)
+    gatherer.streams.synchronize()
+    with ExitStack() as undo:
+        runtime = Runtime(undo, model, gatherer, _LIMITS, *find_blocks(model, _LIMITS.live))
+        runtime.units.allows_plain_parameters = True
+        before, after = runtime.hooks
+        for weight in weights:
+            weight.gathered_by_user = weight.parameter.ds_status is AVAILABLE and not weight.parameter.ds_persist
+        for module in model.modules():
+            undo.enter_context(module.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
+            undo.enter_context(module.register_forward_hook(after, always_call=True))
+            undo.callback(vars(module).pop, _END, None)
+        undo.callback(runtime.abandon)
+        ending = undo.pop_all()
+    for module in model.modules():
+        vars(module)[_END] = lambda: ending.close()  # A deep copy would copy a bound method's object.
+    return runtime

@@ -94,6 +94,12 @@ def test_a_block_that_follows_itself_stays():
     assert run.step("abbbc") == "abc|cba"
 
 
+def test_the_last_block_stays_for_backward_if_the_reuse_distance_allows():
+    run = Run(reuse=10)
+    assert [run.step() for _ in range(2)] == ["abcdef|fedcba", "abcdef|edcba"]
+    assert run.gatherer.peak == 20 and not run.gatherer.gathered
+
+
 def test_a_wrong_prediction_leaves_nothing_gathered():
     run = Run()
     for order in ["abcdef", "abcdef", "aefb", "fa"]:

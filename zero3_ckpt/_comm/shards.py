@@ -46,11 +46,13 @@ def fingerprint(vectors: list[Tensor]) -> Tensor:
     """The sum of their bytes, taken eight at a time. Unlike a sum of floats, it is exact."""
     if len({vector.dtype for vector in vectors}) > 1:
         vectors = [vector.view(torch.uint8) for vector in vectors]
-    first, per_word = vectors[0], max(1, 8 // vectors[0].itemsize)
-    if padding := -sum([vector.shape[0] for vector in vectors]) % per_word:
-        vectors = [*vectors, first.new_zeros(padding)]
-    joined = first if len(vectors) == 1 and first.storage_offset() % per_word == 0 else torch.cat(vectors)
-    return joined.view(torch.int64).sum()
+    first, size = vectors[0], sum([vector.shape[0] for vector in vectors])
+    per_word = max(1, 8 // first.itemsize)
+    if len(vectors) == 1 and size % per_word == first.storage_offset() % per_word == 0:
+        return first.view(torch.int64).sum()
+    words = first.new_zeros(-(size * first.itemsize // -8), dtype=torch.int64)
+    torch.cat(vectors, out=words.view(first.dtype)[:size])
+    return words.sum()
 
 
 def own_slice(weight: Weight) -> Tensor:

@@ -9,7 +9,7 @@ mispredict alike, so no collective is needed to recover.
 Three rules say what stays gathered:
 1. A model that fits both limits stays until the next optimizer step.
 2. While calls without gradients repeat, as much stays as the limits allow.
-3. Otherwise the group in use stays, and the next one.
+3. Otherwise the group in use stays, and the next one. A forward's last group is also its backward's first.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -54,6 +54,7 @@ class Schedule:
         self._cursor = 0  # The position in the plan of the use that is expected next.
         self._group: Group | None = None
         self._prefetched: Group | None = None
+        self._first_in_backward: Group | None = None
 
     def begin(self, kind: object) -> None:
         """Control leaves the user's code. A call that gathers nothing leaves no trace, so one rank may make it."""
@@ -128,6 +129,10 @@ class Schedule:
         self._record()
         self._kinds, self._uses, self._plan = {kind: None}, [], self._history.predict(kind)
         self._cursor, self._group, self._prefetched = 0, None, None
+        backward = None if kind is BACKWARD else self._history.predict_following_backward()
+        self._first_in_backward = (
+            backward.groups[0] if backward and backward.groups[0].size <= self._most_kept else None
+        )
         for weight in missing(self._live):
             self._forget(weight)  # The user's code or an optimizer has partitioned it.
         for peer in self.peers:
@@ -202,6 +207,8 @@ class Schedule:
             later = group.weights
             if group.following is not None and group.size + group.following.size <= self._limits.live:
                 following = group.following.weights
+            elif group.following is None and self._first_in_backward is not None:
+                following = self._first_in_backward.weights
         idle = [
             weight
             for weight in weights

@@ -24,6 +24,10 @@ class History:
             self._place = 0
         return self._plans.get((kind, self._place)) or self._latest.get(kind)
 
+    def predict_following_backward(self) -> Plan | None:
+        """The backward that came straight after the stretch that was just predicted, if one did."""
+        return self._plans.get((BACKWARD, min(self._place + 1, _MOST_VARIANTS)))
+
     def record(self, kind: object, uses: list[Use]) -> None:
         known = (self._plans.get((kind, self._place)), self._latest.get(kind))
         plan = next((plan for plan in known if plan is not None and plan.uses == uses), None)

@@ -15,7 +15,14 @@ setup(
     packages=find_packages(include=["zero3_ckpt", "zero3_ckpt.*"]),
     package_data={"zero3_ckpt": ["py.typed"]},
     python_requires=">=3.10",
-    install_requires=["deepspeed>=0.16.4,<1", "torch>=2.6,<3", "packaging>=20", "pydantic>=2", "wrapt>=1.14,<3"],
+    install_requires=[
+        "deepspeed>=0.16.4,<1",
+        "torch>=2.6,<3",
+        "packaging>=20",
+        "psutil",
+        "pydantic>=2",
+        "wrapt>=1.14,<3",
+    ],
     extras_require={
         "mpi": ["mpi4py>=4"],
         "plot": ["matplotlib>=3.6"],

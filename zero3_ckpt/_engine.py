@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from zero3_ckpt import _hooks, _torch
-from zero3_ckpt._comm.digest import Digest
+from zero3_ckpt._comm import lookout
+from zero3_ckpt._comm.digest import Collective, Digest
 from zero3_ckpt._comm.exchange import Exchange
 from zero3_ckpt._comm.gatherer import Gatherer
 from zero3_ckpt._comm.streams import Streams
@@ -51,6 +52,7 @@ class PatchedEngine:
         layout = (streams, digest, swapper, offload.zero_quantized_weights, is_sequential)
         if exchange is None:
             self.runtime = Runtime(undo, model, Gatherer(*layout), limits, blocks, block_size, step)
+            self.runtime.lookout = lookout.join(undo, digest)
         else:
             transport = UnevenTransport(exchange, block_size, *layout)
             self.runtime = UnevenRuntime(undo, model, transport, limits, blocks, block_size, step)
@@ -98,8 +100,8 @@ class PatchedEngine:
         depth = self._before_forward()
         try:
             return forward(*args, **kwargs)
-        except BaseException:
-            self._after_failed_forward(depth)
+        except BaseException as error:
+            self._after_failed_forward(depth, error)
             raise
 
     @torch.compiler.disable
@@ -108,12 +110,13 @@ class PatchedEngine:
         return len(self.runtime.running)
 
     @torch.compiler.disable
-    def _after_failed_forward(self, depth: int) -> None:
+    def _after_failed_forward(self, depth: int, error: BaseException) -> None:
         self.runtime.unwind(depth)
         for module in self._offload.module.modules():
             # DeepSpeed 0.16.4 would go on gathering every parameter that is read.
             if hasattr(module._parameters, "_in_forward"):
                 module._parameters._in_forward = False
+        self.runtime.explain(error)
 
     def _without_loop_over_modules(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Under stage 3, DeepSpeed tells every module that a forward is running. The patch knows that already."""
@@ -143,8 +146,10 @@ class PatchedEngine:
             with torch.autograd.set_multithreading_enabled(False):  # `_threads.py` says why.
                 return backward(loss, *args, **kwargs)
         except BaseException as error:
+            runtime.note_failure()
             runtime.abandon()
             step.fail()
+            runtime.explain(error)
             if isinstance(error, RuntimeError):
                 empty_uses.explain(loss, error, runtime.weights)
             raise
@@ -184,14 +189,19 @@ class PatchedEngine:
         runtime.unwind()
         runtime.recover()
         step.before_step()
-        runtime.before_step()
-        self._check_gradients()
-        for peer in runtime.peers:
-            if not peer.is_busy():
-                peer.schedule.release_all()  # A loop may now write to any engine's shards, as an average does.
-        runtime.backward.stepped()
-        step.clear()
-        result = optimizer_step(*args, **kwargs)
+        with runtime.stepping():
+            try:
+                self._check_gradients()
+                for peer in runtime.peers:
+                    if not peer.is_busy():
+                        peer.schedule.release_all()  # A loop may now write to any engine's shards, as an average does.
+                runtime.backward.stepped()
+                step.clear()
+                result = optimizer_step(*args, **kwargs)
+            except BaseException as error:
+                self._digest.note(Collective.DISCARD)  # The others may have taken the step.
+                runtime.explain(error)
+                raise
         runtime.streams.synchronize()
         runtime.thread.release()
         return result

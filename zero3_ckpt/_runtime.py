@@ -1,7 +1,7 @@
 """Gathers and releases one model's weights as its calls come and go. It works with an engine or without."""
 
 import itertools
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import nn
 from zero3_ckpt import _hooks, _torch
 from zero3_ckpt._comm import shards
 from zero3_ckpt._comm.gatherer import Gatherer
+from zero3_ckpt._comm.lookout import Lookout
 from zero3_ckpt._deepspeed import linear, user_gathers
 from zero3_ckpt._lifetime.backward import BackwardCalls
 from zero3_ckpt._lifetime.edits import Edits
@@ -50,6 +51,7 @@ class Runtime:
         self.weights = weights_in(model)
         self.persistent_parameters: Any = None  # DeepSpeed's list of them, if there is an engine.
         self.peers: list[Runtime] = [self]
+        self.lookout: Lookout | None = None
         sharded_size = size_of([weight for weight in self.weights if not weight.parameter.ds_persist])
         self.schedule = Schedule(gatherer, limits, block_size, sharded_size)
         self.units, self.edits = Units(model, blocks, step.by_call if step else ()), Edits(self.streams)
@@ -140,6 +142,7 @@ class Runtime:
         if _torch.in_backward():  # There, raising is how a checkpoint stops its recomputation early.
             return
         if has_raised:
+            self.note_failure()
             self.schedule.discard()
         else:
             self._return_to_user(is_training=torch.is_grad_enabled())
@@ -190,6 +193,8 @@ class Runtime:
         self.step.begin(phase, reduces_in_any_case=phase is Phase.MANAGED)
 
     def _backward_ended(self, has_raised: bool) -> None:
+        if has_raised:
+            self.note_failure()
         if not self.running:
             self.schedule.discard() if has_raised else self._return_to_user(is_training=True)
         if self.step is None:
@@ -202,10 +207,20 @@ class Runtime:
     def _return_to_user(self, is_training: bool) -> None:
         self.schedule.pause()
 
-    def before_step(self) -> None:
-        """Ranks that call the same modules have nothing to wait for."""
+    def stepping(self) -> AbstractContextManager[None]:
+        """Surrounds the optimizer's step. Ranks that call the same modules have nothing to wait for."""
+        return nullcontext()
 
     # Failures
+
+    def note_failure(self) -> None:
+        if self.lookout is not None:
+            self.lookout.call_failed()
+
+    def explain(self, error: BaseException) -> None:
+        """Raises a clearer error, if this one comes of another rank's failure."""
+        if self.lookout is not None:
+            self.lookout.explain(error)
 
     def unwind(self, depth: int = 0) -> None:
         """Ends forwards whose hooks never ran, as after a KeyboardInterrupt."""

@@ -210,7 +210,7 @@ class Step:
         self._contents, self._has_failed = Contents.REMAINS, True
         self._has_micro_batches = before is not Contents.NOTHING
         if has_added and before is not Contents.NOTHING and (is_reduced or before in _NOT_REDUCED):
-            self._digest.note(Collective.DISCARD, ())
+            self._digest.note(Collective.DISCARD)
             warnings.warn(
                 "A backward raised after some of its gradients had been added to those of earlier micro-batches. "
                 "Call engine.zero_grad() to discard them all, or this step will use part of the failed batch.",
@@ -288,7 +288,7 @@ class Step:
         if self._contents in _NOT_REDUCED:
             self._drop_unreduced()
         if self.reducer.count != self.reducer.count_when_empty:
-            self._digest.note(Collective.DISCARD, ())
+            self._digest.note(Collective.DISCARD)
         self.reducer.count_when_empty = self.reducer.count
         zero_grad(*args, **kwargs)
         self.clear()

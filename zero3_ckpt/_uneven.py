@@ -4,7 +4,7 @@ See [Note: uneven ranks]. The schedule runs on each rank as ever. Its gathers an
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch.distributed as dist
@@ -138,8 +138,9 @@ class UnevenRuntime(Runtime):
         self.exchange.serve_until(Point.BACKWARD_BEGINS)
         self._is_in_backward = True
 
-    def before_step(self) -> None:
+    def stepping(self) -> AbstractContextManager[None]:
         self.exchange.serve_until(Point.STEP)
+        return self.exchange.lockstep()
 
     def abandon(self) -> None:
         super().abandon()

@@ -139,24 +139,6 @@ def test_a_skipped_step_is_an_error_on_every_rank():
         assert engine.global_steps == 0
 
 
-@pytest.mark.core
-@on_ranks(fresh=True)
-@uneven_ranks()
-def test_a_collective_inside_a_diverged_forward_ends_in_an_error():
-    def stuck(model, a, b):
-        if dist.get_rank() == 1:
-            dist.barrier()
-        return model.tower(a).mean()
-
-    with engine_for(Model(stuck)) as engine:
-        zero3_ckpt.check_ranks(engine, timeout=1)
-        with pytest.raises(zero3_ckpt.RankMismatchError, match="rank 0 needs stem") as caught:
-            take_steps(engine)
-        if dist.get_rank() == 0:
-            assert "rank 1 does not answer" in str(caught.value)
-            dist.barrier()
-
-
 @on_ranks(fresh=True)
 @uneven_ranks()
 def test_ranks_that_set_different_timeouts_are_refused_and_can_go_on():

@@ -5,37 +5,53 @@ Before a rank gathers or reduces, it says so in a *round*: one small all-reduce 
 takes part. All ranks then carry out the union of the requests, in the order of the weights' indices. A rank that
 needs nothing more would leave the others waiting. So before it returns to the user's code it stops at a `Point`,
 and serves requests until every rank has come to that point or a later one.
+
+A rank that entered a collective of the program's own would stop serving too. So it first stops at a *meeting*, and
+issues the collective only when all members of its group are there. That also gives NCCL one order on every rank.
+
+After each round, the ranks that go on are those with requests, or else those whose meeting is complete, or else
+those at the earliest point.
 """
 
+import atexit
 import itertools
+import os
+import sys
+import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from enum import IntEnum
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
+from zero3_ckpt._comm import meetings
+from zero3_ckpt._comm.host_group import host_group
 from zero3_ckpt._comm.roll_call import RollCall
 from zero3_ckpt._errors import RankMismatchError
 from zero3_ckpt._switches import UNEVEN_RANKS
 from zero3_ckpt._weights import Weight
 
-# In seconds. Between engine calls, one rank may rightly be busy for long, as when it saves or loads data.
-TIMEOUT_WITHIN_A_CALL, TIMEOUT_BETWEEN_CALLS = 60.0, 600.0
+# In seconds. Between engine calls, one rank may rightly be busy for as long as DeepSpeed's barriers would wait.
+TIMEOUT_WITHIN_A_CALL, TIMEOUT_BETWEEN_CALLS = 60.0, 1800.0
 _SETUP_TIMEOUT, _ROLL_CALL_TIMEOUT = 20.0, 5.0
 
 
 class Point(IntEnum):
-    """Where a rank is, in the order of a training step. The ranks at the earliest point go on."""
+    """Where a rank is, in the order of a training step."""
 
     REQUEST = 0  # It needs the others for a gather or a reduction.
     CALL_ENDED = 1  # An engine call without gradients has returned.
     LOOP_ENDED = 2  # `generate()` has returned, or the user's code has gathered parameters.
     TRAINING_CALL_ENDED = 3
-    BACKWARD_BEGINS = 4
+    BACKWARD_BEGINS = 4  # No rank passes this or a later point while another is at a meeting.
     BACKWARD_ENDED = 5
     STEP = 6
+    EXIT = 7
+    MEETING = 8
 
 
 _DOING = {
@@ -46,19 +62,20 @@ _DOING = {
     Point.BACKWARD_BEGINS: "is about to start a backward",
     Point.BACKWARD_ENDED: "has finished a backward",
     Point.STEP: "is about to take an optimizer step",
+    Point.EXIT: "has come to the end of its program",
+    Point.MEETING: "waits for the others in your own",
 }
 _ADVICE = (
-    "Every rank has to run the same backwards and optimizer steps. A collective of your own must not come inside a "
-    "forward that differs between ranks, nor straight after unequal numbers of engine calls. If a rank is only "
-    "slow, raise the limit with `zero3-ckpt run --rank-timeout` or zero3_ckpt.check_ranks(engine, timeout)."
+    "Every rank has to run the same backwards, optimizer steps and collectives of its own. If one failed alone, resume "
+    "from the last checkpoint. If a rank is only slow, raise the limit with `zero3-ckpt run --rank-timeout` or "
+    "zero3_ckpt.check_ranks(engine, timeout)."
 )
+# A round's message has a bit for each point, one that says "I have an engine", a field for each rank's meeting, and
+# two bits for each weight: gather it, and reduce it.
+_HAS_ENGINE, _HEADER, _FIELD = 1 << len(Point), len(Point) + 1, 64
 _serial = itertools.count()
 
-
-class Member(Protocol):
-    """One engine. All engines on a set of ranks share the rounds, because ranks may be in different engines."""
-
-    def serve(self, gather: list[Weight], reduce: list[Weight]) -> None: ...
+Member = Any  # One engine's transport. All engines share the rounds, because ranks may be in different engines.
 
 
 class Exchange:
@@ -69,15 +86,17 @@ class Exchange:
                 f"{UNEVEN_RANKS}=1 is set on rank {self._roll_call.rank}, but rank {others} "
                 "runs without it or without the patch. Set it on every rank."
             )
+        self._ranks, self._index = set(ranks), ranks.index(self._roll_call.rank)
+        self._first_slot = _HEADER + _FIELD * len(ranks)
         self._timeout_changes = itertools.count()
-        self._groups: dict[timedelta, Any] = {}
-        self._group_within_a_call = self._group_with(TIMEOUT_WITHIN_A_CALL)
-        self._group_between_calls = self._group_with(TIMEOUT_BETWEEN_CALLS)
-        # Each weight has a bit for gathering and one for reducing.
+        self._groups: dict[float, Any] = {}
         self._slots: list[tuple[Member, Weight] | None] = []
         self._slots_of: dict[Member, dict[Weight, int]] = {}
-        self._is_between_calls = True
+        self._is_between_calls, self._is_in_lockstep = True, False
+        self._thread = threading.local()  # A background thread's collectives keep no rank from serving.
+        self._listening: ExitStack | None = None
         self.failure: str | None = None
+        self._use_timeouts(TIMEOUT_WITHIN_A_CALL, TIMEOUT_BETWEEN_CALLS)
 
     def set_timeout(self, seconds: float) -> None:
         """Replaces both limits. Every rank has to call this, with the same value."""
@@ -86,7 +105,7 @@ class Exchange:
             raise RankMismatchError(
                 f"Rank {others} has not set a rank timeout of {seconds:g} s. Set the same on every rank."
             )
-        self._group_within_a_call = self._group_between_calls = self._group_with(seconds)
+        self._use_timeouts(seconds, seconds)
 
     def _ranks_that_disagree(self, topic: str, value: object, timeout: float) -> str:
         """Names the ranks that post another value, or none in time. The result is empty if all agree."""
@@ -96,22 +115,23 @@ class Exchange:
             self._roll_call.say_goodbye(list(values))
         return ", ".join(others)
 
-    def _group_with(self, seconds: float) -> Any:
-        """Returns the gloo group with this timeout. Older torch ignores the timeout of a single gloo collective.
-
-        Groups of their own on the host keep the rounds from waiting for the GPU, or mixing with other collectives.
-        """
-        timeout, roll_call = timedelta(seconds=seconds), self._roll_call
-        if timeout not in self._groups:
-            store, rank = dist.PrefixStore(f"group/{timeout}", roll_call.store), roll_call.ranks.index(roll_call.rank)
-            self._groups[timeout] = dist.ProcessGroupGloo(store, rank, len(roll_call.ranks), timeout)
-        return self._groups[timeout]
+    def _use_timeouts(self, within: float, between: float) -> None:
+        """Each timeout has a group of its own, because older torch ignores that of a single gloo collective."""
+        for seconds in (within, between):
+            if seconds not in self._groups:
+                self._groups[seconds] = host_group(self._roll_call, timedelta(seconds=seconds))
+        self._group_within_a_call, self._group_between_calls = self._groups[within], self._groups[between]
 
     def join(self, member: Member, weights: list[Weight]) -> Callable[[], None]:
         """Returns a function for leaving. Slots are never reused, because ranks may leave at different times."""
         first = len(self._slots)
         self._slots += [(member, weight) for weight in weights]
         self._slots_of[member] = {weight: first + offset for offset, weight in enumerate(weights)}
+        self._thread.takes_part = True
+        if self._listening is None:  # It ends in the first round in which no rank has an engine.
+            self._listening = ExitStack()
+            meetings.listen(self._listening, self._meet)
+            self._listening.callback(atexit.unregister, atexit.register(self._serve_at_exit, os.getpid()))
 
         def leave() -> None:
             for slot in self._slots_of.pop(member).values():
@@ -122,53 +142,101 @@ class Exchange:
     def request(self, member: Member, gather: list[Weight], reduce: list[Weight]) -> None:
         slots = self._slots_of[member]
         bits = sum({1 << slots[w] for w in gather}) | sum({1 << slots[w] for w in reduce}) << len(self._slots)
-        self._round(Point.REQUEST, bits, [*gather, *reduce])
+        self._round(Point.REQUEST, bits << self._first_slot, [weight.name for weight in (gather or reduce)[:3]])
 
     def serve_until(self, point: Point) -> None:
-        while (earliest := self._round(point)) < point:
+        while not self._round(point):
             pass
-        assert earliest is point
 
-    def _round(self, point: Point, bits: int = 0, weights: Sequence[Weight] = ()) -> Point:
-        """Returns the earliest point that any rank is at."""
+    @contextmanager
+    def lockstep(self) -> Iterator[None]:
+        """Inside this, all ranks are known to issue the same collectives, so those need no meeting."""
+        before, self._is_in_lockstep = self._is_in_lockstep, True
+        try:
+            yield
+        finally:
+            self._is_in_lockstep = before
+
+    def _meet(self, group: int, ranks: list[int], collective: str) -> None:
+        if self._is_in_lockstep or not hasattr(self._thread, "takes_part"):
+            return
+        if (size := len(self._ranks.intersection(ranks))) > 1:
+            field = (group << _FIELD // 2 | size) << _HEADER + _FIELD * self._index
+            while self._listening is not None and not self._round(Point.MEETING, field, [collective]):
+                pass
+
+    def _serve_at_exit(self, process: int) -> None:
+        """The others may have more batches to evaluate. A rank that has crashed should not keep the job alive."""
+        if os.getpid() == process and self._slots_of and dist.is_initialized() and not hasattr(sys, "last_value"):
+            with suppress(RuntimeError):
+                self.serve_until(Point.EXIT)
+
+    def _round(self, point: Point, bits: int = 0, details: Sequence[str] = ()) -> bool:
+        """Returns whether this rank may go on."""
         if self.failure is not None:
             raise RankMismatchError(self.failure)
-        count, header = len(self._slots), len(Point)
-        mine = 1 << point | bits << header
+        self._thread.takes_part = True
         try:
-            union = self._bitwise_or(mine, header + 2 * count)
+            union = self._bitwise_or(1 << point | _HAS_ENGINE * bool(self._slots_of) | bits)
         except RuntimeError:
-            self._fail(point, weights, "Some ranks have stopped taking part")
-        points = [other for other in Point if union >> other & 1]
-        if Point.STEP in points and points[0] in (Point.BACKWARD_BEGINS, Point.BACKWARD_ENDED):
-            self._fail(point, [], "Some ranks have skipped a backward or an optimizer step")
-        self._is_between_calls = points[0] not in (Point.REQUEST, Point.BACKWARD_BEGINS)
-        requests: dict[Member, tuple[list[Weight], list[Weight]]] = {}
-        for bit in _set_bits(union >> header):
-            slot = self._slots[bit % count]
-            if slot is None:
-                self._fail(point, [], "Some ranks use an engine that others have destroyed")
-            requests.setdefault(slot[0], ([], []))[bit // count].append(slot[1])
-        for member, (to_gather, to_reduce) in requests.items():
-            member.serve(to_gather, to_reduce)
-        return points[0]
+            if not self._slots_of or point is Point.EXIT:
+                self._stop("The other ranks have ended.")
+                return True
+            self._fail(point, details, "Some ranks have stopped taking part")
+        if not union & _HAS_ENGINE:
+            self._stop(None)
+            return True
+        earliest, *later = [other for other in Point if union >> other & 1]
+        if earliest is Point.REQUEST:
+            self._serve(union >> self._first_slot, point)
+        elif Point.MEETING in (earliest, *later):
+            fields = [union >> _HEADER + _FIELD * index & (1 << _FIELD) - 1 for index in range(len(self._ranks))]
+            counts = Counter(field for field in fields if field)
+            if complete := [field for field, count in counts.items() if count == field % (1 << _FIELD // 2)]:
+                return fields[self._index] in complete
+            if earliest >= Point.BACKWARD_BEGINS:
+                self._fail(point, details, "Some ranks wait in a collective that the others will not come to")
+        elif earliest >= Point.BACKWARD_BEGINS and later and later[-1] >= Point.STEP:
+            self._fail(point, details, "Some ranks have skipped a backward or an optimizer step")
+        self._is_between_calls = earliest not in (Point.REQUEST, Point.BACKWARD_BEGINS)
+        return point is earliest
 
-    def _bitwise_or(self, bits: int, count: int) -> int:
-        message = bytearray(bits.to_bytes(count // 8 + 1, "little"))
+    def _serve(self, bits: int, point: Point) -> None:
+        requests: dict[Member, tuple[list[Weight], list[Weight]]] = {}
+        for bit in _set_bits(bits):
+            if (slot := self._slots[bit % len(self._slots)]) is None:
+                self._fail(point, [], "Some ranks use an engine that others have destroyed")
+            requests.setdefault(slot[0], ([], []))[bit // len(self._slots)].append(slot[1])
+        try:
+            with self.lockstep():
+                for member, (to_gather, to_reduce) in requests.items():
+                    member.serve(to_gather, to_reduce)
+        except BaseException as error:
+            self._stop(f"This rank failed in a collective that the others have begun ({error!r}). {_ADVICE}")
+            raise
+
+    def _bitwise_or(self, bits: int) -> int:
+        message = bytearray(bits.to_bytes((self._first_slot + 2 * len(self._slots)) // 8 + 1, "little"))
         group = self._group_between_calls if self._is_between_calls else self._group_within_a_call
         group.allreduce([torch.frombuffer(message, dtype=torch.uint8)], dist.ReduceOp.BOR).wait()
         return int.from_bytes(message, "little")
 
-    def _fail(self, point: Point, weights: Sequence[Weight], cause: str) -> NoReturn:
-        note = f"{_DOING[point]} {', '.join(weight.name for weight in weights[:3])}".strip()
+    def _stop(self, failure: str | None) -> None:
+        self.failure, self._is_between_calls = failure, True
+        if self._listening is not None:
+            self._listening.close()
+            self._listening = None
+
+    def _fail(self, point: Point, details: Sequence[str], cause: str) -> NoReturn:
+        note = f"{_DOING[point]} {', '.join(details)}".strip()
         try:
             notes = self._roll_call.take("failure", note, _ROLL_CALL_TIMEOUT)
             self._roll_call.say_goodbye(list(notes))
         except dist.DistError:
-            notes = {self._roll_call.rank: note, 0: "has exited"}
-        absent = "does not answer: it has died, is slow, or waits in a collective of your own"
+            notes = {0: "has exited, or cannot be reached", self._roll_call.rank: note}
+        absent = "does not answer: it has died, is slow, or cannot be reached"
         lines = [f"  rank {rank} {notes.get(rank, absent)}" for rank in self._roll_call.ranks]
-        self.failure = "\n".join([f"{cause}. No weight has changed since the last step.", *lines, _ADVICE])
+        self._stop("\n".join([f"{cause}. No weight has changed since the last step.", *lines, _ADVICE]))
         raise RankMismatchError(self.failure)
 
 

@@ -86,7 +86,7 @@ class Gatherer:
     def start(self, weights: list[Weight]) -> None:
         """Starts one all-gather, or one for each kind where dtypes, groups or layouts differ."""
         weights = sorted(weights, key=shards.index_of)
-        self.digest.note(Collective.ALL_GATHER, [weight.index for weight in weights])
+        self.digest.note(Collective.ALL_GATHER, weights)
         self.streams.wait_for_shards()
         batches: dict[tuple[Any, ...], list[Weight]] = defaultdict(list)
         for weight in weights:
@@ -155,7 +155,7 @@ class Gatherer:
                 elements += weight.size
                 batches[elements // _PERSISTENT_BATCH] += [weight]
             else:
-                self.digest.note(Collective.ALL_GATHER, [weight.index])
+                self.digest.note(Collective.ALL_GATHER, [weight])
                 self.streams.wait_for_shards()
                 weight.all_gather()
                 if self.swap_buffers is not None:

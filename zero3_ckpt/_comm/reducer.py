@@ -57,7 +57,7 @@ class Reducer:
     @_torch.housekeeping
     def reduce(self, weights: list[Weight]) -> None:
         """Makes one reduce-scatter for each dtype. A weight without a gradient on this rank gets zeros."""
-        self._digest.note(Collective.REDUCE, [weight.index for weight in weights])
+        self._digest.note(Collective.REDUCE, weights)
         self.count += 1
         batches: dict[tuple[Any, ...], list[Weight]] = defaultdict(list)
         for weight in weights:

@@ -83,7 +83,7 @@ class _Guard:
             except dist.DistError as error:
                 mine = _describe({self._rank: [action, names]})
                 self._failure = (
-                    f"Ranks have diverged: rank 0 has exited without the others ({error}).\n{mine}\n{advice}"
+                    f"Ranks have diverged: rank 0 has exited or cannot be reached ({error}).\n{mine}\n{advice}"
                 )
         if self._failure is not None:
             raise RankMismatchError(f"{self._failure}\n{UNEVEN_RANKS_REMEDY}")

@@ -1,0 +1,65 @@
+"""Four ranks on two nodes, checked against plain data parallelism. Usage: node_job.py SCENARIO [CHECKPOINT_FOLDER]"""
+
+import os
+import subprocess
+import sys
+import time
+from datetime import timedelta
+from unittest import mock
+
+import deepspeed
+import torch
+import torch.distributed as dist
+
+import zero3_ckpt
+from tests.integration.test_own_collectives import Paths, contrastive_loss
+from tests.support.jobs import PREFETCH, Job, assert_like_plain, weights
+from tests.support.nodes import LINK
+from zero3_ckpt._comm.host_group import host_group
+from zero3_ckpt._comm.roll_call import RollCall
+
+scenario, *folder = [word for word in sys.argv[1:] if not word.startswith("--local_rank")]
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+deepspeed.init_distributed("gloo")
+rank = dist.get_rank()
+assert dist.get_world_size() == 4 and zero3_ckpt.is_installed()
+
+
+def even(job):
+    engine = job.engine(Paths())
+    if scenario == "resume" and not job.is_plain:
+        engine.load_checkpoint(folder[0])
+    for step in range(getattr(engine, "global_steps", 0), 4):
+        path = [rank // 2] if scenario == "diverge" and not job.is_plain else [0, 1, 2, 0]
+        engine.backward(engine(job.batch(step), *path).pow(2).mean())
+        engine.step()
+        if scenario == "cut" and step == 1:
+            engine.save_checkpoint(folder[0])
+            time.sleep(1)  # The last barrier's packets have to arrive first.
+            if rank == 0:
+                subprocess.run(["ip", "link", "set", LINK, "down"], check=True)
+            time.sleep(1)
+    return weights(engine)
+
+
+def connect_without_gloos_variable():
+    others = {name: value for name, value in os.environ.items() if not name.endswith("_SOCKET_IFNAME")}
+    for index, variables in enumerate([{"NCCL_SOCKET_IFNAME": "link"}, {"NCCL_SOCKET_IFNAME": "^docker"}, {}]):
+        with mock.patch.dict(os.environ, {**others, **variables}, clear=True):
+            group = host_group(RollCall(f"test/{index}", [0, 1, 2, 3]), timedelta(seconds=20))
+        group.allreduce([total := torch.ones(1)]).wait()
+        assert total == 4
+
+
+try:
+    if scenario == "uneven":
+        connect_without_gloos_variable()
+        assert_like_plain(contrastive_loss, PREFETCH)
+    elif scenario == "cut":
+        Job(False, PREFETCH).run(even)
+    else:
+        assert_like_plain(even, {**PREFETCH, "zero_hpz_partition_size": 2 if scenario == "hpz" else 1})
+    print(f"rank {rank} is right", flush=True)
+    dist.barrier()
+except zero3_ckpt.RankMismatchError as error:
+    print(f"rank {rank} raised RankMismatchError: {error}", flush=True)

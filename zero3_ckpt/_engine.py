@@ -75,6 +75,9 @@ class PatchedEngine:
         Patch.DESTROY.apply(undo, offload, self._destroy)
         Patch.RESTART_TRACE.apply(undo, offload.get_param_coordinator(), lambda restart: None)
         if optimizer is None:
+            if legacy.supports_loss_backward(engine):
+                Patch.BACKWARD_PROLOGUE.apply(undo, engine, self._unless_frozen)
+                Patch.SCALE_OUTPUT_GRADIENT.apply(undo, engine, lambda scale, gradient: gradient)
             return
         Patch.BACKWARD.apply(undo, engine, self._backward)
         if legacy.supports_loss_backward(engine):
@@ -156,6 +159,11 @@ class PatchedEngine:
         finally:
             Step.managed.remove(step)
             step.end()
+
+    def _unless_frozen(self, prologue: Callable[[], None]) -> None:
+        """DeepSpeed refuses any backward through an engine with no optimizer, even a frozen reward model's."""
+        if any(weight.parameter.requires_grad for weight in self.runtime.weights):
+            prologue()
 
     def _scale_up_front(self, loss: Any, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Any:
         steps = self._engine.gradient_accumulation_steps() if scale_wrt_gas else 1

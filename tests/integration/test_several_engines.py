@@ -38,7 +38,17 @@ def initialized_twice(job):
     return weights(model)
 
 
-@pytest.mark.parametrize(("program", "setting"), spread([synced_reference, shared_trunk, initialized_twice], SETTINGS))
+def through_a_frozen_reward_model(job):
+    policy = job.engine(stack(), micro_batches=2)
+    reward = job.engine(stack().requires_grad_(False), micro_batches=2)
+    job.train(policy, 4, lambda step: reward(policy(job.batch(step))).mean())
+    return weights(policy)
+
+
+PROGRAMS = [synced_reference, shared_trunk, initialized_twice, through_a_frozen_reward_model]
+
+
+@pytest.mark.parametrize(("program", "setting"), spread(PROGRAMS, SETTINGS))
 @on_ranks
 def test_shared_parameters(program, setting):
     assert_like_plain(program, SETTINGS[setting])

@@ -23,6 +23,8 @@ class Patch(Enum):
     BACKWARD = "engine", "backward"
     FLUSH = "engine", "allreduce_gradients"
     SCALE_OUTPUT_GRADIENT = "engine", "_backward_prologue_per_tensor"  # It exists from 0.18.3.
+    # Lets another engine's backward pass through a frozen engine that has no optimizer. It is wrapped from 0.18.3.
+    BACKWARD_PROLOGUE = "engine", "_backward_prologue"
     # Learn whether the user means to keep gradients or to discard them.
     ENGINE_STEP = "engine", "step"
     ENGINE_ZERO_GRAD = "engine", "zero_grad"

@@ -8,6 +8,7 @@ changed there is stored after each call from then on, and autograd keeps what it
 An edit may also start later. So each call copies this rank's slice back to the shard, which needs no wait, and the
 device compares that slice before and after. The step reads those results, and brings the master copies up to date.
 Where nothing could be copied back, as with offloaded shards or a rebuilt cast, the step raises instead.
+Calls without gradients skip this, because it would slow every generated token and no backward depends on them.
 """
 
 import warnings
@@ -65,7 +66,7 @@ class Edits:
                     continue  # It is its own shard.
                 if is_released and is_at_hand:
                     copied_back += [weight]
-                if weight.steps or (is_released and not is_at_hand):
+                if weight.steps or not (is_released and is_at_hand):
                     compared += [weight]
         slices = {weight: shards.own_slice(weight) for weight in dict.fromkeys(copied_back + compared)}
         fingerprint = shards.fingerprint([slices[weight] for weight in compared]) if compared else None

@@ -72,8 +72,12 @@ def make_hooks(
         else:
             output, tensors = _with_aliases(calls, call, output, is_root=module is model)
             calls.leave(tensors)
+        if call.is_tail:
+            return leave(module, output)
         if not running:
             returned(has_raised)
+        elif not has_raised:
+            calls.child_returned(call)
         return None if has_raised else output
 
     for hook in (before, after):

@@ -18,6 +18,8 @@ from zero3_ckpt._lifetime.backward import BackwardCalls
 from zero3_ckpt._lifetime.edits import Edits
 from zero3_ckpt._lifetime.forward import ForwardCalls
 from zero3_ckpt._lifetime.records import Call
+from zero3_ckpt._lifetime.tails import Tails
+from zero3_ckpt._schedule.blocks import larger_than
 from zero3_ckpt._schedule.gathers import Limits, Schedule
 from zero3_ckpt._schedule.history import BACKWARD
 from zero3_ckpt._step import Phase, Step
@@ -58,7 +60,8 @@ class Runtime:
         self.backward = BackwardCalls(
             self.schedule, self.streams, step, block_size, self._backward_began, self._backward_ended
         )
-        self._calls = ForwardCalls(self.schedule, self.streams, step, self.backward, self.edits)
+        self.tails = Tails(self.backward.regions, larger_than(model, 2 * block_size))
+        self._calls = ForwardCalls(self.schedule, self.streams, step, self.backward, self.edits, self.tails)
         self.running = self._calls.running
         if step is not None:
             step.notice_backward = self.backward.current_task
@@ -159,6 +162,8 @@ class Runtime:
             pass
         elif weight.gathered_by_user:
             calls.note_gathered_by_user([weight])
+        elif not _torch.in_backward() and self.tails.note_read(self.running[-1], weight):
+            calls.hold_in_tail([weight])
         else:
             if not _torch.in_backward():
                 # As on stock, it becomes the reader's for good, since the reader may keep a reference to it.

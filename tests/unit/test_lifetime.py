@@ -36,7 +36,7 @@ class Shelf:
 
     def __init__(self, *layers, split=False):
         backward = BackwardCalls(self, self, self, 18, lambda: self.outcomes.append("began"), self.ended)
-        self.calls, self.split = ForwardCalls(self, self, self, backward, edits=mock.Mock()), split
+        self.calls, self.split = ForwardCalls(self, self, self, backward, edits=mock.Mock(), tails=mock.Mock()), split
         self.data = {layer.weight: layer.weight.data for layer in layers}
         self.log, self.delivered, self.outcomes, self.holds, self.by_call = [], [], [], {}, set()
         for layer in layers:

@@ -13,6 +13,7 @@ from zero3_ckpt._lifetime import graph, saved_weights
 from zero3_ckpt._lifetime.backward import BackwardCalls
 from zero3_ckpt._lifetime.edits import Edits
 from zero3_ckpt._lifetime.records import Call, Part, Unit
+from zero3_ckpt._lifetime.tails import Tails
 from zero3_ckpt._lifetime.tensors import find_side_results, find_tensors
 from zero3_ckpt._schedule.gathers import Schedule
 from zero3_ckpt._step import Step
@@ -22,10 +23,16 @@ from zero3_ckpt._weights import Weight
 
 class ForwardCalls:
     def __init__(
-        self, schedule: Schedule, streams: Streams, step: Step | None, backward: BackwardCalls, edits: Edits
+        self,
+        schedule: Schedule,
+        streams: Streams,
+        step: Step | None,
+        backward: BackwardCalls,
+        edits: Edits,
+        tails: Tails,
     ) -> None:
         self._schedule, self._streams, self._step = schedule, streams, step
-        self._backward, self._edits = backward, edits
+        self._backward, self._edits, self.tails = backward, edits, tails
         self.running = backward.running
 
     def enter(self, module: nn.Module, inputs: Any) -> Call:
@@ -72,6 +79,20 @@ class ForwardCalls:
             self._step.count_call(weights, torch.is_grad_enabled() or backward.regions.is_reentrant())
         self._schedule.acquire(call, weights)
         call.snapshots = [*call.snapshots, self._edits.before_call(watched, self._schedule.keeps_all)]
+
+    def hold_in_tail(self, weights: Sequence[Weight]) -> None:
+        """See [Note: tails]."""
+        reader = self.running[-1]
+        if not reader.is_tail:
+            assert reader.module is not None
+            tail = self.enter(reader.module, reader.inputs)
+            tail.start = reader.start if reader.tail_start is None else reader.tail_start
+            tail.is_tail, tail.handled_error, tail.last_child = True, reader.handled_error, reader.last_child
+        self.hold(weights, weights)
+
+    def child_returned(self, child: Call) -> None:
+        if weights := [w for w in self.tails.child_returned(self.running[-1], child) if not self.is_held(w)]:
+            self.hold_in_tail(weights)
 
     def is_held(self, weight: Weight) -> bool:
         """Whether the running call, or one around it, holds the weight."""

@@ -64,6 +64,9 @@ class Call:
     gathered_by_user: Sequence[Weight] = ()
     input_nodes: Collection[Node] = ()  # These are noted only where another thread may have numbered them.
     inner_exits: list[Node] | None = None  # The nodes that made its parts' results.
+    last_child: nn.Module | None = None  # The latest that has returned, of those that held weights.
+    tail_start: int | None = None  # See [Note: tails].
+    is_tail: bool = False
 
     def __repr__(self) -> str:
         return f"<call of {type(self.module).__name__}>"

@@ -26,6 +26,9 @@ class Regions:
         self._recent: deque[Region] = deque(maxlen=_MOST_REGIONS)
         self.is_recomputing, self.is_reentrant = self._checkpoints.is_recomputing, self._checkpoints.is_reentrant
 
+    def is_inside(self) -> bool:
+        return self._checkpoints.forward_frame() is not None
+
     def note(self, call: Call) -> None:
         """Adds a call that is returning to the region around it, if there is one."""
         frame = self._checkpoints.forward_frame()

@@ -36,6 +36,10 @@ def find_blocks(model: nn.Module, most_elements: int) -> tuple[list[nn.Module], 
     return list(blocks), largest or max(_size(module, recurse=False) for module in sizes)
 
 
+def larger_than(model: nn.Module, elements: int) -> list[nn.Module]:
+    return [module for module in model.modules() if _size(module) > elements]
+
+
 def _size(module: nn.Module, recurse: bool = True) -> int:
     return sum([getattr(parameter, "ds_numel", 0) for parameter in module.parameters(recurse)])
 

@@ -2,8 +2,20 @@ import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).parent
+
+
+class BuildWithStartupFile(build_py):
+    """Python reads a .pth file only at the top of site-packages, where package data cannot go."""
+
+    def run(self) -> None:
+        super().run()
+        top = self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib
+        self.mkpath(top)
+        self.copy_file("zero3_ckpt/zero3_ckpt_auto.pth", top)
+
 
 setup(
     name="zero3_ckpt",
@@ -13,11 +25,13 @@ setup(
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     packages=find_packages(include=["zero3_ckpt", "zero3_ckpt.*"]),
-    package_data={"zero3_ckpt": ["py.typed"]},
+    package_data={"zero3_ckpt": ["py.typed", "*.pth"]},
+    cmdclass={"build_py": BuildWithStartupFile},
     python_requires=">=3.10",
     install_requires=[
         "deepspeed>=0.16.4,<1",
         "torch>=2.6,<3",
+        "hjson",
         "packaging>=20",
         "psutil",
         "pydantic>=2",

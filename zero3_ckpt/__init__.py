@@ -41,4 +41,7 @@ def __getattr__(name: str) -> Any:
     """The diagnostics are imported on first use."""
     if name not in _DIAGNOSTICS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name != "Report":
+        # Under ZERO3_CKPT_AUTO this installs the patch, which cannot happen while one of its modules is half imported.
+        importlib.import_module("deepspeed")
     return getattr(importlib.import_module(f"{__name__}.diagnostics.{_DIAGNOSTICS[name]}"), name)

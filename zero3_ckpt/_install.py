@@ -43,6 +43,8 @@ def install() -> None:
     from zero3_ckpt import _preflight
 
     _preflight.check()
+    if is_installed():
+        return  # The check has imported DeepSpeed, which under ZERO3_CKPT_AUTO installs the patch.
 
     from torch.nn.modules.module import register_module_module_registration_hook
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from zero3_ckpt._errors import Zero3CkptError
 
-UNEVEN_RANKS = "ZERO3_CKPT_UNEVEN_RANKS"
+AUTO, UNEVEN_RANKS = "ZERO3_CKPT_AUTO", "ZERO3_CKPT_UNEVEN_RANKS"
 
 
 def is_on(variable: str, default: bool = True) -> bool:

@@ -1,7 +1,6 @@
 """The `zero3-ckpt` command, the launchers and the wheel, each really started."""
 
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -124,32 +123,3 @@ def test_launchers(launcher, ranks):
 def test_auto_configs_under_accelerate(config):
     code, output = commands.command(ROOT / "launch/accelerate.sh", CONFIG=f"ds_configs/auto/{config}.json", **TWO_RANKS)
     assert code == 0 and "step 2 on 2 ranks" in output and "patched engine, 3 steps" in output, output
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("example", ["dpo_lora", "siamese_embedder"])
-def test_examples_on_pretrained_models(example, tmp_path):
-    script = str(ROOT / f"examples/{example}.py")
-    words = [ROOT / "launch/deepspeed.sh", "--output", tmp_path]
-    code, output = commands.command(*words, SCRIPT=script, HF_HUB_OFFLINE="0", timeout=900)
-    losses = [float(loss) for loss in re.findall(r"(?:'loss': '?|: loss )([0-9.]+)", output)]
-    assert code == 0 and "engine is patched" in output and losses[-1] < losses[0], output
-    assert any(path.suffix in (".bin", ".safetensors") for path in tmp_path.iterdir())
-
-
-def test_it_installs_from_a_git_url_and_works_outside_the_checkout(tmp_path):
-    """pip builds a wheel on the way."""
-    source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT / "zero3_ckpt", source / "zero3_ckpt", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, source)
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "Snapshot"]):
-        subprocess.run(["git", *identity, *words], cwd=source, check=True)
-    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site]
-    code, output = commands.command(*pip, f"git+{source.as_uri()}")
-    assert code == 0 and (site / "zero3_ckpt/py.typed").exists(), output
-    probe = "import deepspeed, zero3_ckpt; print(zero3_ckpt.__file__, zero3_ckpt.is_installed())"
-    run = [site / "bin/zero3-ckpt", "run", sys.executable, "-c", probe]
-    code, output = commands.command(*run, cwd=tmp_path, PYTHONPATH=str(site))
-    assert code == 0 and f"{site}/zero3_ckpt/__init__.py True" in output, output

@@ -18,7 +18,7 @@ LAYERS = [
     {"_engine"},
     {"_attach"},
     {"_install", "_whole_weights"},
-    {"patch", "diagnostics", "__init__", "__main__"},
+    {"patch", "_auto", "diagnostics", "__init__", "__main__"},
 ]
 SOURCES = sorted(path.relative_to(ROOT) for path in (ROOT / "zero3_ckpt").rglob("*.py"))
 

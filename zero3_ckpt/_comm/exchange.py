@@ -218,7 +218,9 @@ class Exchange:
     def _bitwise_or(self, bits: int) -> int:
         message = bytearray(bits.to_bytes((self._first_slot + 2 * len(self._slots)) // 8 + 1, "little"))
         group = self._group_between_calls if self._is_between_calls else self._group_within_a_call
-        group.allreduce([torch.frombuffer(message, dtype=torch.uint8)], dist.ReduceOp.BOR).wait()
+        # The work is kept, because a gloo thread that frees the tensor while Python exits would abort the process.
+        self._last_work = group.allreduce([torch.frombuffer(message, dtype=torch.uint8)], dist.ReduceOp.BOR)
+        self._last_work.wait()
         return int.from_bytes(message, "little")
 
     def _stop(self, failure: str | None) -> None:

@@ -36,7 +36,23 @@ def needed_at_once(report: Report) -> dict[str, int]:
 
 
 def smallest_budget(report: Report) -> int:
-    return min(report.model_bytes, sum(needed_at_once(report).values()) + report.inherited_persistent_bytes)
+    needed = sum(needed_at_once(report).values())
+    if needed and not report.backward_peak_bytes:  # A checkpoint's backward needs a whole block at once.
+        needed = max(needed + report.footprint.get("block", 0), report.footprint.get("largest_module", 0))
+    return min(report.model_bytes, needed + report.inherited_persistent_bytes)
+
+
+def unseen(report: Report) -> str | None:
+    """What the run did not get to, and so what its figures leave out."""
+    if not report.backward_peak_bytes:
+        allowance = "One block is allowed for that." if report.footprint else "This report is too old to say how much."
+        return (
+            "No backward was seen, so gradients and later activations are not in the figures, and a checkpoint may "
+            f"need more weights at once than forward did. {allowance}"
+        )
+    if not report.completed and not report.steps:
+        return "The run ended before its first optimizer step, so the end of backward and the step were not seen."
+    return None
 
 
 def suggest(report: Report, budget: float) -> dict[str, int]:
@@ -45,11 +61,12 @@ def suggest(report: Report, budget: float) -> dict[str, int]:
     if not floor or not report.model_parameters:
         raise Zero3CkptError("No module ran while this engine was watched. Watch a forward and a backward.")
     if not floor <= budget:
-        inherited = ", beside those that an earlier engine made persistent" if report.inherited_persistent_bytes else ""
+        beside = ", beside those that an earlier engine made persistent" if report.inherited_persistent_bytes else ""
         raise Zero3CkptError(
             f"No settings fit a budget of {budget} bytes. The smallest that can be met is {floor} bytes "
             f"({show_size(floor)}), for the weights of {largest(needed_at_once(report))}, which are needed "
-            f"together{inherited}. To go lower, checkpoint smaller regions or split the largest module."
+            f"together{beside}. To go lower, checkpoint smaller regions or split the largest module. "
+            f"{unseen(report) or ''}".rstrip()
         )
     threshold, whole = report.settings.get(PERSISTENCE, 0), report.model_parameters
     if budget >= report.model_bytes:
@@ -96,6 +113,7 @@ def judge(report: Report) -> tuple[str, str]:
         opening = f"Leak: {share(report, report.leaked_bytes):.0%} of the model stayed gathered after its backward."
     elif not report.completed:
         opening = "Unfinished: the run crashed, was killed or is still going, so the true peaks may be higher."
+        found = [*filter(None, [unseen(report)]), *found]
         next_step = next_step or ("Read the job's error." if report.patched else _ADD_PATCH)
     elif not report.backward_peak_bytes:
         opening, next_step = "No leak in forward, and no backward ran.", next_step or "Watch a whole training step."
@@ -126,7 +144,9 @@ def _main_finding(report: Report) -> tuple[list[str], str]:
         budget = max(smallest_budget(report), min(budget, report.model_bytes // 2))
         if budget and report.model_parameters:
             values = json.dumps(suggest(report, budget))
-            steps.append(f"To gather at most {show_size(budget)}, put these into zero_optimization: {values}")
+            steps.append(
+                f"To gather at most {show_size(budget)} with the patch on, put these into zero_optimization: {values}"
+            )
     return found, " ".join(steps)
 
 

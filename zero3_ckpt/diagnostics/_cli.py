@@ -16,6 +16,12 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
+def _count(text: str) -> int:
+    if not 0 < int(text) < 2**31:
+        raise ValueError(text)
+    return int(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="zero3-ckpt", description="Patch, check and inspect DeepSpeed ZeRO-3 jobs.")
     parser.add_argument("--version", action="version", version=f"zero3_ckpt {zero3_ckpt.__version__}")
@@ -30,7 +36,13 @@ def _parser() -> argparse.ArgumentParser:
     report = actions.add_parser("report", help="print or plot saved reports")
     report.add_argument("files", type=Path, nargs="+", metavar="FILE", help="a report, or a folder of them")
     report.add_argument("--plot", type=Path, metavar="OUT", help="also draw them on one chart")
-    report.add_argument("--budget", metavar="SIZE", help="print settings that gather at most this much, as in 2GiB")
+    question = report.add_mutually_exclusive_group()
+    question.add_argument("--budget", metavar="SIZE", help="print settings that gather at most this much, as in 2GiB")
+    question.add_argument("--device-memory", metavar="SIZE", help="fit the whole job into one device, as in 24GiB")
+    report.add_argument("--config", type=Path, metavar="IN", help="the job's DeepSpeed config, for --device-memory")
+    report.add_argument("--write", type=Path, metavar="OUT", help="write that config with the fitting values")
+    report.add_argument("--overwrite", action="store_true", help="let --write replace the file given to --config")
+    report.add_argument("--ranks", type=_count, metavar="N", help="answer for this many ranks")
     return parser
 
 
@@ -54,8 +66,12 @@ def main() -> int:
             return check()
         from zero3_ckpt.diagnostics._show import show
 
+        if arguments.device_memory is None and (arguments.config or arguments.write or arguments.ranks):
+            parser.error("--config, --write and --ranks need --device-memory")
+        if arguments.write and not arguments.config:
+            parser.error("--write needs --config, the file to start from")
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-        show(arguments.files, arguments.plot, arguments.budget)
+        show(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python would flush again at exit.

@@ -16,7 +16,7 @@ from zero3_ckpt._deepspeed import engines
 from zero3_ckpt._deepspeed.patches import REDUCE_BUCKET, Patch
 from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._lifetime.records import Region
-from zero3_ckpt._weights import NOT_AVAILABLE, is_sharded, weight_of
+from zero3_ckpt._weights import AVAILABLE, NOT_AVAILABLE, is_sharded, weight_of
 from zero3_ckpt._wrapping import wrap
 
 Parameter = Any  # An nn.Parameter with DeepSpeed's attributes.
@@ -63,9 +63,13 @@ def fetched_with(module: Any, blocks: Collection[nn.Module] = ()) -> list[Parame
 
 
 def is_held_for_no_module(parameter: Parameter) -> bool:
-    """The patch also holds weights for a whole checkpointed region, and for a single node."""
+    """The patch also holds weights for a whole checkpointed region, for a single node, and for the tail of a call."""
     items = [holder.item for holder in parameter.ds_active_sub_modules if hasattr(holder, "item")]
-    return any(isinstance(item, Region) or item.module is None for item in items)
+    return is_held_by_a_tail(parameter) or any(isinstance(item, Region) or item.module is None for item in items)
+
+
+def is_held_by_a_tail(parameter: Parameter) -> bool:
+    return any(getattr(getattr(holder, "item", holder), "is_tail", False) for holder in parameter.ds_active_sub_modules)
 
 
 def is_its_own_shard(parameter: Parameter) -> bool:
@@ -168,3 +172,18 @@ def when_destroyed(undo: ExitStack, offload: engines.Offload) -> None:
         original()
 
     wrap(undo, offload, "destroy", destroy)
+
+
+def gradient_buffers(optimizer: engines.Optimizer) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """The buffers for the gradients' shards, and the reduce buckets."""
+    shards = getattr(optimizer, "grad_partitions_flat_buffers", {None: optimizer.grad_partitions_flat_buffer})
+    buckets = [bucket.buffer for bucket in getattr(optimizer, "ipg_buckets", {}).values()]
+    buckets.append(getattr(optimizer, "_DeepSpeedZeroOptimizer_Stage3__ipg_bucket_flat_buffer", None))
+    return list(shards.values()), [bucket for bucket in buckets if bucket is not None]
+
+
+def still_in_a_gather_buffer(engine: engines.Engine) -> list[Parameter]:
+    """Stock keeps a prefetch's buffer, beside the copies, until each of its parameters has been asked for."""
+    handles = set(engine.module.ds_inflight_param_registry.values())
+    handles = {inner for handle in handles for inner in getattr(handle, "handles", [handle])}
+    return [p for handle in handles for p in getattr(handle, "params", ()) if p.ds_status is AVAILABLE]

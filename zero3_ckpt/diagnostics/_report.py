@@ -12,7 +12,7 @@ from pathlib import Path
 from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt.diagnostics import _advice, _report_file
 from zero3_ckpt.diagnostics._advice import IN_USE, LEAKED, LIVE, PERSISTENCE, PREFETCH, REUSE
-from zero3_ckpt.diagnostics._report_file import FORMAT, FORMAT_VERSION
+from zero3_ckpt.diagnostics._report_file import FORMAT, FORMAT_VERSION, Figure
 from zero3_ckpt.diagnostics._sizes import largest, show_size
 
 _FIRST_OPTIONAL_FIELD = "engine"
@@ -23,30 +23,32 @@ class Report:
     """Peaks are the highest over all watched steps, on one rank. docs/reference.md describes each field."""
 
     patched: bool = False
-    rank: int = 0
-    steps: int = 0
-    model_parameters: int = 0
-    model_bytes: int = 0
-    forward_peak_bytes: int = 0
-    backward_peak_bytes: int = 0
-    gradient_peak_bytes: int = 0
-    device_peak_bytes: int | None = None
-    settings: dict[str, int] = field(default_factory=dict)
-    holders: dict[str, dict[str, int]] = field(default_factory=dict)
-    leaking_modules: dict[str, int] = field(default_factory=dict)
-    timeline: list[int] = field(default_factory=list)
-    backward_starts_at: int | None = None
+    rank: Figure = 0
+    steps: Figure = 0
+    model_parameters: Figure = 0
+    model_bytes: Figure = 0
+    forward_peak_bytes: Figure = 0
+    backward_peak_bytes: Figure = 0
+    gradient_peak_bytes: Figure = 0
+    device_peak_bytes: Figure | None = None
+    settings: dict[str, Figure] = field(default_factory=dict)
+    holders: dict[str, dict[str, Figure]] = field(default_factory=dict)
+    leaking_modules: dict[str, Figure] = field(default_factory=dict)
+    timeline: list[Figure] = field(default_factory=list)
+    backward_starts_at: Figure | None = None
     # Files from release 0.1 lack the fields from here on.
-    engine: int = 0
+    engine: Figure = 0
     model_class: str = ""
     completed: bool = True
-    needed_at_once: dict[str, int] = field(default_factory=dict)
-    tensor_sizes: list[int] = field(default_factory=list)
-    bytes_of_each_size: list[int] = field(default_factory=list)
-    bytes_per_element: int = 0
-    reduce_bucket_bytes: int = 0
-    saved_by_autograd_bytes: int = 0
-    inherited_persistent_bytes: int = 0
+    needed_at_once: dict[str, Figure] = field(default_factory=dict)
+    tensor_sizes: list[Figure] = field(default_factory=list)
+    bytes_of_each_size: list[Figure] = field(default_factory=list)
+    bytes_per_element: Figure = 0
+    reduce_bucket_bytes: Figure = 0
+    saved_by_autograd_bytes: Figure = 0
+    inherited_persistent_bytes: Figure = 0
+    # Files from release 0.2 lack this one. `_fit.Footprint` has its keys.
+    footprint: dict[str, Figure] = field(default_factory=dict)
 
     @property
     def forward_peak_share(self) -> float:
@@ -136,12 +138,13 @@ class Report:
         Raises:
             Zero3CkptError: The file is unreadable, damaged, too large or no report. The message says which.
         """
-        stored, types = _report_file.read(Path(path)), typing.get_type_hints(cls)
+        stored, types = _report_file.read(Path(path)), typing.get_type_hints(cls, include_extras=True)
         required = list(types)[: list(types).index(_FIRST_OPTIONAL_FIELD)]
         for name, expected in types.items():
-            if not _report_file.conforms(stored[name], expected) if name in stored else name in required:
-                problem = f"holds {stored[name]!r:.40}" if name in stored else "is missing"
-                raise Zero3CkptError(f"{path} is a damaged report: {name!r} {problem}. Save it again.")
+            if name in stored:
+                _report_file.check(Path(path), name, stored[name], expected)
+            elif name in required:
+                raise Zero3CkptError(f"{path} is a damaged report: {name!r} is missing. Save it again.")
         return cls(**{name: stored[name] for name in types if name in stored})
 
     def plot(self, path: str | os.PathLike[str], *others: Report) -> None:

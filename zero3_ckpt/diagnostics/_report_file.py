@@ -1,15 +1,16 @@
 """Reads and checks a saved report."""
 
 import json
-import typing
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter, ValidationError
 
 from zero3_ckpt._errors import Zero3CkptError
 
 FORMAT, FORMAT_VERSION = "zero3_ckpt.report", 1
 MOST_BYTES = 32 * 2**20
-_LARGEST_FIGURE = 2**63
+Figure = Annotated[int, Field(ge=0, le=2**63)]
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -43,11 +44,8 @@ def read(path: Path) -> dict[str, Any]:
     return stored
 
 
-def conforms(value: Any, expected: Any) -> bool:
-    """Whether the value has this type, with every figure between zero and what 64 bits can hold."""
-    origin, parts = typing.get_origin(expected), typing.get_args(expected)
-    if origin is dict:
-        return isinstance(value, dict) and all(conforms(item, parts[1]) for item in value.values())
-    if origin is list:
-        return isinstance(value, list) and all(conforms(item, parts[0]) for item in value)
-    return type(value) in (parts or (expected,)) and (type(value) is not int or 0 <= value <= _LARGEST_FIGURE)
+def check(path: Path, name: str, value: Any, expected: Any) -> None:
+    try:
+        TypeAdapter(expected).validate_python(value, strict=True)
+    except ValidationError:
+        raise Zero3CkptError(f"{path} is a damaged report: {name!r} holds {value!r:.40}. Save it again.") from None

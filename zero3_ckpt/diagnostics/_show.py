@@ -2,17 +2,21 @@
 
 import json
 import sys
+from argparse import Namespace
 from collections import defaultdict
 from pathlib import Path
 
 from zero3_ckpt._errors import Zero3CkptError
+from zero3_ckpt.diagnostics import _advice, _config_file, _fit
+from zero3_ckpt.diagnostics._plot import plot
 from zero3_ckpt.diagnostics._report import Report
 from zero3_ckpt.diagnostics._run import RUN_MARKER
 from zero3_ckpt.diagnostics._sizes import parse_size, show_size
 
 
-def show(files: list[Path], plot: Path | None, budget: str | None) -> None:
-    budget_bytes = None if budget is None else parse_size(budget)
+def show(arguments: Namespace) -> None:
+    files, budget = arguments.files, None if arguments.budget is None else parse_size(arguments.budget)
+    device = None if arguments.device_memory is None else parse_size(arguments.device_memory)
     reports = {path: Report.load(path) for file in files for path in (_in_folder(file) if file.is_dir() else [file])}
     engines: dict[tuple[Path, int, bool, int], dict[Path, Report]] = defaultdict(dict)
     for path, report in reports.items():
@@ -22,16 +26,45 @@ def show(files: list[Path], plot: Path | None, budget: str | None) -> None:
         while any(other.rank == report.rank for other in engines[(*key, run)].values()):
             run += 1
         engines[(*key, run)][path] = report
-    if budget_bytes is None:
-        print("\n\n".join(_describe(ranks) for ranks in engines.values()))
-    else:
+    if device is not None:
+        if len({(folder, patched, run) for folder, _, patched, run in engines}) > 1:
+            raise Zero3CkptError("These reports are from several runs. Give --device-memory those of one.")
+        budget = _show_fit([list(ranks.values()) for ranks in engines.values()], device, arguments)
+    elif budget is not None:
         for ranks in engines.values():
             path = max(ranks, key=lambda path: sum(ranks[path].needed_at_once.values()))
-            print(f"For zero_optimization, with the patch on, from {path}:", file=sys.stderr)
-            print(json.dumps(ranks[path].suggest(budget_bytes), indent=2))
-    if plot is not None:
-        first, *others = reports.values()
-        first.plot(plot, *others)
+            _show_budget(path, ranks[path], budget)
+    else:
+        print("\n\n".join(_describe(ranks) for ranks in engines.values()))
+    if arguments.plot is not None:
+        plot(list(reports.values()), arguments.plot, budget)
+
+
+def _show_budget(path: Path, report: Report, budget: int) -> None:
+    values = report.suggest(budget)
+    notes = [
+        _advice.unseen(report),
+        "--budget counts gathered parameters alone. To fit a whole device, give its size to --device-memory.",
+        f"For zero_optimization, with the patch on, from {path}:",
+    ]
+    print(*filter(None, notes), sep="\n", file=sys.stderr)
+    print(json.dumps(values, indent=2))
+
+
+def _show_fit(engines: list[list[Report]], device: int, arguments: Namespace) -> int:
+    """Returns the bytes that the settings let be gathered."""
+    config = _config_file.read(arguments.config) if arguments.config else None
+    is_the_input = arguments.write and arguments.write.exists() and arguments.write.samefile(arguments.config)
+    if is_the_input and not arguments.overwrite:
+        raise Zero3CkptError(f"--write would replace {arguments.config}. Name another file, or add --overwrite.")
+    job = _fit.Job.of(engines, config, arguments.ranks)
+    settings = job.fit(device)
+    print(job.describe(settings, device))
+    print(f"For zero_optimization, with the patch on:\n{json.dumps(job.to_write(settings), indent=2)}")
+    if config is not None and arguments.write:
+        _config_file.write(arguments.write, config, job.to_write(settings))
+        print(f"Wrote {arguments.write}.")
+    return job.most_gathered(settings)
 
 
 def _in_folder(folder: Path) -> list[Path]:

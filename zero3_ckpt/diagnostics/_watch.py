@@ -18,11 +18,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from zero3_ckpt import _torch
 from zero3_ckpt._checkpoints import Checkpoints
 from zero3_ckpt._deepspeed import engines
+from zero3_ckpt._lifetime import graph
 from zero3_ckpt._lifetime.tensors import find_tensors
 from zero3_ckpt._weights import IN_FLIGHT, is_sharded
 from zero3_ckpt._wrapping import wrap
 from zero3_ckpt.diagnostics import _probes
 from zero3_ckpt.diagnostics._advice import IN_USE, LEAKED, PERSISTENCE, PREFETCH, REUSE
+from zero3_ckpt.diagnostics._footprint import FootprintMeter
 from zero3_ckpt.diagnostics._probes import Parameter
 from zero3_ckpt.diagnostics._report import Report
 from zero3_ckpt.diagnostics._timeline import Timeline
@@ -83,6 +85,7 @@ class Watcher:
         self._earlier_device_peak = self._accelerator.max_memory_allocated() if self._accelerator else 0
         self._stopped = False
         self._undo = undo = ExitStack()
+        self._footprint = FootprintMeter(undo, engine, self._sizes, self.report)
         before, during, after = map(_as_hook, (self._before_forward, self._before_release, self._after_forward))
         for module in offload.module.modules():
             undo.enter_context(module.register_forward_pre_hook(before, prepend=True))
@@ -131,7 +134,10 @@ class Watcher:
             self._recomputed[task][1].add(module)
         elif not self._running:
             self._forget_backward()
+            self._footprint.forward_begins()
         self._running.append(module)
+        if module in self._footprint.blocks:
+            self._footprint.sample_between_blocks()
 
     def _before_release(self, module: nn.Module, args: Any, output: Any) -> None:
         self._sample(module)
@@ -152,6 +158,9 @@ class Watcher:
             self._running.pop()
         if not self._running:
             self._count_saved_weights()
+            self._footprint.follow_backward(find_tensors(output))
+        for node in graph.exits(find_tensors(output), 0) if module in self._footprint.blocks else ():
+            node.register_prehook(self._footprint.sample_between_blocks)
         if self._fetched_with(module) or not self._running:
             for node in {tensor.grad_fn for tensor in find_tensors(output)}:
                 if node is not None:
@@ -175,6 +184,7 @@ class Watcher:
     def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = step(*args, **kwargs)
         self.report.steps += 1
+        self._footprint.stepped()
         self._sample_device()
         self.publish()
         self._timeline = Timeline()
@@ -200,6 +210,7 @@ class Watcher:
         current = self._with_callers({*self._running}) if self._running else active
         # Blocks do not count here, because low enough settings split them.
         needed = {p for other in current | self._region for p in _probes.fetched_with(other) if p in self._sizes}
+        needed.update(p for p in gathered if p.ds_active_sub_modules and _probes.is_held_by_a_tail(p))
         if sum(map(self._sizes.__getitem__, needed)) > sum(report.needed_at_once.values()):
             report.needed_at_once = self._by_module(needed)
         leaked = set()
@@ -219,6 +230,7 @@ class Watcher:
             self._bucketed = {p for p in self._bucketed if self._has_full_gradient(p)}
             waiting = self._bucketed | (self._unreduced - in_use)
             report.gradient_peak_bytes = max(report.gradient_peak_bytes, sum(self._sizes.get(p, 0) for p in waiting))
+        self._footprint.sample(in_autograd=self._unreduced - in_use)
         turned = in_backward and self._timeline.backward_starts_at is None
         self._timeline.add(total, in_backward)
         self._sample_device()

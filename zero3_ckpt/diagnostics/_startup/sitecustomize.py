@@ -1,4 +1,4 @@
-"""Arranges for the patch to follow `import deepspeed`, then hands over to the sitecustomize that this one hides."""
+"""Does the job of `zero3_ckpt_auto.pth` where Python does not read that, then runs the sitecustomize that it hides."""
 
 import importlib
 import importlib.util
@@ -6,19 +6,12 @@ import os
 import sys
 
 
-def _on_import(deepspeed: object) -> None:
-    from zero3_ckpt.diagnostics._run import activate
-
-    activate()
-
-
 def _start() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
     if importlib.util.find_spec("wrapt") and importlib.util.find_spec("zero3_ckpt"):
-        import wrapt
-
-        wrapt.register_post_import_hook(_on_import, "deepspeed")
+        os.environ["ZERO3_CKPT_AUTO"] = "1"  # DeepSpeed's launcher passes only PYTHONPATH to other nodes.
+        importlib.import_module("zero3_ckpt._auto")
     elif importlib.util.find_spec("deepspeed"):
         sys.stderr.write("zero3-ckpt: " + sys.executable + " lacks zero3_ckpt and runs stock. Install it there.\n")
     this = sys.modules.pop("sitecustomize")

@@ -1,0 +1,82 @@
+"""Turns on the patch, the watch and the guard in a process whose script mentions none of them."""
+
+import atexit
+import itertools
+import os
+import sys
+import time
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from zero3_ckpt._errors import Zero3CkptError
+from zero3_ckpt._install import on_new_engine
+
+WATCH, CHECK_RANKS = "ZERO3_CKPT_WATCH", "ZERO3_CKPT_CHECK_RANKS"
+NO_ENGINE_YET = "ZERO3_CKPT_NO_ENGINE_YET"  # This names a file, which the first ZeRO-3 engine removes.
+_SECONDS_BETWEEN_SAVES = 2
+_engines = itertools.count()
+
+
+def activate() -> None:
+    """Runs once the process has imported DeepSpeed."""
+    import zero3_ckpt.patch
+
+    folder, timeout = os.environ.get(WATCH), os.environ.get(CHECK_RANKS)
+    try:
+        seconds = float(timeout or 0)
+    except ValueError:
+        raise Zero3CkptError(f"{CHECK_RANKS}={timeout!r} is no number. Set it to the timeout in seconds.") from None
+
+    def observe(engine: Any) -> None:
+        if engine.zero_optimization_partition_weights():
+            with suppress(KeyError, OSError):
+                os.unlink(os.environ[NO_ENGINE_YET])
+            if folder:
+                _watch_into(Path(folder), engine)
+            if seconds:
+                zero3_ckpt.check_ranks(engine, seconds)
+
+    on_new_engine(observe)
+
+
+def _watch_into(folder: Path, engine: Any) -> None:
+    from zero3_ckpt.diagnostics._watch import Watcher
+
+    index = next(_engines)
+    path = folder / f"rank{engine.global_rank}{f'-engine{index}' if index else ''}.json"
+    saved_at, process = 0.0, os.getpid()
+
+    has_failed = False
+
+    def save(report: Any) -> None:
+        nonlocal has_failed
+        try:
+            report.save(path)
+        except OSError as error:
+            if not has_failed:  # This is no warning, because warnings may be errors, and the job has to go on.
+                print(f"zero3-ckpt: cannot write {path}: {error.strerror}. Training goes on.", file=sys.stderr)
+            has_failed = True
+
+    def save_now_and_then(report: Any) -> None:
+        """When one rank dies, the launcher kills the others before their exit handlers run."""
+        nonlocal saved_at
+        if report.steps < 4 or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+            save(report)
+            saved_at = time.monotonic()
+
+    watcher = Watcher(engine, save_now_and_then)
+    watcher.report.engine, watcher.report.completed = index, False
+    watcher.publish()
+    report, watching = watcher.report, weakref.ref(watcher)  # a destroyed engine's model must not live until exit
+
+    def save_at_exit() -> None:
+        if os.getpid() == process:  # not a forked data loader
+            # A script may catch the error and exit by itself, so a backward that led to no step counts as a crash too.
+            report.completed = not hasattr(sys, "last_value") and bool(report.steps or not report.backward_peak_bytes)
+            if (alive := watching()) is not None:
+                alive.stop()
+            save(report)
+
+    atexit.register(save_at_exit)

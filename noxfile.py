@@ -16,6 +16,7 @@ EVERY_RELEASE = [
     for minor, patches in PUBLISHED.items()
     for patch in patches
 ]
+FRAMEWORKS = {"swift": ["ms-swift==4.6.0"], "axolotl": ["axolotl==0.19.0"], "ray": ["ray==2.61.0"]}
 TORCH_RELEASES = ["2.6", "2.14", "2.15", "2.16"]
 
 
@@ -58,3 +59,11 @@ def newest(session: nox.Session) -> None:
     session.install("--no-deps", "diffsynth")
     session.run("zero3-ckpt", "check")
     session.run("python", "-m", "pytest", *session.posargs)
+
+
+@nox.session(venv_backend="uv")
+@nox.parametrize("name", list(FRAMEWORKS), ids=list(FRAMEWORKS))
+def frameworks(session: nox.Session, name: str) -> None:
+    """One recipe of docs/recipes.md, stock and patched, in an environment of its own."""
+    session.install(".", "torch==2.13.0", "hypothesis", "pytest", *FRAMEWORKS[name], env={"DS_BUILD_OPS": "0"})
+    session.run("python", "-m", "pytest", f"tests/frameworks/recipes.py::test_{name}", *session.posargs)

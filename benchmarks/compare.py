@@ -101,7 +101,7 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=128)
     parser.add_argument("--tokens", type=int, default=4)
     parser.add_argument("--ranks", type=int, help="more ranks than GPUs will share them")
-    parser.add_argument("--steps", type=int, default=5, help="how many steps to time")
+    parser.add_argument("--steps", type=int, default=9, help="how many steps to time")
     parser.add_argument("--plot", help="draw peak memory against depth into this file")
     arguments = parser.parse_args()
     spawn(run_rank, arguments.ranks, arguments)

@@ -1,7 +1,6 @@
 """Trains one job on one engine, and measures it on the rank that calls this."""
 
 import ctypes
-import itertools
 import logging
 import os
 import time
@@ -34,9 +33,9 @@ def start_quietly(backend: str | None) -> None:
     deepspeed.init_distributed(backend)
 
 
-def zero3_settings(width: int, is_real_size: bool) -> dict[str, object]:
+def zero3_settings(width: int, is_real_size: bool, limit: int | None) -> dict[str, object]:
     """transformers' ZeRO-3 file. For a narrow model, its two limits of 1e9 shrink with the size of a layer."""
-    limit = int(1e9 if is_real_size else 1e9 * (width / LLAMA_8B_WIDTH) ** 2)
+    limit = limit or int(1e9 if is_real_size else 1e9 * (width / LLAMA_8B_WIDTH) ** 2)
     return {
         "stage": 3,
         "overlap_comm": True,
@@ -91,25 +90,28 @@ class HeapSampler(TorchDispatchMode):
 class Run:
     """One engine with its own copy of the model. A real-size model is never whole, and its values mean nothing."""
 
-    def __init__(self, job: Job, engine_name: str, dtype: torch.dtype, is_real_size: bool = False) -> None:
+    def __init__(
+        self, job: Job, engine_name: str, dtype: torch.dtype, is_real_size: bool = False, limit: int | None = None
+    ) -> None:
+        self.zero3_settings = zero3_settings(job.width, is_real_size, limit)
         self.job, self.dtype, self.is_fsdp2 = job, dtype, engine_name == "fsdp2"
         self.device = torch.device(deepspeed.get_accelerator().current_device_name())
         torch.manual_seed(0)
         with torch.device("meta" if is_real_size else self.device):
-            model, blocks = job.build()
+            model, units = job.build()
         model.to(dtype)
         self.elements = sum(p.numel() for p in model.parameters())
         if self.is_fsdp2:
             mesh = dist.init_device_mesh(self.device.type, (dist.get_world_size(),))
-            for module in (*blocks, model):
-                fully_shard(module, mesh=mesh)
+            for module in (*units, model):  # If ZeRO-3 may keep the whole model, so may FSDP2.
+                fully_shard(module, mesh=mesh, reshard_after_forward=(limit or 0) < self.elements)
         if is_real_size:
             model.to_empty(device=self.device)  # Pages that nothing touches take no memory.
         self.optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1e-6)
-        self.model = model if self.is_fsdp2 else self._initialize(model, engine_name, is_real_size)
+        self.model = model if self.is_fsdp2 else self._initialize(model, engine_name)
         self.linear = TORCH_LINEAR if self.is_fsdp2 else torch.nn.functional.linear
 
-    def _initialize(self, model: torch.nn.Module, engine_name: str, is_real_size: bool) -> deepspeed.DeepSpeedEngine:
+    def _initialize(self, model: torch.nn.Module, engine_name: str) -> deepspeed.DeepSpeedEngine:
         (zero3_ckpt.uninstall if engine_name == "stock" else zero3_ckpt.install)()
         config = {
             "train_micro_batch_size_per_gpu": 1,
@@ -117,7 +119,7 @@ class Run:
             "gradient_clipping": 0.0,
             "bf16": {"enabled": self.dtype is torch.bfloat16},
             "timers": {"throughput": {"enabled": False}},  # It synchronizes a GPU at every forward.
-            "zero_optimization": zero3_settings(self.job.width, is_real_size),
+            "zero_optimization": self.zero3_settings,
         }
         with mock.patch.dict(os.environ, VARIABLES.get(engine_name, {})):
             engine = deepspeed.initialize(model=model, optimizer=self.optimizer, config=config)[0]
@@ -147,26 +149,24 @@ class Run:
 
     def measure_and_close(self) -> dict[str, float]:
         with Collectives() as seen:
-            peak = self._peak_bytes()
+            peak = self.peak_bytes(self.differentiate)
             self.update()
-        if not self.is_fsdp2:
-            self.model.destroy()
+        self.close()
         return {"peak": peak, "traffic": seen.elements / self.elements, **seen.calls}
 
-    def _peak_bytes(self) -> int:
-        """The most that torch's allocator holds in a forward and backward, above what it holds between steps."""
+    def close(self) -> None:
+        if not self.is_fsdp2:
+            self.model.destroy()
+
+    def peak_bytes(self, work) -> int:
+        """The most that torch's allocator holds during the work, above what it holds between steps."""
         if self.device.type != "cpu":
             accelerator = deepspeed.get_accelerator()
             accelerator.reset_peak_memory_stats()
             before = accelerator.memory_allocated()
-            self.differentiate()
+            work()
             # Active bytes include what has been freed but still waits for a stream.
             return accelerator.memory_stats()["active_bytes.all.peak"] - before
-        if dist.get_backend() != "fake":  # torch's profiler would miss what gloo's own threads free.
-            with HeapSampler() as heap:
-                self.differentiate()
-            return heap.peak - heap.start
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            self.differentiate()
-        events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-        return max(itertools.accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
+        with HeapSampler() as heap:  # torch's profiler would miss what gloo's own threads free.
+            work()
+        return heap.peak - heap.start

@@ -2,6 +2,7 @@
 
 import argparse
 import statistics
+from contextlib import nullcontext
 from dataclasses import dataclass
 from unittest import mock
 
@@ -32,9 +33,21 @@ def run_rank(rank: int, ranks: int, steps: int) -> None:
         "even": Run(Llama(**size), "uneven-ranks", torch.float32),
         "uneven": Run(LlamaWithSkips(**size), "uneven-ranks", torch.float32),
     }
-    rounds = [{name: run.time_a_step() for name, run in runs.items()} for _ in range(WARM_UP + steps)][WARM_UP:]
+
+    def without_meetings(name: str):
+        """With the option on in this process, the engine without it would stop at meetings too."""
+        return runs["even"].model._zero3_ckpt.exchange.lockstep() if "off" in name else nullcontext()
+
+    def timed(name: str) -> float:
+        with without_meetings(name):
+            return runs[name].time_a_step()
+
+    rounds = [{name: timed(name) for name in runs} for _ in range(WARM_UP + steps)][WARM_UP:]
     for name, run in runs.items():
-        with mock.patch.object(Exchange, "_round", autospec=True, side_effect=Exchange._round) as exchanges:
+        with (
+            mock.patch.object(Exchange, "_round", autospec=True, side_effect=Exchange._round) as exchanges,
+            without_meetings(name),
+        ):
             found = run.measure_and_close()
         ms = [1000 * times[name] for times in rounds]
         counts = f"{exchanges.call_count} | {found['gathers']} | {found['traffic']:.1f} | {found['peak'] / 2**20:.1f}"
@@ -48,8 +61,8 @@ def run_rank(rank: int, ranks: int, steps: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 3, 4])
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[2])
+    parser.add_argument("--steps", type=int, default=15)
     arguments = parser.parse_args()
     print("| Ranks | Job | Exchanges | All-gathers | Traffic | Peak MiB | Step ms (range) |")
     print("|--:|---|--:|--:|--:|--:|--:|", flush=True)

@@ -34,11 +34,11 @@ dit.WanAnimate2Transformer.create_mask = lambda *_: None
 
 
 class WanAnimate2(nn.Module):
-    """Computes a loss on a tiny random video. Each block serves the reference branch and then the generated one."""
+    """Computes a loss on a random video of two frames. Each block serves the reference and then the video."""
 
-    def __init__(self, checkpointing: bool, **sizes: object) -> None:
+    def __init__(self, checkpointing: bool, side: int = 4, **sizes: object) -> None:
         super().__init__()
-        self.checkpointing = checkpointing
+        self.checkpointing, self.side = checkpointing, side
         self.dit = dit.WanAnimate2Transformer(text_len=4, **sizes)
 
     def forward(self, like: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
@@ -46,12 +46,13 @@ class WanAnimate2(nn.Module):
             return torch.randn(shape, device=like.device).to(like.dtype)
 
         def branch(frames: int, suffix: str) -> dict[str, object]:
-            inputs = {"x": [noise(16, frames, 4, 4)], "y": [noise(20, frames, 4, 4)], "seq_len": 4 * frames}
+            size = (frames, self.side, self.side)
+            inputs = {"x": [noise(16, *size)], "y": [noise(20, *size)], "seq_len": frames * self.side**2 // 4}
             inputs |= {"context": [noise(3, self.dit.text_dim)], "clip_fea": noise(1, 2, 1280)}
             return {name + suffix: value for name, value in inputs.items()}
 
         (video,) = self.dit.forward_origin(
-            **branch(2, ""), **branch(1, "_ref"), t=noise(1), origin_len=1, origin_area=(32, 32),
+            **branch(2, ""), **branch(1, "_ref"), t=noise(1), origin_len=1, origin_area=(8 * self.side,) * 2,
             use_gradient_checkpointing=self.checkpointing,
         )  # fmt: skip
         return video.pow(2).mean()

@@ -1,5 +1,6 @@
 """The jobs that the benchmarks train: real architectures with random weights."""
 
+import math
 from dataclasses import dataclass
 
 import peft
@@ -34,7 +35,8 @@ class Llama(Job):
 
     vocabulary: int = 256
 
-    def build(self) -> tuple[nn.Module, nn.ModuleList]:
+    def build(self) -> tuple[nn.Module, list[nn.Module]]:
+        """Also returns the modules that FSDP2 gathers apart."""
         heads = max(4, self.width // 128)
         config = transformers.LlamaConfig(
             vocab_size=self.vocabulary, hidden_size=self.width, intermediate_size=7 * self.width // 2,
@@ -44,7 +46,7 @@ class Llama(Job):
         if self.checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         targets = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
-        return self.with_adapters(model, targets), model.model.layers
+        return self.with_adapters(model, targets), [*model.model.layers, model.model.embed_tokens, model.lm_head]
 
     def loss(self, model: nn.Module, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
         batches = torch.randint(self.vocabulary, (self.calls, 1, self.tokens), device=device)
@@ -55,12 +57,12 @@ class Llama(Job):
 class Wan(Job):
     """At width 5120 its blocks are those of Wan-Animate-2, which has 40."""
 
-    def build(self) -> tuple[nn.Module, nn.ModuleList]:
+    def build(self) -> tuple[nn.Module, list[nn.Module]]:
         from wan import WanAnimate2
 
         sizes = {"dim": self.width, "ffn_dim": 27 * self.width // 10, "num_heads": self.width // 128}
-        model = WanAnimate2(self.checkpointing, num_layers=self.depth, **sizes)
-        return self.with_adapters(model, ["q", "k", "v", "o", "ffn.0", "ffn.2"]), model.dit.blocks
+        model = WanAnimate2(self.checkpointing, side=2 * math.isqrt(self.tokens // 2), num_layers=self.depth, **sizes)
+        return self.with_adapters(model, ["q", "k", "v", "o", "ffn.0", "ffn.2"]), list(model.dit.blocks)
 
     def loss(self, model: nn.Module, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
         return model(torch.empty(0, device=device, dtype=dtype))

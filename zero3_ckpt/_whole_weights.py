@@ -17,12 +17,12 @@ def whole_weights() -> Iterator[None]:
         RankMismatchError: Ranks touched different weights, or one of them raised alone.
     """
     zero = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
-    if zero is None or not zero.Init.param_id or not zero.torch.distributed.is_initialized():
+    if zero is None or not zero.torch.distributed.is_initialized():
         yield
         return
     from zero3_ckpt._access.mode import GatherOnTouch
 
     with ExitStack() as undo:
         window = GatherOnTouch(undo, is_implicit=False).window
-        undo.push(lambda kind, *_: window.flush(has_raised=kind is not None, checks_ranks=True))
+        undo.push(lambda kind, *_: window.flush(has_raised=kind is not None, checks_ranks=zero.Init.param_id > 0))
         yield

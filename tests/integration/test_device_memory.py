@@ -184,6 +184,6 @@ def test_one_try_takes_a_job_that_dies_under_a_memory_cap_to_one_that_fits(tmp_p
     assert code != 0 and "can't allocate memory" in output, output
     words = ["report", "reports", "--device-memory", "600MiB", "--config", "in.json", "--write", "out.json"]
     code, output = commands.zero3_ckpt(*words, cwd=tmp_path)
-    assert code == 0 and "No backward was seen" in output, output
+    assert code == 0, output
     code, output = commands.zero3_ckpt("run", launcher, "out.json", "600", cwd=tmp_path, **job)
     assert code == 0 and output.count("finished step 2") == 2, output

@@ -1,6 +1,7 @@
 """DeepSpeed's less common features, each against stock."""
 
 import inspect
+import itertools
 import sys
 from unittest import mock
 
@@ -13,11 +14,12 @@ from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.utils import set_z3_leaf_modules
 from torch import nn
 
+import zero3_ckpt
 from tests.support import commands
 from tests.support.jobs import PREFETCH, WIDTH, Job, assert_like_plain, assert_like_stock, stack, weights
 from tests.support.models import Model, checkpointed
 from tests.support.ranks import on_ranks, release
-from tests.support.training import make_config, observe, stock, train
+from tests.support.training import make_config, stock, train
 
 
 def needs(condition, what):
@@ -56,8 +58,8 @@ class Twice(nn.Module):
 
     def forward(self, x):
         outputs = [self.stem(x), self.stem(x.flip(1))]
-        for block in self.blocks:
-            outputs = [checkpointed(self.mode, block, y) for y in outputs]
+        for index, block in itertools.product(range(2), self.blocks):  # A block's two calls are far apart.
+            outputs[index] = checkpointed(self.mode, block, outputs[index])
         return outputs[0] * outputs[1] + outputs[0]
 
 
@@ -90,18 +92,14 @@ def test_muon_orthogonalises_whole_gradients(case):
 @needs(hasattr(DeepSpeedZeroOptimizer_Stage3, "_apply_muon_to_accumulated_grads"), "Muon that waits for the step")
 @on_ranks
 def test_muon_keeps_gradients_flat_where_it_waits_for_the_step():
-    model, waiting = Model(depth=8), []
+    model = Model(depth=8)
     config = make_config({"reduce_scatter": False, "reduce_bucket_size": 100})
     config["optimizer"] = {"type": "muon", "params": {"lr": 0.02, "torch_adam": True}}
     engine = deepspeed.initialize(model=model, model_parameters=list(model.parameters()), config=config)[0]
-    reduced = []
-    observe(model, "reduce", reduced.extend)
-    model.blocks[0].register_forward_pre_hook(
-        lambda _, x: x[0].register_hook(lambda _: waiting.append(len(reduced))) and None
-    )
-    engine.backward(engine(*[Job().batch(step, 3, 4) for step in range(2)]))
+    with zero3_ckpt.watch(engine) as report:
+        engine.backward(engine(*[Job().batch(step, 3, 4) for step in range(2)]))
     engine.destroy()
-    assert waiting[0] >= 6 * len(list(model.blocks[0].parameters()))  # The other tower's backward has not begun.
+    assert report.gradient_peak_bytes < report.model_bytes / 4
 
 
 @needs("allgather_sequential" in DeepSpeedZeroConfig.model_fields, "stage3_allgather_sequential")

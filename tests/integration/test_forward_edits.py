@@ -8,6 +8,7 @@ from torch import nn
 
 import zero3_ckpt
 from tests.support.jobs import OFFLOAD, SETTINGS, WIDTH, Job, assert_like_plain, stack, weights
+from tests.support.models import checkpointed
 from tests.support.ranks import on_ranks, spread
 
 pytestmark = pytest.mark.core
@@ -98,3 +99,22 @@ def test_an_embedding_with_max_norm():
 def test_a_late_edit_in_bf16_reaches_the_master_copy():
     found = Job(bf16={"enabled": True}).run(functools.partial(editing, layer=Masked, first_step=2))
     assert found["0.0.0.weight"].triu(1).abs().max() < 0.02 < found["0.0.0.weight"].abs().max()
+
+
+@pytest.mark.parametrize("first", ["reference_pass", "reentrant_checkpoint"])
+@on_ranks
+def test_a_late_edit_of_a_kept_weight_that_is_first_made_without_gradients(first):
+    def program(job):
+        engine = job.engine(stack(layer=Masked))
+        for step in range(4):
+            for block in engine.module:
+                block[0].is_on = step >= 2
+            if first == "reference_pass":
+                with torch.no_grad():
+                    engine(job.batch(step))
+            mode = "off" if first == "reference_pass" else "reentrant"
+            engine.backward(checkpointed(mode, engine.module, job.batch(step).requires_grad_()).pow(2).mean())
+            engine.step()
+        return weights(engine)
+
+    assert_like_plain(program, SETTINGS["roomy"])

@@ -56,6 +56,20 @@ def test_generation_keeps_what_the_limits_allow_and_gives_it_back_for_training()
 
 
 @on_ranks
+def test_generation_keeps_a_tied_embedding_that_fits():
+    def program(job):
+        engine = job.engine(ReadsItsEmbedding("each_time", 5 * WIDTH))
+        meter = Meter(engine.module)
+        with torch.no_grad():
+            for _ in range(6):
+                meter.traffic = 0
+                engine(job.batch(0, 1, 5 * WIDTH))
+        assert meter.traffic <= DEPTH * BLOCK and meter.forward_peak <= 8 * BLOCK
+
+    Job(False, limited(8 * BLOCK)).run(program)
+
+
+@on_ranks
 def test_a_block_that_repeats_is_gathered_and_reduced_once():
     def program(job):
         first, shared, last = stack(3)
@@ -121,9 +135,9 @@ def test_what_is_kept_follows_a_change(change, limit, tmp_path):
 
 
 class ReadsItsEmbedding(nn.Module):
-    def __init__(self, way):
+    def __init__(self, way, inputs=WIDTH):
         super().__init__()
-        self.way, self.embedding, self.blocks, self.kept = way, nn.Linear(WIDTH, WIDTH), stack(DEPTH), []
+        self.way, self.embedding, self.blocks, self.kept = way, nn.Linear(inputs, WIDTH), stack(DEPTH), []
 
     def forward(self, x):
         x = self.embedding(x)

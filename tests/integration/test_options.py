@@ -12,6 +12,7 @@ import torch
 
 import zero3_ckpt
 from tests.support import commands, models, ranks
+from tests.support.jobs import assert_like_plain
 from tests.support.models import MODES, Model
 from tests.support.ranks import on_ranks
 from tests.support.training import (
@@ -249,18 +250,21 @@ def test_rank_counts(size):
     assert ranks.run(train_on_this_many_ranks, size=size, fresh=size > 2) == [size] * size
 
 
-@pytest.mark.slow
-@on_ranks(fresh=True, timeout=1500)  # compiles DeepSpeed's ops, and needs libaio
-def test_nvme_offload(tmp_path):
-    nvme = {"device": "nvme", "nvme_path": str(tmp_path)}
-    zero = {
+def on_nvme(folder):
+    nvme = {"device": "nvme", "nvme_path": str(folder)}
+    return {
         "offload_param": {**nvme, "max_in_cpu": 0, "buffer_count": 5, "buffer_size": 2**20},
         "offload_optimizer": nvme,
         "sub_group_size": 2**20,
         "reduce_bucket_size": 2**20,
         "stage3_prefetch_bucket_size": 2**20,
     }
-    config = make_config(zero, aio={"block_size": 2**16})
+
+
+@pytest.mark.slow
+@on_ranks(fresh=True, timeout=1500)  # compiles DeepSpeed's ops, and needs libaio
+def test_nvme_offload(tmp_path):
+    config = make_config(on_nvme(tmp_path), aio={"block_size": 2**16})
 
     def weights(mode):
         model = Model(mode=mode, depth=2, width=1024)
@@ -280,6 +284,26 @@ def test_nvme_offload(tmp_path):
     start = trainable(Model(depth=2, width=1024).to(device()))
     for mode in MODES:
         assert distance(expected, weights(mode), start) <= TOLERANCE, mode
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["GatheredParameters", "whole_weights"])
+@on_ranks(fresh=True, timeout=1500)
+def test_an_edit_lasts_with_nvme_offload(how, tmp_path):
+    def program(job):
+        model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(2)))
+        engine = job.engine(model, lambda model: torch.optim.Adam(model.parameters(), lr=1e-4, eps=1e-3))
+        for _ in range(2):
+            job.train(engine, 1, lambda step: engine(job.batch(step, 3, 1024)).pow(2).mean())
+            access = zero3_ckpt.whole_weights() if how == "whole_weights" else None
+            with access or job.gathered(model.parameters(), modifier_rank=0), torch.no_grad():
+                for parameter in model.parameters():
+                    parameter.mul_(0.5)
+        job.train(engine, 1, lambda step: engine(job.batch(step, 3, 1024)).pow(2).mean())
+        with zero3_ckpt.whole_weights():
+            return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+
+    assert_like_plain(program, on_nvme(tmp_path), aio={"block_size": 2**16})
 
 
 UNSAFE = {

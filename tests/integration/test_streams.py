@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.utils import set_z3_leaf_modules
 
+import zero3_ckpt
 from tests.support import models, ranks
 from tests.support.models import Block, Model, features
 from tests.support.ranks import on_ranks, release, slow
@@ -218,3 +219,48 @@ def test_the_first_gather_waits_for_the_shards(job, tmp_path):
         engine(*batch(0))
         engine.destroy()
     assert CHECKER.reports == set()
+
+
+@pytest.mark.parametrize("setting", ["fp32", "keep_all", "offload"])
+@on_ranks
+def test_reading_and_editing_whole_weights(setting):
+    from tests.support.fake_gpu import device
+    from tests.support.fake_gpu.checker import CHECKER
+    from tests.support.fake_gpu.streams import AUTOGRAD
+
+    (zero, config), model = SETTINGS[setting], Model(side_tower, depth=3, width=WIDTH)
+    with device.fake_gpu(), engine_for(model, {**ZERO, **zero}, **config) as engine:
+        device.mark_what_is_offloaded(engine.optimizer)
+        deepspeed.get_accelerator().synchronize()
+        CHECKER.reports = set()
+        with device.Kernels():
+            for model.step in range(3):
+                AUTOGRAD.reset()
+                loss = engine(*batch(model.step))
+                with zero3_ckpt.whole_weights():
+                    loss = loss + sum(parameter.pow(2).mean() for parameter in model.parameters())
+                AUTOGRAD.follow(loss)
+                engine.backward(loss)
+                engine.step()
+                with zero3_ckpt.whole_weights(), torch.no_grad():
+                    for parameter in model.parameters():
+                        parameter.clamp_(-0.3, 0.3)
+                    model.load_state_dict(model.state_dict())
+                with deepspeed.zero.GatheredParameters(model.stem.weight, modifier_rank=0), torch.no_grad():
+                    model.stem.weight.mul_(0.9)
+    assert CHECKER.reports == set()
+
+
+@on_ranks
+def test_a_swap_buffer_on_the_gpu_is_recycled_only_after_its_gather():
+    """GPUDirect Storage needs a GPU, so a mock stands in for the swapper."""
+    from tests.support.fake_gpu import device
+    from zero3_ckpt._comm.nvme import SwapBuffers
+
+    parameter, events = mock.Mock(ds_tensor=mock.Mock(final_location="nvme")), mock.Mock(use_gds=True)
+    with (
+        device.fake_gpu(),
+        mock.patch.object(type(deepspeed.get_accelerator().current_stream()), "synchronize", events.wait),
+    ):
+        SwapBuffers(events).release([parameter])
+    assert [name for name, *_ in events.method_calls] == ["wait", "remove_partition_and_release_buffers"]

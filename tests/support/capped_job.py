@@ -42,3 +42,4 @@ for step in range(3):
     engine.step()
     print(f"finished step {step}", flush=True)
 torch.distributed.barrier()
+torch.distributed.destroy_process_group()  # Otherwise a gloo thread may abort the process as it exits.

@@ -1,6 +1,7 @@
 """Runs commands as a user would, with this checkout importable."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -39,3 +40,8 @@ def python(source, **variables):
 
 def zero3_ckpt(*words, **options):
     return command(sys.executable, "-m", "zero3_ckpt", *words, **options)
+
+
+def logged(output, name="loss"):
+    """The values that a script or a Trainer printed under this name."""
+    return [float(value) for value in re.findall(rf"(?:'{name}': '?|: {name} )([-+0-9.e]+)", output)]

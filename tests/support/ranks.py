@@ -45,7 +45,7 @@ def gpu_count():
     return 0 if os.environ.get("DS_ACCELERATOR") == "cpu" else torch.cuda.device_count()
 
 
-def _complete_the_cpu_accelerator(deepspeed):
+def complete_the_cpu_accelerator(deepspeed):
     """What stock DeepSpeed, in some release or all of them, can do on GPUs only."""
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # plain gloo needs no compiler
     accelerator = type(deepspeed.get_accelerator())
@@ -88,7 +88,7 @@ def _serve(rank, size, port, pipe, stack_file, backend):
         # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_NET="Socket")
     if accelerator.device_name() == "cpu":
-        _complete_the_cpu_accelerator(deepspeed)
+        complete_the_cpu_accelerator(deepspeed)
     # TF32 would round a GPU's products too coarsely for the comparison with plain PyTorch.
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     accelerator.set_device(int(os.environ["LOCAL_RANK"]))

@@ -54,6 +54,9 @@ class Shelf:
     def leave(self, module, args, output):
         self.calls.leave(None if output is None else find_tensors(output))
 
+    def is_generating(self):
+        return False
+
     def acquire(self, holder, weights):
         for weight in weights:
             if not weight.holders:

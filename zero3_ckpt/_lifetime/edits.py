@@ -8,7 +8,8 @@ changed there is stored after each call from then on, and autograd keeps what it
 An edit may also start later. So each call copies this rank's slice back to the shard, which needs no wait, and the
 device compares that slice before and after. The step reads those results, and brings the master copies up to date.
 Where nothing could be copied back, as with offloaded shards or a rebuilt cast, the step raises instead.
-Calls without gradients skip this, because it would slow every generated token and no backward depends on them.
+A call without gradients does this only for weights that stay gathered, where a later call would see no change.
+A generated token skips it altogether, since it would be slowed and no backward depends on it.
 """
 
 import warnings
@@ -45,11 +46,10 @@ class Edits:
         self._unread: list[tuple[Tensor, Callable[[], Weight | None]]] = []
         self._spoilt: Weight | None = None
 
-    def before_call(self, weights: Sequence[Weight], stay_gathered: bool) -> Snapshot:
-        return self._snapshot(weights, stay_gathered, torch.is_grad_enabled())
-
     @_torch.housekeeping
-    def _snapshot(self, weights: Sequence[Weight], stay_gathered: bool, has_backward: bool) -> Snapshot:
+    def before_call(
+        self, weights: Sequence[Weight], stay_gathered: bool, has_backward: bool, is_token: bool
+    ) -> Snapshot:
         weights = [weight for weight in weights if weight.parameter.ds_status is AVAILABLE and weight.size]
         whole, copied_back, compared = {}, [], []
         for weight in weights:
@@ -60,8 +60,10 @@ class Edits:
                 self._store(weight)  # It was changed between calls, while it stayed gathered.
             if weight.is_edited is None:
                 whole[weight] = shards.fingerprint([parameter.reshape(-1)])
-            elif has_backward and weight.own_size and not weight.is_edited:
-                is_released, is_at_hand = not (stay_gathered or parameter.ds_persist), _is_at_hand(weight)
+                continue
+            is_released = not (stay_gathered or parameter.ds_persist)
+            if (has_backward or not (is_released or is_token)) and weight.own_size and not weight.is_edited:
+                is_at_hand = _is_at_hand(weight)
                 if is_at_hand and weight.ranks == 1:
                     continue  # It is its own shard.
                 if is_released and is_at_hand:

@@ -73,12 +73,14 @@ class ForwardCalls:
             if weights:
                 backward.hold_for_recomputation(task, weights)
             return
+        has_backward, schedule = torch.is_grad_enabled() or backward.regions.is_reentrant(), self._schedule
         if task is not None:
             backward.catch_up(task)
         elif self._step is not None and self._step.counts_calls:
-            self._step.count_call(weights, torch.is_grad_enabled() or backward.regions.is_reentrant())
-        self._schedule.acquire(call, weights)
-        call.snapshots = [*call.snapshots, self._edits.before_call(watched, self._schedule.keeps_all)]
+            self._step.count_call(weights, has_backward)
+        schedule.acquire(call, weights)
+        snapshot = self._edits.before_call(watched, schedule.keeps_all, has_backward, schedule.is_generating())
+        call.snapshots = [*call.snapshots, snapshot]
 
     def hold_in_tail(self, weights: Sequence[Weight]) -> None:
         """See [Note: tails]."""

@@ -142,8 +142,11 @@ class Schedule:
         self._kept = self._choose_kept()
         return True
 
+    def is_generating(self) -> bool:
+        return self._calls_in_a_row >= _CALLS_IN_A_GENERATION
+
     def _choose_kept(self) -> Collection[Weight]:
-        if self.keeps_all or self._plan is None or self._calls_in_a_row < _CALLS_IN_A_GENERATION:
+        if self.keeps_all or self._plan is None or not self.is_generating():
             return ()
         kept = self._plan.worth_keeping(self._most_kept, self._limits.live) if self._most_kept else ()
         # Ranks may differ in their grad mode, and have to keep the same weights. So this is the one thing they ask.

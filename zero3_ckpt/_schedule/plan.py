@@ -49,8 +49,13 @@ class Plan:
         kept_size = 0
         for index, group in enumerate(groups):
             added = size_of([weight for weight in group.weights if weight not in kept])
-            others = [*passed_over[:1], *groups[index + 1 : index + 3]][:2]  # One is in use, and one on its way.
-            if kept_size + added <= min(most_kept, most_live - sum(other.size for other in others)):
+            others = [*passed_over[:2], *groups[index + 1 : index + 4]]
+            # A tied embedding is in two groups, and needs room only once.
+            sizes = [
+                size_of([w for w in other.weights if w not in kept and w not in group.weights]) for other in others
+            ]
+            room = sum(sorted(sizes)[-2:])  # One is in use, and one on its way.
+            if kept_size + added <= min(most_kept, most_live - room):
                 kept.update(group.weights)
                 kept_size += added
             else:

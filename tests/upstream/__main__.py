@@ -1,0 +1,56 @@
+"""Runs DeepSpeed's own stage 3 tests patched, and lists those that pass only on stock.
+
+Usage: python -m tests.upstream DEEPSPEED_CHECKOUT [TEST_FILE...]
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from tests.support import commands, ranks
+
+FOLDERS = ["unit/runtime/zero", "unit/v1/zero"]
+# These need a GPU, a compiler or a download, or are about other stages.
+LEFT_OUT = ["nvme", "offload_states", "offloadpp", "zeropp", "stage2", "zero2"]
+EXPECTED = {}
+
+
+def outcomes(folder, targets, is_patched):
+    log = folder / f"outcomes-{is_patched}"
+    log.touch()
+    variables = {"ZERO3_CKPT": str(int(is_patched)), "OUTCOMES": str(log), "DS_ACCELERATOR": "cpu", "LOCAL_SIZE": "2"}
+    environment = commands.environment(**ranks.ENVIRONMENT, **variables, DS_UNITTEST_TIMEOUT="120")
+    words = [sys.executable, "-m", "pytest", "-p", "tests.upstream.plugin", "--tb=short", *targets]
+    if subprocess.run(words, cwd=folder, env=environment).returncode not in (0, 1):
+        sys.exit("DeepSpeed's tests could not be run to their end.")
+    return dict(map(json.loads, log.read_text().splitlines()))
+
+
+def main(checkout, *chosen):
+    with tempfile.TemporaryDirectory() as temporary:
+        # In the checkout itself, the tests would import its DeepSpeed in place of the installed one.
+        folder = Path(shutil.copytree(Path(checkout, "tests"), Path(temporary, "upstream")))
+        files = [
+            str(path.relative_to(folder)) for name in FOLDERS for path in sorted((folder / name).glob("test_*.py"))
+        ]
+        patched = outcomes(
+            folder, chosen or [file for file in files if not any(part in file for part in LEFT_OUT)], True
+        )
+        failed = [name for name, outcome in patched.items() if outcome == "failed"]
+        stock = outcomes(folder, failed, False) if failed else {}
+    differing = {name: next((why for part, why in EXPECTED.items() if part in name), None) for name in failed}
+    differing = {name: why for name, why in differing.items() if stock.get(name) != "failed"}
+    print(
+        f"Patched: {dict(Counter(patched.values()))}. {len(failed) - len(differing)} of the failures are stock's too."
+    )
+    for name, why in differing.items():
+        print(f"{name}: {why or 'UNEXPECTED'}")
+    return int(None in differing.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]) if sys.argv[1:] else __doc__)

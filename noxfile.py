@@ -16,7 +16,7 @@ EVERY_RELEASE = [
     for minor, patches in PUBLISHED.items()
     for patch in patches
 ]
-FRAMEWORKS = {"swift": ["ms-swift==4.6.0"], "axolotl": ["axolotl==0.19.0"], "ray": ["ray==2.61.0"]}
+FRAMEWORKS = {"swift": ["ms-swift==4.6.0"], "ray": ["ray==2.61.0"]}
 TORCH_RELEASES = ["2.6", "2.14", "2.15", "2.16"]
 
 

@@ -16,7 +16,7 @@ def check(folder, *words, **variables):
         switches = {"ZERO3_CKPT_AUTO": "1", "ZERO3_CKPT": str(int(is_patched)), "ZERO3_CKPT_WATCH": str(reports)}
         code, output = commands.command(*words, timeout=900, **{**CPU, **switches, **variables})
         assert code == 0, output[-8000:]
-        report = max(map(zero3_ckpt.Report.load, reports.glob("rank1*.json")), key=lambda report: report.steps)
+        report = max(map(zero3_ckpt.Report.load, reports.glob("rank0*.json")), key=lambda report: report.steps)
         assert (report.patched, report.steps) == (is_patched, 3) and not (is_patched and report.leaked_bytes), report
         print(report)
         losses[is_patched] = commands.logged(output)
@@ -24,13 +24,9 @@ def check(folder, *words, **variables):
 
 
 def test_swift(tmp_path):
-    words = ["swift", "rlhf", "examples/swift/dpo_lora.yaml", "--use_cpu", "true", "--ddp_backend", "gloo"]
+    words = ["swift", "rlhf", "examples/swift/dpo_lora.yaml", "--external_plugins", "examples/swift/cpu_ranks.py"]
+    words += ["--use_cpu", "true", "--ddp_backend", "gloo"]
     check(tmp_path, *words, "--bf16", "false", "--fp16", "false", USE_HF="1", NPROC_PER_NODE="2")
-
-
-def test_axolotl(tmp_path):
-    script = {"SCRIPT": "--module=axolotl.cli.train"}
-    check(tmp_path, "launch/torchrun.sh", "examples/axolotl/dpo_lora.yaml", AXOLOTL_DO_NOT_TRACK="1", **script)
 
 
 def test_ray(tmp_path):

@@ -195,6 +195,6 @@ class Player:
             self.engines[index].empty_partition_cache()
 
     def start_masking(self, index, block):
-        """An edit that starts late is noticed in a call with gradients. docs/compatibility.md has that limit."""
+        """An edit that starts late is noticed in a call with gradients. docs/weights.md has that limit."""
         self.models[index].blocks[block][0].is_masked = True
         self.train(index, [([block], [block])], "through_both", None)

@@ -1,7 +1,7 @@
 """The protocol by which ranks that call different modules still issue the same collectives.
 
 [Note: uneven ranks]
-Before a rank gathers or reduces, it says so in a *round*: one small all-reduce on the host, in which every rank
+Before a rank gathers or reduces, it says so in a *round*: one small bitwise OR on the host, in which every rank
 takes part. All ranks then carry out the union of the requests, in the order of the weights' indices. A rank that
 needs nothing more would leave the others waiting. So before it returns to the user's code it stops at a `Point`,
 and serves requests until every rank has come to that point or a later one.
@@ -216,12 +216,17 @@ class Exchange:
             raise
 
     def _bitwise_or(self, bits: int) -> int:
-        message = bytearray(bits.to_bytes((self._first_slot + 2 * len(self._slots)) // 8 + 1, "little"))
+        """Passes the bits on over doubling distances. gloo's all-reduce goes round a ring, and on another thread."""
+        size, ranks = (self._first_slot + 2 * len(self._slots)) // 8 + 1, len(self._ranks)
         group = self._group_between_calls if self._is_between_calls else self._group_within_a_call
-        # The work is kept, because a gloo thread that frees the tensor while Python exits would abort the process.
-        self._last_work = group.allreduce([torch.frombuffer(message, dtype=torch.uint8)], dist.ReduceOp.BOR)
-        self._last_work.wait()
-        return int.from_bytes(message, "little")
+        for distance in (2**power for power in range((ranks - 1).bit_length())):
+            ours, theirs = bytearray(bits.to_bytes(size, "little")), bytearray(size)
+            receiving = group.recv([torch.frombuffer(theirs, dtype=torch.uint8)], (self._index - distance) % ranks, 0)
+            sending = group.send([torch.frombuffer(ours, dtype=torch.uint8)], (self._index + distance) % ranks, 0)
+            receiving.wait()
+            sending.wait()
+            bits |= int.from_bytes(theirs, "little")
+        return bits
 
     def _stop(self, failure: str | None) -> None:
         self.failure, self._is_between_calls = failure, True

@@ -161,11 +161,12 @@ def test_every_wrapped_method_is_in_the_list_and_is_restored():
             if inspect.isfunction(value) and "_zero3_ckpt_wrapper" in vars(value)
         }
 
-    by_release = {Patch.SCALE_OUTPUT_GRADIENT, Patch.PARTITION_GRADIENTS, Patch.GENERATE}
-    by_release |= {Patch.FORWARD_PROLOGUE, Patch.FORWARD_EPILOGUE, *(p for p in Patch if p.owner[0].isupper())}
+    # These depend on the release, on an option, or on an engine's having no optimizer.
+    conditional = {Patch.SCALE_OUTPUT_GRADIENT, Patch.PARTITION_GRADIENTS, Patch.GENERATE, Patch.BACKWARD_PROLOGUE}
+    conditional |= {Patch.FORWARD_PROLOGUE, Patch.FORWARD_EPILOGUE, *(p for p in Patch if p.owner[0].isupper())}
     with engine_for(Model()) as engine:
         found = wrapped_methods(engine)
-    assert {patch.value for patch in set(Patch) - by_release} <= found <= {patch.value for patch in Patch}
+    assert {patch.value for patch in set(Patch) - conditional} <= found <= {patch.value for patch in Patch}
     assert wrapped_methods(engine) == set()
 
 

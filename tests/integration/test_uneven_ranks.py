@@ -25,6 +25,8 @@ from tests.support.training import (
     trainable,
     uneven_ranks,
 )
+from zero3_ckpt._comm.links import Links
+from zero3_ckpt._comm.roll_call import RollCall
 
 PREFETCH = {"stage3_prefetch_bucket_size": 600, "stage3_max_reuse_distance": 10**9}
 CPU = {"device": "cpu"}
@@ -162,3 +164,27 @@ def test_the_option_on_one_rank_only():
     refusal = pytest.raises(zero3_ckpt.RankMismatchError, match="set on rank 0, but rank 1 runs without")
     with uneven_ranks(), impatient, refusal, engine_for(Model()):
         pass
+
+
+def pass_bits_until_rank_0_leaves():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    links = Links(RollCall(f"test/{size}", list(range(size))), 20)
+    assert links.bitwise_or(1 << 8000 * rank, 1000 * size, 20) == sum(1 << 8000 * other for other in range(size))
+    if rank == 0:
+        links.close()
+    with pytest.raises(OSError) as caught:
+        links.bitwise_or(1, 1, 20)
+    assert not isinstance(caught.value, TimeoutError)
+
+
+@pytest.mark.parametrize("size", [2, *ranks.slow(3, 5)])
+def test_bits_reach_every_rank_and_so_does_the_news_that_one_has_left(size):
+    ranks.run(pass_bits_until_rank_0_leaves, size=size)
+
+
+@on_ranks
+def test_an_address_that_the_others_cannot_reach_names_the_variable():
+    refusing = mock.patch("socket.create_connection", side_effect=ConnectionRefusedError)
+    anew = mock.patch.dict("zero3_ckpt._uneven._exchanges", clear=True)
+    with uneven_ranks(), refusing, anew, pytest.raises(zero3_ckpt.Zero3CkptError, match="set GLOO_SOCKET_IFNAME"):
+        train(Model())

@@ -4,18 +4,16 @@ import os
 import subprocess
 import sys
 import time
-from datetime import timedelta
 from unittest import mock
 
 import deepspeed
-import torch
 import torch.distributed as dist
 
 import zero3_ckpt
 from tests.integration.test_own_collectives import Paths, contrastive_loss
 from tests.support.jobs import PREFETCH, Job, assert_like_plain, weights
 from tests.support.nodes import LINK
-from zero3_ckpt._comm.host_group import host_group
+from zero3_ckpt._comm.links import Links
 from zero3_ckpt._comm.roll_call import RollCall
 
 scenario, *folder = [word for word in sys.argv[1:] if not word.startswith("--local_rank")]
@@ -46,9 +44,9 @@ def connect_without_gloos_variable():
     others = {name: value for name, value in os.environ.items() if not name.endswith("_SOCKET_IFNAME")}
     for index, variables in enumerate([{"NCCL_SOCKET_IFNAME": "link"}, {"NCCL_SOCKET_IFNAME": "^docker"}, {}]):
         with mock.patch.dict(os.environ, {**others, **variables}, clear=True):
-            group = host_group(RollCall(f"test/{index}", [0, 1, 2, 3]), timedelta(seconds=20))
-        group.allreduce([total := torch.ones(1)]).wait()
-        assert total == 4
+            links = Links(RollCall(f"test/{index}", [0, 1, 2, 3]), 20)
+        assert links.bitwise_or(1 << rank, 1, 20) == 0b1111
+        links.close()
 
 
 try:

@@ -21,15 +21,13 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from datetime import timedelta
 from enum import IntEnum
 from typing import Any, NoReturn
 
-import torch
 import torch.distributed as dist
 
 from zero3_ckpt._comm import meetings
-from zero3_ckpt._comm.host_group import host_group
+from zero3_ckpt._comm.links import Links
 from zero3_ckpt._comm.roll_call import RollCall
 from zero3_ckpt._errors import RankMismatchError
 from zero3_ckpt._switches import UNEVEN_RANKS
@@ -89,14 +87,14 @@ class Exchange:
         self._ranks, self._index = set(ranks), ranks.index(self._roll_call.rank)
         self._first_slot = _HEADER + _FIELD * len(ranks)
         self._timeout_changes = itertools.count()
-        self._groups: dict[float, Any] = {}
+        self._timeout_within_a_call, self._timeout_between_calls = TIMEOUT_WITHIN_A_CALL, TIMEOUT_BETWEEN_CALLS
         self._slots: list[tuple[Member, Weight] | None] = []
         self._slots_of: dict[Member, dict[Weight, int]] = {}
         self._is_between_calls, self._is_in_lockstep = True, False
         self._thread = threading.local()  # A background thread's collectives keep no rank from serving.
         self._listening: ExitStack | None = None
         self.failure: str | None = None
-        self._use_timeouts(TIMEOUT_WITHIN_A_CALL, TIMEOUT_BETWEEN_CALLS)
+        self._links = Links(self._roll_call, _SETUP_TIMEOUT)
 
     def set_timeout(self, seconds: float) -> None:
         """Replaces both limits. Every rank has to call this, with the same value."""
@@ -105,7 +103,7 @@ class Exchange:
             raise RankMismatchError(
                 f"Rank {others} has not set a rank timeout of {seconds:g} s. Set the same on every rank."
             )
-        self._use_timeouts(seconds, seconds)
+        self._timeout_within_a_call = self._timeout_between_calls = seconds
 
     def _ranks_that_disagree(self, topic: str, value: object, timeout: float) -> str:
         """Names the ranks that post another value, or none in time. The result is empty if all agree."""
@@ -114,13 +112,6 @@ class Exchange:
         if others:
             self._roll_call.say_goodbye(list(values))
         return ", ".join(others)
-
-    def _use_timeouts(self, within: float, between: float) -> None:
-        """Each timeout has a group of its own, because older torch ignores that of a single gloo collective."""
-        for seconds in (within, between):
-            if seconds not in self._groups:
-                self._groups[seconds] = host_group(self._roll_call, timedelta(seconds=seconds))
-        self._group_within_a_call, self._group_between_calls = self._groups[within], self._groups[between]
 
     def join(self, member: Member, weights: list[Weight]) -> Callable[[], None]:
         """Returns a function for leaving. Slots are never reused, because ranks may leave at different times."""
@@ -176,9 +167,11 @@ class Exchange:
         if self.failure is not None:
             raise RankMismatchError(self.failure)
         self._thread.takes_part = True
+        bits |= 1 << point | _HAS_ENGINE * bool(self._slots_of)
+        timeout = self._timeout_between_calls if self._is_between_calls else self._timeout_within_a_call
         try:
-            union = self._bitwise_or(1 << point | _HAS_ENGINE * bool(self._slots_of) | bits)
-        except RuntimeError:
+            union = self._links.bitwise_or(bits, (self._first_slot + 2 * len(self._slots)) // 8 + 1, timeout)
+        except OSError:
             if not self._slots_of or point is Point.EXIT:
                 self._stop("The other ranks have ended.")
                 return True
@@ -215,21 +208,10 @@ class Exchange:
             self._stop(f"This rank failed in a collective that the others have begun ({error!r}). {_ADVICE}")
             raise
 
-    def _bitwise_or(self, bits: int) -> int:
-        """Passes the bits on over doubling distances. gloo's all-reduce goes round a ring, and on another thread."""
-        size, ranks = (self._first_slot + 2 * len(self._slots)) // 8 + 1, len(self._ranks)
-        group = self._group_between_calls if self._is_between_calls else self._group_within_a_call
-        for distance in (2**power for power in range((ranks - 1).bit_length())):
-            ours, theirs = bytearray(bits.to_bytes(size, "little")), bytearray(size)
-            receiving = group.recv([torch.frombuffer(theirs, dtype=torch.uint8)], (self._index - distance) % ranks, 0)
-            sending = group.send([torch.frombuffer(ours, dtype=torch.uint8)], (self._index + distance) % ranks, 0)
-            receiving.wait()
-            sending.wait()
-            bits |= int.from_bytes(theirs, "little")
-        return bits
-
     def _stop(self, failure: str | None) -> None:
         self.failure, self._is_between_calls = failure, True
+        if failure is not None:
+            self._links.close()
         if self._listening is not None:
             self._listening.close()
             self._listening = None

@@ -1,6 +1,7 @@
 """A small pretrained embedder under sentence-transformers' trainer. docs/recipes.md has the command."""
 
 import argparse
+import copy
 
 from datasets import Dataset
 from pairs import PAIRS
@@ -43,4 +44,8 @@ trainer = SentenceTransformerTrainer(
 if arguments.config:
     trainer.add_callback(zero3_ckpt.PeakCallback(trainer))
 trainer.train()
-trainer.save_model()
+# On ZeRO-3, this trainer's save_model() writes empty weights.
+with zero3_ckpt.whole_weights():
+    whole = copy.deepcopy(model)
+if trainer.is_world_process_zero():
+    whole.save_pretrained(arguments.output)

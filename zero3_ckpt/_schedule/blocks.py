@@ -15,7 +15,7 @@ _MOST_PARTS_IN_A_CONTAINER, _MOST_PARTS_AS_ATTRIBUTES = 2, 4
 
 
 def find_blocks(model: nn.Module, most_elements: int) -> tuple[list[nn.Module], int]:
-    """Returns the blocks, and the size of the largest member of a stack, whether or not that is too large for one."""
+    """Returns the blocks, and the size of the largest layer in a stack, whether or not that is too large for one."""
     sizes = {module: _size(module) for module in model.modules()}
     blocks: dict[nn.Module, None] = {}
     largest = 0
@@ -23,7 +23,8 @@ def find_blocks(model: nn.Module, most_elements: int) -> tuple[list[nn.Module], 
     def visit(module: nn.Module, is_member: bool) -> None:
         nonlocal largest
         if is_member and type(module).forward is not nn.Module.forward:
-            largest = max(largest, sizes[module])
+            if not isinstance(module, nn.Embedding):  # A vocabulary can outweigh many layers.
+                largest = max(largest, sizes[module])
             if sizes[module] <= most_elements:
                 blocks[module] = None
                 return

@@ -71,6 +71,8 @@ def side_persistent(model, a, b):
     """The stream does not wait for the default one, on which persistent weights are gathered."""
     from tests.support.fake_gpu.streams import COMPUTE, SIDE, on_stream
 
+    if not model.stem.bias.ds_persist:
+        SIDE.wait_stream(COMPUTE)  # A sharded weight needs this wait on stock too.
     with on_stream(SIDE):
         x = model.stem.bias.new_ones(3, WIDTH) * model.stem.bias.detach()
     COMPUTE.wait_stream(SIDE)

@@ -16,7 +16,12 @@ from tests.support import commands, ranks
 FOLDERS = ["unit/runtime/zero", "unit/v1/zero"]
 # These need a GPU, a compiler or a download, or are about other stages.
 LEFT_OUT = ["nvme", "offload_states", "offloadpp", "zeropp", "stage2", "zero2"]
-EXPECTED = {}
+EXPECTED = {
+    "test_ext_param_return": "It wants a returned bias to stay gathered, where the patch returns an alias of its data.",
+    "TestHookAttributeDelegation": "It reads a counter of the hooks that the patch replaces.",
+    "test_forward_after_late_submodule_attach": "The forward works. It then checks the class of a private dict.",
+    "test_no_grad_input_error": "It expects stock's refusal of an input that the patch accepts.",
+}
 
 
 def outcomes(folder, targets, is_patched):
@@ -25,9 +30,11 @@ def outcomes(folder, targets, is_patched):
     variables = {"ZERO3_CKPT": str(int(is_patched)), "OUTCOMES": str(log), "DS_ACCELERATOR": "cpu", "LOCAL_SIZE": "2"}
     environment = commands.environment(**ranks.ENVIRONMENT, **variables, DS_UNITTEST_TIMEOUT="120")
     words = [sys.executable, "-m", "pytest", "-p", "tests.upstream.plugin", "--tb=short", *targets]
-    if subprocess.run(words, cwd=folder, env=environment).returncode not in (0, 1):
+    code = subprocess.run(words, cwd=folder, env=environment).returncode
+    found = dict(map(json.loads, log.read_text().splitlines()))
+    if code not in (0, 1) or "not run" in found.values():
         sys.exit("DeepSpeed's tests could not be run to their end.")
-    return dict(map(json.loads, log.read_text().splitlines()))
+    return found
 
 
 def main(checkout, *chosen):

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 
 import deepspeed
+import pytest
 import torch
 
 import zero3_ckpt.patch  # noqa: F401
@@ -16,15 +17,22 @@ _construct_ddp = torch.nn.parallel.DistributedDataParallel.__init__
 torch.nn.parallel.DistributedDataParallel.__init__ = lambda self, module, **_: _construct_ddp(self, module)
 
 
+@pytest.hookimpl(trylast=True)  # DeepSpeed's own markers deselect first.
 def pytest_collection_modifyitems(items):
     def stages(item):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         return [value for name, value in parameters.items() if "stage" in name and isinstance(value, int)]
 
-    items[:] = [item for item in items if set(stages(item)) <= {3}]
+    items[:] = [item for item in items if set(stages(item)) <= {3} and "nvme" not in item.name]
+    for item in items:
+        record(item.nodeid, "not run")  # A test that hangs ends the session, with the exit code of a mere failure.
 
 
 def pytest_runtest_logreport(report):
     if report.when == "call" or not report.passed:
-        with open(os.environ["OUTCOMES"], "a") as file:
-            print(json.dumps([report.nodeid, report.outcome]), file=file)
+        record(report.nodeid, report.outcome)
+
+
+def record(test, outcome):
+    with open(os.environ["OUTCOMES"], "a") as file:
+        print(json.dumps([test, outcome]), file=file)

@@ -101,7 +101,8 @@ def remove_function_mode(mode: Any) -> None:
 
 def has_other_views(tensor: Tensor) -> bool:
     """A storage is used by its Python object, and by each tensor over it."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+    storage = tensor.untyped_storage()  # Older torch drops that object with its last reference.
+    return torch._C._storage_Use_Count(storage._cdata) > 2
 
 
 def is_from_checkpoint(value: Any) -> bool:

@@ -10,6 +10,7 @@ import zero3_ckpt
 from tests.support.jobs import OFFLOAD, SETTINGS, WIDTH, Job, assert_like_plain, stack, weights
 from tests.support.models import checkpointed
 from tests.support.ranks import on_ranks, spread
+from zero3_ckpt._torch import CAN_INSPECT_SAVED_TENSORS
 
 pytestmark = pytest.mark.core
 
@@ -80,7 +81,8 @@ def test_an_edit_that_starts_later(layer, setting):
 def test_a_late_edit_that_backward_cannot_follow_stops_the_step_which_can_be_repeated(layer, zero):
     errors = []
     assert_like_plain(functools.partial(editing, layer=layer, first_step=2, on_error=errors), zero)
-    is_out_of_reach = layer is RoundedCast or torch.cuda.is_available()  # A CPU rank's offloaded shard is at hand.
+    # Older torch keeps the cast that forward used, and a CPU rank's offloaded shard is at hand.
+    is_out_of_reach = CAN_INSPECT_SAVED_TENSORS if layer is RoundedCast else torch.cuda.is_available()
     assert ["no weight has changed" in error for error in errors] == [True] * is_out_of_reach
 
 

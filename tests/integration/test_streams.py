@@ -200,7 +200,7 @@ def test_the_checker_objects_without_each_wait(wait):
 @on_ranks
 def test_older_releases_need_the_wait_after_missing_gradients():
     with without("finish_reductions"):
-        assert bool(unordered_accesses("fp16", "skipping")) == (release() < (0, 20))
+        assert bool(unordered_accesses("fp32", "skipping")) == (release() < (0, 20))
 
 
 @pytest.mark.parametrize("job", ["resumed", "without_optimizer"])

@@ -18,10 +18,13 @@ from zero3_ckpt._wrapping import Shared
 
 
 def _prefer_torch(undo: ExitStack) -> None:
+    # The compiler cannot follow a call that goes round the class's own `apply`.
+    deepspeeds = torch.compiler.disable(LinearFunctionForZeroStage3.apply)
+
     def apply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         if _suits_torch(weight):
             return torch._C._nn.linear(x, weight, bias)
-        return super(LinearFunctionForZeroStage3, LinearFunctionForZeroStage3).apply(x, weight, bias)
+        return deepspeeds(x, weight, bias)
 
     LinearFunctionForZeroStage3.apply = staticmethod(apply)
     undo.callback(delattr, LinearFunctionForZeroStage3, "apply")
@@ -31,9 +34,8 @@ def _suits_torch(parameter: Any) -> bool:
     """The answer has to be the same in a checkpoint's forward and in its recomputation."""
     if OnTouch.is_on():
         return True  # The mode cannot see into DeepSpeed's.
-    attributes = parameter.__dict__
-    weight = attributes.get(RECORD)
-    if "ds_id" in attributes and (weight is None or not weight.runtimes):
+    weight = getattr(parameter, RECORD, None)
+    if hasattr(parameter, "ds_id") and (weight is None or not weight.runtimes):
         return False  # It belongs to a stock engine.
     if not _torch.CAN_INSPECT_SAVED_TENSORS:
         return any(map(_torch.is_from_checkpoint, _torch.dispatch_modes()))

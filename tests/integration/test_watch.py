@@ -27,6 +27,12 @@ from tests.support.training import (
 from zero3_ckpt.diagnostics._timeline import MOST_POINTS
 
 
+@pytest.fixture(scope="module", autouse=True)
+def new_ranks():
+    """On CPU the watcher asks malloc for its total, which is ten times slower on the heap that earlier tests leave."""
+    ranks.close_pools()
+
+
 def watched(model, zero=None, steps=3):
     with engine_for(model, zero) as engine:
         meter = Meter(model)

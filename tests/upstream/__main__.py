@@ -20,6 +20,12 @@ EXPECTED = {
     "test_ext_param_return": "It wants a returned bias to stay gathered, where the patch returns an alias of its data.",
     "TestHookAttributeDelegation": "It reads a counter of the hooks that the patch replaces.",
     "test_forward_after_late_submodule_attach": "The forward works. It then checks the class of a private dict.",
+    "test_prefetching": "It expects DeepSpeed's own choice of what is gathered ahead.",
+    "test_checkpoint_external_parameter_lifecycle": "It too wants a returned parameter to stay gathered.",
+    "test_multi_bucket_flush": "It wants two ways of reducing to round alike.",
+    "test_non_reentrant_single_count_call": "It counts calls from the gradient hooks that the patch replaces.",
+    "test_training_partition_cache[False]": "A model that fits the limits stays gathered between calls.",
+    "test_no_grad_input_accumulation": "A model that fits the limits stays gathered between micro-batches.",
     "test_no_grad_input_error": "It expects stock's refusal of an input that the patch accepts.",
 }
 

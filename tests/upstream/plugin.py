@@ -15,6 +15,9 @@ complete_the_cpu_accelerator(deepspeed)
 multiprocessing.set_forkserver_preload([__name__])
 _construct_ddp = torch.nn.parallel.DistributedDataParallel.__init__
 torch.nn.parallel.DistributedDataParallel.__init__ = lambda self, module, **_: _construct_ddp(self, module)
+# The tests gather a scalar, which gloo takes only as a vector.
+_all_gather = deepspeed.comm.all_gather_into_tensor
+deepspeed.comm.all_gather_into_tensor = lambda out, own, *a, **k: _all_gather(out, torch.atleast_1d(own), *a, **k)
 
 
 @pytest.hookimpl(trylast=True)  # DeepSpeed's own markers deselect first.

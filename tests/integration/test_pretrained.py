@@ -4,7 +4,6 @@ import re
 import sys
 
 import pytest
-import safetensors.torch
 import torch
 
 from tests.support import commands
@@ -21,6 +20,8 @@ def launch(script, *arguments, is_patched=True):
 
 
 def weights_in(folder, name="model"):
+    import safetensors.torch  # The GPU check collects this file where no library is installed.
+
     return safetensors.torch.load_file(folder / f"{name}.safetensors")
 
 

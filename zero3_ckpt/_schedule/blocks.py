@@ -4,6 +4,7 @@ A *stack* is the children of a container such as nn.ModuleList, or sibling modul
 blocks, unless a member consists mostly of longer stacks, as a tower, an encoder or a UNet's stage does.
 """
 
+import heapq
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -15,26 +16,13 @@ _MOST_PARTS_IN_A_CONTAINER, _MOST_PARTS_AS_ATTRIBUTES = 2, 4
 
 
 def find_blocks(model: nn.Module, most_elements: int) -> tuple[list[nn.Module], int]:
-    """Returns the blocks, and the size of the largest layer in a stack, whether or not that is too large for one."""
+    """Returns the blocks, and the size of a large layer, whether or not that is too large for one block."""
     sizes = {module: _size(module) for module in model.modules()}
-    blocks: dict[nn.Module, None] = {}
-    largest = 0
-
-    def visit(module: nn.Module, is_member: bool) -> None:
-        nonlocal largest
-        if is_member and type(module).forward is not nn.Module.forward:
-            if not isinstance(module, nn.Embedding):  # A vocabulary can outweigh many layers.
-                largest = max(largest, sizes[module])
-            if sizes[module] <= most_elements:
-                blocks[module] = None
-                return
-        lengths = {member: len(stack) for stack in _stacks(module, sizes) for member in stack}
-        for child in module.children():
-            is_layer = child in lengths and 2 * _size_in_stacks(child, lengths[child], sizes) <= sizes[child]
-            visit(child, is_member or is_layer)
-
-    visit(model, False)
-    return list(blocks), largest or max(_size(module, recurse=False) for module in sizes)
+    stacks = list(_layers_by_parent(model, sizes))
+    blocks = [block for layers in stacks for layer in layers for block in _split(layer, sizes, most_elements)]
+    # A layer's size repeats in its stack. A vocabulary, which can outweigh many layers, is larger than its siblings.
+    repeated = [min(heapq.nlargest(2, [sizes[layer] for layer in layers])) for layers in stacks]
+    return list(dict.fromkeys(blocks)), max(repeated, default=0) or max(_size(m, recurse=False) for m in sizes)
 
 
 def larger_than(model: nn.Module, elements: int) -> list[nn.Module]:
@@ -43,6 +31,32 @@ def larger_than(model: nn.Module, elements: int) -> list[nn.Module]:
 
 def _size(module: nn.Module, recurse: bool = True) -> int:
     return sum([getattr(parameter, "ds_numel", 0) for parameter in module.parameters(recurse)])
+
+
+def _is_callable(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _layers_by_parent(
+    module: nn.Module, sizes: dict[nn.Module, int], is_layer: bool = False
+) -> Iterator[list[nn.Module]]:
+    """A layer without a forward only holds its children, which are the layers in its place."""
+    lengths = {member: len(stack) for stack in _stacks(module, sizes) for member in stack}
+    layers = []
+    for child in filter(sizes.get, module.children()):
+        counts = is_layer or (child in lengths and 2 * _size_in_stacks(child, lengths[child], sizes) <= sizes[child])
+        if counts and _is_callable(child):
+            layers.append(child)
+        else:
+            yield from _layers_by_parent(child, sizes, counts)
+    if layers:
+        yield layers
+
+
+def _split(layer: nn.Module, sizes: dict[nn.Module, int], most_elements: int) -> list[nn.Module]:
+    if _is_callable(layer) and sizes[layer] <= most_elements:
+        return [layer]
+    return [block for child in layer.children() for block in _split(child, sizes, most_elements)]
 
 
 def _stacks(module: nn.Module, sizes: dict[nn.Module, int]) -> Iterator[list[nn.Module]]:

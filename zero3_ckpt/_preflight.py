@@ -81,7 +81,6 @@ _REQUIRED: dict[Package, dict[str, int | None]] = {
         f"{_ZERO}.parameter_offload:FWD_MODULE_STACK": None,
         f"{_ZERO}.parameter_offload:ZeROOrderedDict.__getitem__": 2,
         f"{_ZERO}.partition_parameters:ZeroParamStatus.NOT_AVAILABLE": None,
-        f"{_ZERO}.parameter_offload:_inject_parameters": 2,
         f"{_ZERO}.partition_parameters:_init_external_params": 1,
         f"{_ZERO}.partition_parameters:Init._post_init_method": 2,
         f"{_ZERO}.partition_parameters:Init._partition": 2,

@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
-from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
 from deepspeed.runtime.zero.partition_parameters import register_external_parameter
 from torch import nn
 
@@ -13,7 +12,7 @@ from zero3_ckpt import _hooks, _torch
 from zero3_ckpt._comm import shards
 from zero3_ckpt._comm.gatherer import Gatherer
 from zero3_ckpt._comm.lookout import Lookout
-from zero3_ckpt._deepspeed import linear, user_gathers
+from zero3_ckpt._deepspeed import linear
 from zero3_ckpt._lifetime.backward import BackwardCalls
 from zero3_ckpt._lifetime.edits import Edits
 from zero3_ckpt._lifetime.forward import ForwardCalls
@@ -23,8 +22,9 @@ from zero3_ckpt._schedule.blocks import larger_than
 from zero3_ckpt._schedule.gathers import Limits, Schedule
 from zero3_ckpt._schedule.history import BACKWARD
 from zero3_ckpt._step import Phase, Step
+from zero3_ckpt._tables import Tables, forget_units
 from zero3_ckpt._threads import OneThread
-from zero3_ckpt._units import Table, Units, forget_units
+from zero3_ckpt._units import Units
 from zero3_ckpt._weights import AVAILABLE, OnTouch, Weight, is_sharded, missing, size_of, weight_of
 
 # The runtimes of each engine, by the ranks that they share, and by the modules that they have.
@@ -67,20 +67,15 @@ class Runtime:
             step.notice_backward = self.backward.current_task
         self.thread = OneThread()
         self.called_at = next(_clock)
-        self._modules = list(model.modules())
-        self._known_modules = set(self._modules)
+        self._modules = dict.fromkeys(model.modules())
         current_stream = self.streams.current if self.streams.exist else None
         self.hooks = _hooks.make_hooks(model, self._calls, current_stream, self._enter, self._forward_ended)
         undo.callback(self.thread.release)
         linear.TORCH_LINEAR.share(undo)
-        for weight in self.weights:
-            user_gathers.adopt(undo, weight, self)
-        undo.callback(self._restore_tables)
         for module in self._modules:
             vars(module)["ds_grads_remaining"] = 0
-            if type(module._parameters) is ZeROOrderedDict:
-                module._parameters.__class__ = Table
         forget_units()  # This engine may have made more weights persistent.
+        self._tables = Tables(undo, self)
 
     def join_other_engines(self, undo: ExitStack) -> None:
         ranks = self.gatherer.digest.ranks
@@ -99,11 +94,6 @@ class Runtime:
             if not _of_module[module]:
                 del _of_module[module]
 
-    def _restore_tables(self) -> None:
-        for module in self._modules:
-            if type(module._parameters) is Table and module not in _of_module:
-                module._parameters.__class__ = ZeROOrderedDict
-
     def is_busy(self) -> bool:
         return bool(self.running or self.backward.tasks)
 
@@ -114,7 +104,7 @@ class Runtime:
     # Forward
 
     def _enter(self, module: nn.Module, inputs: Any) -> None:
-        if module not in self._known_modules:
+        if module not in self._modules:
             return  # It is a copy of one of the model's modules, with the hooks copied along.
         if len(sharing := _of_module.get(module, ())) > 1 and self is not max(sharing, key=_priority):
             return
@@ -136,6 +126,7 @@ class Runtime:
     def _forward_began(self, module: nn.Module) -> None:
         if self.backward.current_task() is None:
             self.recover()
+            self._tables.refresh()
             self.schedule.begin(module)
             self._ensure_persistent()
         if torch.is_grad_enabled():
@@ -157,7 +148,7 @@ class Runtime:
             pass
         elif weight.parameter.ds_persist:
             if weight.parameter.ds_status is not AVAILABLE:
-                self._ensure_persistent()
+                self.gatherer.gather_exactly(dict.fromkeys([*self._persistent(), weight]))
         elif calls.is_held(weight):
             pass
         elif weight.gathered_by_user:
@@ -173,9 +164,12 @@ class Runtime:
     def record_operation(self, start: int, weights: list[Weight], outputs: list[torch.Tensor]) -> None:
         self._calls.record_operation(start, self.units.held_of(weights), outputs)
 
+    def _persistent(self) -> list[Weight]:
+        return [weight for weight in self.weights if weight.parameter.ds_persist]
+
     def _ensure_persistent(self) -> None:
         """They are missing at first, and after GatheredParameters."""
-        if absent := missing([weight for weight in self.weights if weight.parameter.ds_persist]):
+        if absent := missing(self._persistent()):
             self.gatherer.gather_exactly(absent)
 
     # Backward

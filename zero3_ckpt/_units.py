@@ -1,64 +1,14 @@
-"""Works out which weights each module's calls need, and reports reads of other modules' weights."""
+"""Works out which weights each module's calls need."""
 
-import itertools
-from collections import OrderedDict
 from collections.abc import Collection
 from typing import Any
 
-import torch
-from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 
 from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._lifetime.records import NO_PARTS, Part, Unit
-from zero3_ckpt._weights import NOT_AVAILABLE, RECORD, Weight, is_sharded, weight_of
-
-_changes = itertools.count(1)
-_item_of = OrderedDict.__getitem__
-
-
-class Table(ZeROOrderedDict):
-    """A module's `_parameters`. Whichever engine is running hears of each read."""
-
-    generation = 0  # This changes whenever any table does.
-
-    def __getitem__(self, key: str) -> Any:
-        parameter: Any = _item_of(self, key)
-        if is_dynamo_compiling():
-            if getattr(parameter, "ds_status", None) is NOT_AVAILABLE:
-                _read_outside_the_compiler(self, key)
-            return parameter
-        if parameter is not None and RECORD in parameter.__dict__:
-            weight = parameter.__dict__[RECORD]
-            for runtime in weight.runtimes:
-                if running := runtime.running:
-                    if weight not in running[-1].readable or parameter.ds_status is NOT_AVAILABLE:
-                        runtime.read(weight)
-                    return parameter
-        return super().__getitem__(key) if self._in_forward else parameter
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        forget_units()
-        super().__setitem__(key, value)
-
-    def __delitem__(self, key: str) -> None:
-        forget_units()
-        super().__delitem__(key)
-
-    def items(self) -> Any:
-        # Code that loops over parameters() gathers only what is NOT_AVAILABLE, and would read this as empty.
-        for parameter in () if is_dynamo_compiling() else self.values():
-            if parameter is not None and RECORD in parameter.__dict__ and (gather := parameter.__dict__[RECORD].gather):
-                gather[0].wait([parameter.__dict__[RECORD]])
-        return super().items()
-
-
-_read_outside_the_compiler = torch.compiler.disable(Table.__getitem__)
-
-
-def forget_units() -> None:
-    Table.generation = next(_changes)
+from zero3_ckpt._tables import Table, own_parameters
+from zero3_ckpt._weights import Weight, is_sharded, weight_of
 
 
 class Units:
@@ -104,11 +54,8 @@ class Units:
         return weight_of(parameter)
 
 
-def own_parameters(module: nn.Module) -> list[Any]:
-    return [parameter for parameter in module._parameters.values() if parameter is not None]
-
-
 def _part(module: nn.Module, own: list[Any]) -> Part:
+    vars(module).setdefault("ds_grads_remaining", 0)  # A module that was attached late has none.
     is_torchs = type(module).__module__.startswith("torch.nn.")
     has_weights = next(module.parameters(), None) is not None
     return Part(bool(own), has_weights, not is_torchs and not all(parameter.ds_persist for parameter in own))

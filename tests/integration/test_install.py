@@ -154,6 +154,9 @@ def test_every_wrapped_method_is_in_the_list_and_is_restored():
             "engine": engine, "model": engine.module, "optimizer": optimizer, "client optimizer": optimizer.optimizer,
             "offload": offload, "coordinator": offload.get_param_coordinator(), "parameter": next(engine.parameters()),
         }  # fmt: skip
+        return wrapped_in(owners)
+
+    def wrapped_in(owners):
         return {
             (owner, name)
             for owner, target in owners.items()
@@ -161,13 +164,15 @@ def test_every_wrapped_method_is_in_the_list_and_is_restored():
             if inspect.isfunction(value) and "_zero3_ckpt_wrapper" in vars(value)
         }
 
-    # These depend on the release, on an option, or on an engine's having no optimizer.
-    conditional = {Patch.SCALE_OUTPUT_GRADIENT, Patch.PARTITION_GRADIENTS, Patch.GENERATE, Patch.BACKWARD_PROLOGUE}
-    conditional |= {Patch.FORWARD_PROLOGUE, Patch.FORWARD_EPILOGUE, *(p for p in Patch if p.owner[0].isupper())}
-    with engine_for(Model()) as engine:
-        found = wrapped_methods(engine)
+    # These depend on the release or on an option.
+    conditional = {Patch.PARTITION_GRADIENTS, Patch.GENERATE}
+    conditional |= {p for p in Patch if p.owner == "engine" and not hasattr(deepspeed.DeepSpeedEngine, p.method)}
+    if Patch.SCALE_OUTPUT_GRADIENT in conditional:
+        conditional.add(Patch.BACKWARD_PROLOGUE)
+    with engine_for(Model()) as engine, engine_for(Model(), optimizer=lambda _: None) as frozen:
+        found = wrapped_methods(engine) | wrapped_in({"engine": frozen})
     assert {patch.value for patch in set(Patch) - conditional} <= found <= {patch.value for patch in Patch}
-    assert wrapped_methods(engine) == set()
+    assert wrapped_methods(engine) == wrapped_in({"engine": frozen}) == set()
 
 
 @pytest.mark.parametrize("ours_first", [False, True])

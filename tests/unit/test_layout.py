@@ -12,7 +12,7 @@ LAYERS = [
     {"_deepspeed"},
     {"_step"},
     {"_lifetime"},
-    {"_hooks", "_units"},
+    {"_hooks", "_tables", "_units"},
     {"_runtime"},
     {"_uneven", "_access"},
     {"_engine"},

@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict, _inject_parameters
 from deepspeed.runtime.zero.partition_parameters import _init_external_params
 from torch import nn
 
@@ -67,7 +66,6 @@ def _start_runtime(model: nn.Module) -> Runtime:
     _end_runtimes(model)
     for module in model.modules():
         _init_external_params(module)
-    _inject_parameters(model, ZeROOrderedDict)
     weights = weights_in(model)
     gatherer = Gatherer(Streams(), Digest(weights[0].group), weights[0].parameter.nvme_swapper)
     gatherer.streams.synchronize()

@@ -27,14 +27,17 @@ def is_stock_hook(hook: Any) -> bool:
     return getattr(hook, "__module__", None) in _STOCK_HOOK_HOMES
 
 
+def has_stock_hooks(module: nn.Module) -> bool:
+    return any(map(is_stock_hook, _torch.forward_hooks(module)[1].values()))
+
+
 def device() -> str:
     return get_accelerator().current_device_name()
 
 
 def stock_models() -> list[nn.Module]:
     """The models of live ZeRO-3 engines that are not patched."""
-    models = parameter_offload.FWD_MODULE_STACK
-    return [model for model in models if any(map(is_stock_hook, _torch.forward_hooks(model)[1].values()))]
+    return list(filter(has_stock_hooks, parameter_offload.FWD_MODULE_STACK))
 
 
 def offload_of(engine: Engine) -> Offload | None:

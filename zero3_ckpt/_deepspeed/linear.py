@@ -18,13 +18,13 @@ from zero3_ckpt._wrapping import Shared
 
 
 def _prefer_torch(undo: ExitStack) -> None:
-    # The compiler cannot follow a call that goes round the class's own `apply`.
-    deepspeeds = torch.compiler.disable(LinearFunctionForZeroStage3.apply)
+    # torch.compile traces an autograd function through its `apply`, which is about to be replaced.
+    deepspeed_linear = torch.compiler.disable(LinearFunctionForZeroStage3.apply)
 
     def apply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         if _suits_torch(weight):
             return torch._C._nn.linear(x, weight, bias)
-        return deepspeeds(x, weight, bias)
+        return deepspeed_linear(x, weight, bias)
 
     LinearFunctionForZeroStage3.apply = staticmethod(apply)
     undo.callback(delattr, LinearFunctionForZeroStage3, "apply")

@@ -5,14 +5,14 @@ from contextlib import ExitStack
 from enum import Enum
 from typing import Any
 
-from zero3_ckpt._wrapping import wrap, wrap_in_class
+from zero3_ckpt._wrapping import wrap
 
 COORDINATOR_PRIVATE = "_PartitionedParameterCoordinator__"
 REDUCE_BUCKET = "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"
 
 
 class Patch(Enum):
-    """A wrapped method: whose it is, and its name. A capital marks a class, and so a change to the whole process."""
+    """A wrapped method: whose it is, and its name."""
 
     # Notes which engine is calling, and cleans up after a KeyboardInterrupt, for which torch runs no hook.
     FORWARD = "engine", "forward"
@@ -63,7 +63,4 @@ class Patch(Enum):
 
     def apply(self, undo: ExitStack, target: Any, wrapper: Callable[..., Any]) -> None:
         """Routes the target's method to `wrapper(original, ...)` until `undo` is closed."""
-        if isinstance(target, type):
-            wrap_in_class(undo, target, self.method, wrapper)
-        else:
-            wrap(undo, target, self.method, wrapper, compiles_inside=self is Patch.FORWARD)
+        wrap(undo, target, self.method, wrapper, compiles_inside=self is Patch.FORWARD)

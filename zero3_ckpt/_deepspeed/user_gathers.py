@@ -17,7 +17,7 @@ from zero3_ckpt._weights import AVAILABLE, RECORD, STORED_VERSION, Weight
 _WITHOUT_MODIFIER = "inside a GatheredParameters that has no modifier_rank"
 
 
-def adopt(undo: ExitStack, weight: Weight, runtime: Any) -> None:
+def adopt(undo: ExitStack, weight: Weight, runtime: Any, is_late: bool = False) -> None:
     """Adds a runtime to those of the weight. The first one wraps the parameter's methods for all."""
 
     def leave() -> None:
@@ -26,7 +26,7 @@ def adopt(undo: ExitStack, weight: Weight, runtime: Any) -> None:
             weight.unwrap.close()
             weight.parameter.__dict__.pop(STORED_VERSION, None)
 
-    weight.runtimes.append(runtime)
+    weight.runtimes.insert(0 if is_late else len(weight.runtimes), runtime)
     undo.callback(leave)
     if len(weight.runtimes) == 1:
         weight.version = weight.parameter.__dict__.pop(STORED_VERSION, weight.parameter._version)
@@ -39,7 +39,7 @@ def _by_runtime(parameters: list[Any]) -> dict[Any, list[Weight]]:
     found = defaultdict(list)
     for parameter in parameters:
         if (weight := parameter.__dict__.get(RECORD)) is not None and weight.runtimes:
-            found[next((r for r in weight.runtimes if r.is_busy()), weight.runtimes[-1])].append(weight)
+            found[next((r for r in weight.runtimes[::-1] if r.is_busy()), weight.runtimes[-1])].append(weight)
     return found
 
 

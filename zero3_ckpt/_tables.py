@@ -82,9 +82,7 @@ class Tables:
 
     def refresh(self) -> None:
         """Call this before each forward. It runs no Python code for each module unless the model has changed."""
-        if self._children != self._list_children():
-            forget_units()
-        if self._generation != Table.generation:
+        if self._generation != Table.generation or self._children != self._list_children():
             self._install([module for module in self._runtime.model.modules() if not engines.has_stock_hooks(module)])
 
     def _list_children(self) -> list[Any]:

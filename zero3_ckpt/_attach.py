@@ -54,6 +54,11 @@ def attach(engine: engines.Engine) -> None:
         patched.take_over(undo.pop_all())
     if engine.global_rank == 0:
         _log(f"zero3_ckpt {zero3_ckpt.__version__}: this ZeRO-3 engine is patched ({type(engine.module).__name__})")
+        if needed := patched.live_limit_for_overlap:
+            _log(
+                "zero3_ckpt: two blocks of this model do not fit stage3_max_live_parameters, so computation waits "
+                f"for gathers. If you have the memory, raise it to {needed:,} or more."
+            )
 
 
 def refuse_data_parallel(parent: nn.Module, name: str, child: nn.Module | None) -> None:

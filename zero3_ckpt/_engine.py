@@ -42,6 +42,7 @@ class PatchedEngine:
         )
         weights = weights_in(model)
         blocks, block_size = find_blocks(model, limits.live if limits.prefetch else 0)
+        self.live_limit_for_overlap = 2 * block_size if limits.prefetch and 0 < limits.live < 2 * block_size else None
         self._step = step = None
         if optimizer is not None:
             sharded = [found for found in map(weights_in, blocks) if not all(w.parameter.ds_persist for w in found)]

@@ -96,16 +96,20 @@ def test_an_earlier_engine_stays_stock_with_a_warning():
         assert peak_in_blocks(early) > 3
 
 
+@pytest.mark.parametrize("is_short_of_room", [False, True])
 @on_ranks
-def test_rank_zero_logs_one_line():
+def test_rank_zero_logs_one_line_and_another_if_two_blocks_do_not_fit(is_short_of_room):
+    model = Model()
+    zero = {"stage3_prefetch_bucket_size": 1, "stage3_max_live_parameters": 2 * model.block_size - is_short_of_room}
     lines = []
     handler = logging.Handler()
     handler.emit = lambda record: lines.append(record.getMessage())
     logging.getLogger("zero3_ckpt").addHandler(handler)
-    with engine_for(Model()) as engine:
+    with engine_for(model, zero) as engine:
         take_steps(engine)
     logging.getLogger("zero3_ckpt").removeHandler(handler)
-    assert ["patched" in line for line in lines] == ([True] if engine.global_rank == 0 else [])
+    expected = ["is patched", *[f"raise it to {2 * model.block_size:,}"] * is_short_of_room] * (engine.global_rank == 0)
+    assert all(part in line for part, line in zip(expected, lines, strict=True))
 
 
 BREAKAGES = {

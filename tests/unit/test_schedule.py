@@ -92,6 +92,20 @@ def test_at_most_the_block_in_use_and_the_next_are_gathered(prefetch, live, peak
     assert run.gatherer.peak == peak and not run.gatherer.gathered
 
 
+def test_a_part_of_the_next_block_is_gathered_ahead_if_two_do_not_fit():
+    run = Run(live=30)
+    blocks = [[run.weights[name] for name in names] for names in ("ab", "cd", "ef")]
+    for _ in range(2):
+        run.gatherer.log = []
+        run.schedule.begin("model")
+        for block in blocks:
+            run.schedule.acquire("call", block)
+            run.schedule.release("call", block)
+        run.schedule.pause()
+    assert run.gatherer.log == ["ab", "c", "d", "e", "f"]
+    assert run.gatherer.peak == 30 and not run.gatherer.gathered
+
+
 def test_a_model_that_fits_stays_until_it_is_released():
     run = Run(reuse=60)
     assert [run.step(), run.call(), run.step()] == ["abcdef|", "", "|"]

@@ -9,7 +9,7 @@ mispredict alike, so no collective is needed to recover.
 Three rules say what stays gathered:
 1. A model that fits both limits stays until the next optimizer step.
 2. While calls without gradients repeat, as much stays as the limits allow.
-3. Otherwise the group in use stays, and the next one. A forward's last group is also its backward's first.
+3. Otherwise the group in use stays, and as much of the next as fits. A forward's last group is its backward's first.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -178,14 +178,24 @@ class Schedule:
         return self._gatherer.read_ahead(rest) if rest and self._fits([*needed, *rest]) else []
 
     def _prefetch(self) -> None:
-        following = self._group.following if self._group is not None and self._limits.prefetch else None
-        if following is None or following is self._prefetched:
+        group = self._group if self._limits.prefetch else None
+        if group is None or (following := group.following) is None or following is self._prefetched:
             return
         ahead = missing(following.weights)
+        if group.size + following.size > self._limits.live:
+            ahead = self._part_that_fits(ahead)
         if not ahead or self._fits(ahead):  # Otherwise it is tried again at the next call, after some releases.
             self._prefetched = following
             if ahead := self._gatherer.read_ahead(ahead):
                 self._gather(ahead)
+
+    def _part_that_fits(self, weights: list[Weight]) -> list[Weight]:
+        part, room = [], self._limits.live - self._live_size
+        for weight in weights:
+            if weight.size <= room:
+                part.append(weight)
+                room -= weight.size
+        return part
 
     def _fits(self, weights: list[Weight]) -> bool:
         return (

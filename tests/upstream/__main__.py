@@ -19,21 +19,21 @@ LEFT_OUT = ["nvme", "offload_states", "offloadpp", "zeropp", "stage2", "zero2"]
 EXPECTED = {
     "test_ext_param_return": "It wants a returned bias to stay gathered, where the patch returns an alias of its data.",
     "TestHookAttributeDelegation": "It reads a counter of the hooks that the patch replaces.",
-    "test_forward_after_late_submodule_attach": "The forward works. It then checks the class of a private dict.",
-    "test_prefetching": "It expects DeepSpeed's own choice of what is gathered ahead.",
+    "test_prefetching": "It wants each layer to stay gathered after its call, at a reuse distance of 0.",
     "test_checkpoint_external_parameter_lifecycle": "It too wants a returned parameter to stay gathered.",
     "test_multi_bucket_flush": "It wants two ways of reducing to round alike.",
     "test_non_reentrant_single_count_call": "It counts calls from the gradient hooks that the patch replaces.",
-    "test_training_partition_cache[False]": "A model that fits the limits stays gathered between calls.",
-    "test_no_grad_input_accumulation": "A model that fits the limits stays gathered between micro-batches.",
     "test_no_grad_input_error": "It expects stock's refusal of an input that the patch accepts.",
 }
+KEPT = "It passes at a reuse distance of 0. Otherwise its model fits the limits, and stays gathered until the step."
 
 
-def outcomes(folder, targets, is_patched):
-    log = folder / f"outcomes-{is_patched}"
-    log.touch()
-    variables = {"ZERO3_CKPT": str(int(is_patched)), "OUTCOMES": str(log), "DS_ACCELERATOR": "cpu", "LOCAL_SIZE": "2"}
+def outcomes(folder, targets, **variables):
+    if not targets:
+        return {}
+    log = folder / "outcomes"
+    log.write_text("")
+    variables = {"ZERO3_CKPT": "1", "OUTCOMES": str(log), "DS_ACCELERATOR": "cpu", "LOCAL_SIZE": "2", **variables}
     environment = commands.environment(**ranks.ENVIRONMENT, **variables, DS_UNITTEST_TIMEOUT="120")
     words = [sys.executable, "-m", "pytest", "-p", "tests.upstream.plugin", "--tb=short", *targets]
     code = subprocess.run(words, cwd=folder, env=environment).returncode
@@ -50,13 +50,13 @@ def main(checkout, *chosen):
         files = [
             str(path.relative_to(folder)) for name in FOLDERS for path in sorted((folder / name).glob("test_*.py"))
         ]
-        patched = outcomes(
-            folder, chosen or [file for file in files if not any(part in file for part in LEFT_OUT)], True
-        )
+        patched = outcomes(folder, chosen or [file for file in files if not any(part in file for part in LEFT_OUT)])
         failed = [name for name, outcome in patched.items() if outcome == "failed"]
-        stock = outcomes(folder, failed, False) if failed else {}
-    differing = {name: next((why for part, why in EXPECTED.items() if part in name), None) for name in failed}
-    differing = {name: why for name, why in differing.items() if stock.get(name) != "failed"}
+        stock = outcomes(folder, failed, ZERO3_CKPT="0")
+        differing = {name: next((why for part, why in EXPECTED.items() if part in name), None) for name in failed}
+        differing = {name: why for name, why in differing.items() if stock.get(name) != "failed"}
+        lean = outcomes(folder, [name for name, why in differing.items() if why is None], KEEP_NOTHING="1")
+    differing.update({name: KEPT for name, outcome in lean.items() if outcome == "passed"})
     print(
         f"Patched: {dict(Counter(patched.values()))}. {len(failed) - len(differing)} of the failures are stock's too."
     )

@@ -64,7 +64,7 @@ class Runtime:
         self._calls = ForwardCalls(self.schedule, self.streams, step, self.backward, self.edits, self.tails)
         self.running = self._calls.running
         if step is not None:
-            step.notice_backward = self.backward.current_task
+            step.notice_backward, step.batch_ended = self.backward.current_task, self._batch_ended
         self.thread = OneThread()
         self.called_at = next(_clock)
         self._modules = dict.fromkeys(model.modules())
@@ -203,6 +203,16 @@ class Runtime:
         elif self.step.phase is not Phase.MANAGED:
             self.step.phase = Phase.FAILED
 
+    def _batch_ended(self) -> None:
+        if not self.running:
+            self._store_edits()
+            self.schedule.expect_step()
+
+    def _store_edits(self) -> None:
+        for peer in self.peers:  # They may share the weights that are about to be freed.
+            if peer.schedule.keeps_all:
+                peer.edits.flush()
+
     def _return_to_user(self, is_training: bool) -> None:
         self.schedule.pause()
 
@@ -246,6 +256,7 @@ class Runtime:
 
     def before_user_gather(self, weights: list[Weight]) -> None:
         self.gatherer.wait(weights)  # DeepSpeed would pass over a weight that is in flight, and leave it empty.
+        self._store_edits()
         shards.warn_of_lost_writes(missing(weights), shards.WHILE_EMPTY)
         self.streams.wait_for_shards()
         sharded = [weight for weight in weights if not weight.parameter.ds_persist]
@@ -261,6 +272,7 @@ class Runtime:
     def release_all(self) -> bool:
         """Returns False where DeepSpeed has to partition, since there is more to do than to drop the data."""
         self._expire_user_gathers()
+        self._store_edits()
         self.schedule.release_all()
         self.gatherer.wait(self.weights)
         for weight in self.weights:

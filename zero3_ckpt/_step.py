@@ -70,6 +70,7 @@ class Step:
         self._reductions = Reductions(lambda weights: self.reduce(weights), trained, block_size, bucket_size)
         self.notice_backward: Callable[[], object] = lambda: None
         self.wait_for_other_ranks: Callable[[], None] = lambda: None
+        self.batch_ended: Callable[[], None] = lambda: None
 
         # Persistent weights outside blocks, up to a block's worth, are reduced last. Their calls cost almost nothing.
         self._reduced_last: dict[Weight, None] = {}
@@ -245,6 +246,8 @@ class Step:
                 self._contents = Contents.FOREIGN
             elif not Step.managed or self in Step.managed:
                 self._has_micro_batches |= not is_last
+            if self._contents is Contents.WHOLE_BATCH:
+                self.batch_ended()
 
     # After backward
 

@@ -120,3 +120,24 @@ def test_a_late_edit_of_a_kept_weight_that_is_first_made_without_gradients(first
         return weights(engine)
 
     assert_like_plain(program, SETTINGS["roomy"])
+
+
+@pytest.mark.parametrize("release", ["empty_partition_cache", "GatheredParameters"])
+@on_ranks
+def test_a_late_edit_of_a_kept_weight_that_is_released_before_backward(release):
+    def program(job):
+        engine = job.engine(stack(layer=Masked))
+        for step in range(4):
+            for block in engine.module:
+                block[0].is_on = step >= 2
+            loss = engine(job.batch(step)).pow(2).mean()
+            if release == "GatheredParameters":
+                with job.gathered(engine.module.parameters()):
+                    pass
+            elif not job.is_plain:
+                engine.empty_partition_cache()
+            engine.backward(loss)
+            engine.step()
+        return weights(engine)
+
+    assert_like_plain(program, SETTINGS["roomy"])

@@ -36,6 +36,36 @@ def test_a_model_that_fits_is_gathered_once_between_steps():
     Job(False, limited(LIMITS["fits"])).run(program)
 
 
+@pytest.mark.parametrize("direct", [False, True])
+@on_ranks
+def test_a_model_that_fits_is_released_by_the_last_backward_of_a_step(direct):
+    def program(job):
+        engine, left = job.engine(stack(DEPTH), micro_batches=2), []
+        for step in range(4):
+            loss = engine(job.batch(step)).sum()
+            loss.backward() if direct else engine.backward(loss)
+            left.append(gathered(engine.module.parameters()))
+            engine.step()
+        assert left == [DEPTH * BLOCK, 0] * 2
+
+    Job(False, limited(LIMITS["fits"])).run(program)
+
+
+@on_ranks
+def test_it_stays_if_the_loop_is_known_to_call_it_between_backward_and_step():
+    def program(job):
+        engine = job.engine(stack(DEPTH))
+        meter = Meter(engine.module)
+        for step in range(3):
+            meter.traffic = 0
+            engine.backward(engine(job.batch(step)).sum())
+            generate(job, engine)
+            engine.step()
+        assert meter.traffic == DEPTH * BLOCK
+
+    Job(False, limited(LIMITS["fits"])).run(program)
+
+
 @on_ranks
 def test_generation_keeps_what_the_limits_allow_and_gives_it_back_for_training():
     def program(job):

@@ -25,7 +25,7 @@ EXPECTED = {
     "test_non_reentrant_single_count_call": "It counts calls from the gradient hooks that the patch replaces.",
     "test_no_grad_input_error": "It expects stock's refusal of an input that the patch accepts.",
 }
-KEPT = "It passes at a reuse distance of 0. Otherwise its model fits the limits, and stays gathered until the step."
+KEPT = "It passes at a reuse distance of 0. Otherwise its model fits the limits, and stays gathered between calls."
 
 
 def outcomes(folder, targets, **variables):

@@ -98,7 +98,11 @@ class Edits:
         """If `is_changed` proves true, `react` is called. It returns the weight if backward used other values."""
         self._unread.append((is_changed, react))
         if len(self._unread) > _MOST_UNREAD:
-            self._spoilt = self.settle()
+            self.flush()
+
+    def flush(self) -> None:
+        """Call this before freeing weights that stayed gathered, whose calls have copied nothing back."""
+        self._spoilt = self.settle()
 
     @_torch.housekeeping
     def settle(self) -> Weight | None:

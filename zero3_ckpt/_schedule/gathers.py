@@ -7,7 +7,7 @@ traffic: a weight that is missing is gathered on demand, and one that was passed
 mispredict alike, so no collective is needed to recover.
 
 Three rules say what stays gathered:
-1. A model that fits both limits stays until the next optimizer step.
+1. A model that fits both limits stays until its last use before the optimizer's step.
 2. While calls without gradients repeat, as much stays as the limits allow.
 3. Otherwise the group in use stays, and as much of the next as fits. A forward's last group is its backward's first.
 """
@@ -42,6 +42,7 @@ class Schedule:
         self.peers: list[Schedule] = []  # The schedules of all engines on these ranks.
         self._most_kept = min(limits.live, limits.reuse_distance)
         self.keeps_all = model_size <= self._most_kept
+        self._expects_step = self._is_used_after_backward = False
         self._kept: Collection[Weight] = ()  # What the second rule keeps.
         self._calls_in_a_row = 0
         self._history = History(min(block_size, limits.live // 2))
@@ -103,9 +104,15 @@ class Schedule:
         self._stop_keeping()
         self._gatherer.wait_for_all()
 
+    def expect_step(self) -> None:
+        """Follows a step's last backward. Like stock, it leaves nothing gathered, unless that has cost a gather."""
+        if self.keeps_all and not self._is_used_after_backward:
+            self.release_all()
+            self._expects_step = True
+
     def release_all(self) -> None:
         """Also frees a model that fits the limits. This precedes anything that changes the shards."""
-        keeps_all, self.keeps_all = self.keeps_all, False
+        keeps_all, self.keeps_all, self._expects_step = self.keeps_all, False, False
         try:
             self.finish()
         finally:
@@ -123,6 +130,7 @@ class Schedule:
     def _start_stretch(self) -> bool:
         """Returns False for a module that the loop calls directly after an engine call, which extends that stretch."""
         kind, self._starting = self._starting, None
+        self._is_used_after_backward |= self._expects_step
         if 0 < len(self._uses) < _MOST_USES_IN_A_STRETCH and kind is not BACKWARD and kind not in self._kinds:
             self._kinds[kind] = None
             return False

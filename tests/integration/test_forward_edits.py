@@ -47,11 +47,15 @@ class RoundedCast(Masked):
         return (x.double() @ weight).float() + self.bias
 
 
+def set_edits(engine, is_on):
+    for block in engine.module:
+        block[0].is_on = is_on
+
+
 def editing(job, layer, first_step, on_error=None):
     engine = job.engine(stack(layer=layer))
     for step in range(4):
-        for block in engine.module:
-            block[0].is_on = step >= first_step
+        set_edits(engine, step >= first_step)
         before = weights(engine)
         try:
             job.train(engine, 1)
@@ -109,8 +113,7 @@ def test_a_late_edit_of_a_kept_weight_that_is_first_made_without_gradients(first
     def program(job):
         engine = job.engine(stack(layer=Masked))
         for step in range(4):
-            for block in engine.module:
-                block[0].is_on = step >= 2
+            set_edits(engine, step >= 2)
             if first == "reference_pass":
                 with torch.no_grad():
                     engine(job.batch(step))
@@ -128,8 +131,7 @@ def test_a_late_edit_of_a_kept_weight_that_is_released_before_backward(release):
     def program(job):
         engine = job.engine(stack(layer=Masked))
         for step in range(4):
-            for block in engine.module:
-                block[0].is_on = step >= 2
+            set_edits(engine, step >= 2)
             loss = engine(job.batch(step)).pow(2).mean()
             if release == "GatheredParameters":
                 with job.gathered(engine.module.parameters()):

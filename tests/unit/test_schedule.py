@@ -44,6 +44,13 @@ def test_every_stack_has_blocks_and_a_tower_is_none():
     assert blocks_of(model) == [*model[0].layers, *model[1].layers]
 
 
+def test_embeddings_do_not_set_the_size_of_a_block():
+    model = Tower(3)
+    model.embedding, model.positions = nn.Embedding(1000, 4), nn.Embedding(3, 4)
+    assert blocks_of(model)[-1] is model.positions
+    assert find_blocks(model, NO_LIMIT)[1] == sum(parameter.numel() for parameter in model.layers[0].parameters())
+
+
 @pytest.mark.parametrize("most", [0, NO_LIMIT])
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.Linear, lambda *shape: nn.Sequential(nn.Embedding(*shape))])
 def test_vocabularies_do_not_set_the_size_of_a_block(kind, most):

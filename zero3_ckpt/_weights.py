@@ -33,7 +33,7 @@ class Weight:
 
         # These two are DeepSpeed's own methods, without the patch's wrappers.
         self.all_gather, self.partition = parameter.all_gather, parameter.partition
-        # The `Runtime` of each model that has it. The last has the best claim, and those that got it late come first.
+        # The `Runtime` of each model that has it. If several are running, the last in this list serves a read.
         self.runtimes: list[Any] = []
         self.steps: list[Any] = []  # The `Step` of each engine that trains it.
         self.unwrap = ExitStack()  # This takes the patch's wrappers off when the last runtime has gone.

@@ -18,7 +18,10 @@ _WITHOUT_MODIFIER = "inside a GatheredParameters that has no modifier_rank"
 
 
 def adopt(undo: ExitStack, weight: Weight, runtime: Any, is_late: bool = False) -> None:
-    """Adds a runtime to those of the weight. The first one wraps the parameter's methods for all."""
+    """Adds a runtime to those of the weight. The first one wraps the parameter's methods for all.
+
+    `is_late` means that the weight was attached to the runtime's model afterwards, so its other runtimes go first.
+    """
 
     def leave() -> None:
         weight.runtimes.remove(runtime)

@@ -42,7 +42,8 @@ class Schedule:
         self.peers: list[Schedule] = []  # The schedules of all engines on these ranks.
         self._most_kept = min(limits.live, limits.reuse_distance)
         self.keeps_all = model_size <= self._most_kept
-        self._expects_step = self._is_used_after_backward = False
+        self._expects_step = False  # The model was freed after backward, and the step has not come yet.
+        self._is_used_after_backward = False  # The loop has once needed it again before the step.
         self._kept: Collection[Weight] = ()  # What the second rule keeps.
         self._calls_in_a_row = 0
         self._history = History(min(block_size, limits.live // 2))
@@ -105,7 +106,7 @@ class Schedule:
         self._gatherer.wait_for_all()
 
     def expect_step(self) -> None:
-        """Follows a step's last backward. Like stock, it leaves nothing gathered, unless that has cost a gather."""
+        """Frees a model that fits the limits after a step's last backward, unless this loop has used it after one."""
         if self.keeps_all and not self._is_used_after_backward:
             self.release_all()
             self._expects_step = True

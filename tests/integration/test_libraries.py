@@ -46,6 +46,33 @@ def test_diffusers(job, tuning, mode):
     assert_right_and_frugal(f"{job} {tuning} {mode}", outcome.error, outcome.peak / elements)
 
 
+@pytest.mark.parametrize(("tuning", "mode"), slow(*itertools.product(["full", "lora"], ["off", "nonreentrant"])))
+@on_ranks
+def test_a_unet_is_gathered_by_layer_and_not_by_stage(tuning, mode):
+    from tests.support import diffusion
+
+    model = diffusion.Denoiser(diffusion.unet, tuning == "lora", mode)
+    bound = models.size(model.transformer.up_blocks[1])
+    outcome = training.train(model, zero={"reduce_bucket_size": 20_000, "stage3_prefetch_bucket_size": 1000})
+    outcome.assert_flat(bound)
+
+
+@pytest.mark.parametrize("depth", [4, *slow(8)])
+@on_ranks
+def test_an_encoder_and_a_decoder_with_a_large_vocabulary_are_gathered_by_layer(depth):
+    import transformers
+
+    def loop(model, backward, a, b):
+        tokens = (100 * a.abs()).long()
+        backward(model(tokens, labels=tokens).loss)
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 4000, "d_model": 16, "d_kv": 8, "d_ff": 32, "num_heads": 2, "num_layers": depth}
+    model = transformers.MT5ForConditionalGeneration(transformers.MT5Config(**sizes, num_decoder_layers=depth))
+    bound = models.size(model.shared) + 2 * models.size(model.decoder.block[0])
+    training.train(model.eval(), loop, zero={"stage3_prefetch_bucket_size": 1000}).assert_flat(bound)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("gather", [True, False], ids=["hooks_removed", "hooks_kept"])
 @on_ranks

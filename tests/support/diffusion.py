@@ -1,4 +1,4 @@
-"""Small seeded copies of diffusers' transformers, each called for a preferred and a rejected sample."""
+"""Small seeded copies of diffusers' denoisers, each called for a preferred and a rejected sample."""
 
 import functools
 
@@ -44,6 +44,14 @@ def sd3(noise):
     }
 
 
+def unet(noise):
+    if noise is None:
+        return diffusers.UNet2DConditionModel(
+            block_out_channels=(4, 8, 16, 16), norm_num_groups=1, attention_head_dim=2, cross_attention_dim=8
+        )
+    return {"sample": noise(2, 4, 8, 8), "encoder_hidden_states": noise(2, 3, 8)}
+
+
 class Denoiser(nn.Module):
     def __init__(self, family, use_lora, mode):
         super().__init__()
@@ -58,7 +66,7 @@ class Denoiser(nn.Module):
 
     def loss(self, device):
         inputs = self.family(lambda *shape: torch.randn(shape, device=device))
-        inputs["hidden_states"].requires_grad_()  # reentrant checkpoints need one such input
+        next(iter(inputs.values())).requires_grad_()  # Reentrant checkpoints need one such input.
         return self.transformer(**inputs, timestep=torch.ones(2, device=device)).sample.pow(2).mean()
 
     def forward(self, a, b):

@@ -15,9 +15,9 @@ NO_LIMIT = 10**9
 
 
 class Layer(nn.Module):
-    def __init__(self, experts=0):
+    def __init__(self, experts=0, width=4):
         super().__init__()
-        self.query, self.key, self.value = (nn.Linear(4, 4) for _ in range(3))
+        self.query, self.key, self.value = (nn.Linear(width, width) for _ in range(3))
         self.experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(experts))
 
     def forward(self, x):
@@ -60,6 +60,27 @@ def test_vocabularies_do_not_set_the_size_of_a_block(kind, most):
     assert model[0].positions in blocks_of(model)
     layer = model[0].layers[0]
     assert find_blocks(model, most)[1] == sum(parameter.numel() for parameter in layer.parameters())
+
+
+@pytest.mark.parametrize("has_head", [False, True])
+def test_a_tower_is_no_block_although_its_vocabulary_outweighs_its_layers(has_head):
+    model = nn.ModuleList([Tower(6), Tower(6)])
+    for tower in model:
+        tower.embedding, tower.head = nn.Embedding(1000, 4), nn.Linear(4, 1000, bias=False) if has_head else None
+    assert blocks_of(model) == [*model[0].layers, *model[1].layers]
+
+
+def test_stages_of_growing_width_are_no_blocks():
+    model = nn.Sequential(*(nn.Sequential(Layer(width=width), Layer(width=width)) for width in (4, 8, 16, 32)))
+    assert blocks_of(model) == [layer for stage in model for layer in stage]
+
+
+def test_layers_that_differ_a_little_keep_their_branches():
+    model = Tower(6)
+    for layer in model.layers:
+        layer.branches = nn.ModuleList(Layer() for _ in range(4))
+    model.layers[0].position_bias = nn.Embedding(3, 4)
+    assert blocks_of(model) == list(model.layers)
 
 
 def test_experts_belong_to_their_layer():

@@ -1,18 +1,18 @@
 """Finds a model's blocks: the modules whose weights are gathered and reduced together.
 
 A *stack* is the children of a container such as nn.ModuleList, or sibling modules of one class. Its members are the
-blocks, unless a member consists mostly of longer stacks, as a tower, an encoder or a UNet's stage does.
+layers, unless a member consists mostly of stacks that repeat more often than it does itself. That tells a layer
+from one of two towers, and from a UNet's stage, which has no sibling of its size.
 """
 
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from torch import nn
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-# A layer's own projections and sublayers are siblings too. Up to this many are not taken for a stack of their own.
-_MOST_PARTS_IN_A_CONTAINER, _MOST_PARTS_AS_ATTRIBUTES = 2, 4
+_ALIKE = 1.1  # Layers of one stack may differ by this factor, as when the first has a position bias.
 
 
 def find_blocks(model: nn.Module, most_elements: int) -> tuple[list[nn.Module], int]:
@@ -41,10 +41,10 @@ def _layers_by_parent(
     module: nn.Module, sizes: dict[nn.Module, int], is_layer: bool = False
 ) -> Iterator[list[nn.Module]]:
     """A layer without a forward only holds its children, which are the layers in its place."""
-    lengths = {member: len(stack) for stack in _stacks(module, sizes) for member in stack}
+    repeats = {member: count for stack in _stacks(module, sizes) for member, count in _repeats(stack, sizes)}
     layers = []
     for child in filter(sizes.get, module.children()):
-        counts = is_layer or (child in lengths and 2 * _size_in_stacks(child, lengths[child], sizes) <= sizes[child])
+        counts = is_layer or (child in repeats and not _is_made_of_layers(child, repeats[child], sizes))
         if counts and _is_callable(child):
             layers.append(child)
         else:
@@ -71,12 +71,34 @@ def _stacks(module: nn.Module, sizes: dict[nn.Module, int]) -> Iterator[list[nn.
     yield from (siblings for siblings in by_class.values() if len(siblings) > 1)
 
 
+def _repeats(stack: list[nn.Module], sizes: dict[nn.Module, int]) -> list[tuple[nn.Module, int]]:
+    """Each member, with the number of members that have about its size."""
+    counts = Counter(sizes[member] for member in stack)
+    alike = {size: sum(counts[other] for other in counts if 1 / _ALIKE <= other / size <= _ALIKE) for size in counts}
+    return [(member, alike[sizes[member]]) for member in stack]
+
+
+def _is_made_of_layers(module: nn.Module, repeats: int, sizes: dict[nn.Module, int]) -> bool:
+    # An embedding and a head can outweigh all of a tower's layers, so no weight counts for more than the third largest.
+    largest = heapq.nlargest(3, [getattr(parameter, "ds_numel", 0) for parameter in module.parameters()])
+    excess = sum(size - largest[-1] for size in largest)
+    return 2 * _size_in_stacks(module, repeats, sizes) > sizes[module] - excess
+
+
+def _most_parts(parent: nn.Module, stack: list[nn.Module]) -> int:
+    """A layer's own projections and sublayers are siblings too. Up to this many are not taken for layers."""
+    if not isinstance(parent, _CONTAINERS):
+        return 4  # Attention has this many projections.
+    is_one_layer_repeated = len({type(member) for member in stack}) == 1 and bool(stack[0]._modules)
+    return 1 if is_one_layer_repeated else 2
+
+
 def _size_in_stacks(module: nn.Module, length: int, sizes: dict[nn.Module, int]) -> int:
     """The elements inside the module that are in stacks of more than this length. Experts are not run in turn."""
     if "expert" in type(module).__name__.lower():
         return 0
-    most_parts = _MOST_PARTS_IN_A_CONTAINER if isinstance(module, _CONTAINERS) else _MOST_PARTS_AS_ATTRIBUTES
-    members = {member for stack in _stacks(module, sizes) if len(stack) > max(length, most_parts) for member in stack}
+    longer = [stack for stack in _stacks(module, sizes) if len(stack) > max(length, _most_parts(module, stack))]
+    members = {member for stack in longer for member in stack}
     return sum(
         sizes[child] if child in members else _size_in_stacks(child, length, sizes)
         for name, child in module.named_children()

@@ -1,8 +1,6 @@
-"""Runs DeepSpeed's own stage 3 tests patched, and lists those that pass only on stock.
+"""Runs DeepSpeed's own stage 3 tests patched, and lists those that pass only on stock."""
 
-Usage: python -m tests.upstream DEEPSPEED_CHECKOUT [TEST_FILE...]
-"""
-
+import argparse
 import json
 import shutil
 import subprocess
@@ -43,7 +41,7 @@ def outcomes(folder, targets, **variables):
     return found
 
 
-def main(checkout, *chosen):
+def main(checkout, chosen):
     with tempfile.TemporaryDirectory() as temporary:
         # In the checkout itself, the tests would import its DeepSpeed in place of the installed one.
         folder = Path(shutil.copytree(Path(checkout, "tests"), Path(temporary, "upstream")))
@@ -66,4 +64,7 @@ def main(checkout, *chosen):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]) if sys.argv[1:] else __doc__)
+    parser = argparse.ArgumentParser(prog="python -m tests.upstream", description=__doc__)
+    parser.add_argument("checkout", help="a checkout of DeepSpeed")
+    parser.add_argument("chosen", nargs="*", default=[], metavar="test_file", help="relative to its tests folder")
+    sys.exit(main(**vars(parser.parse_args())))

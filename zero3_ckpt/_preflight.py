@@ -43,7 +43,7 @@ class Package:
         )
 
 
-DEEPSPEED, TORCH = Package("DeepSpeed", "0.16.4", "0.20.3"), Package("torch", "2.6", "2.16")
+DEEPSPEED, TORCH = Package("DeepSpeed", "0.16.4", "0.20.4"), Package("torch", "2.6", "2.16")
 SUPPORTED = f"DeepSpeed {DEEPSPEED.oldest} to {DEEPSPEED.newest} on torch {TORCH.oldest} to {TORCH.newest}"
 
 _ZERO = "deepspeed.runtime.zero"

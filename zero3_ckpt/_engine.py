@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from zero3_ckpt import _hooks, _torch
-from zero3_ckpt._comm import lookout
+from zero3_ckpt._comm import lookout, masters
 from zero3_ckpt._comm.digest import Collective, Digest
 from zero3_ckpt._comm.exchange import Exchange
 from zero3_ckpt._comm.gatherer import Gatherer
@@ -24,6 +24,7 @@ from zero3_ckpt._schedule.gathers import Limits
 from zero3_ckpt._step import Phase, Step
 from zero3_ckpt._switches import Options
 from zero3_ckpt._uneven import UnevenRuntime, UnevenTransport
+from zero3_ckpt._weights import missing
 
 
 class PatchedEngine:
@@ -32,13 +33,15 @@ class PatchedEngine:
         offload: engines.Offload = engines.offload_of(engine)
         model, optimizer = offload.module, engines.optimizer_of(engine)
         self._engine, self._offload, self.options, self.exchange = engine, offload, options, exchange
-        streams = Streams(engines.gather_stream(offload), optimizer and optimizer.reduce_and_partition_stream)
+        streams = Streams(optimizer and optimizer.reduce_and_partition_stream)
         self._digest = digest = Digest(engines.process_group(engine))
         is_sequential = legacy.gathers_sequentially(engine)
+        # Uneven ranks would keep different weights, and a quantized copy cannot be compared with its shards.
+        may_keep = exchange is None and not offload.zero_quantized_weights
         limits = Limits(
             prefetch=0 if is_sequential else int(engine.zero_prefetch_bucket_size()),
             live=int(engine.zero_max_live_parameters()),
-            reuse_distance=0 if exchange else int(engine.zero_max_reuse_distance()),
+            reuse_distance=int(engine.zero_max_reuse_distance()) if may_keep else 0,
         )
         weights = weights_in(model)
         blocks, block_size = find_blocks(model, limits.live if limits.prefetch else 0)
@@ -71,6 +74,7 @@ class PatchedEngine:
             if hasattr(type(engine), patch.method):
                 patch.apply(undo, engine, self._without_loop_over_modules)
         Patch.LOAD.apply(undo, engine, self._load)
+        Patch.LOAD_MODULE.apply(undo, engine, self._load_module)
         Patch.REGISTER_HOOKS.apply(undo, offload, self._register_hooks)
         Patch.RELEASE_ALL.apply(undo, offload, self._release_all)
         Patch.DESTROY.apply(undo, offload, self._destroy)
@@ -211,6 +215,7 @@ class PatchedEngine:
                 self._digest.note(Collective.DISCARD)  # The others may have taken the step.
                 runtime.explain(error)
                 raise
+        masters.forget_old_values(step.optimizer)
         runtime.streams.synchronize()
         runtime.thread.release()
         return result
@@ -234,9 +239,20 @@ class PatchedEngine:
         try:
             return load(*args, **kwargs)
         finally:
-            for weight in self.runtime.weights:
-                weight.version = weight.parameter._version
+            self._forget_writes()
+            masters.forget_old_values(self._engine.optimizer)
             self.runtime.streams.synchronize()
+
+    def _load_module(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return load(*args, **kwargs)
+        finally:
+            self._forget_writes()
+
+    def _forget_writes(self) -> None:
+        """DeepSpeed loads a checkpoint's empty placeholders into the released parameters, which loses nothing."""
+        for weight in missing(self.runtime.weights):
+            weight.version = weight.parameter._version
 
     def _release_all(self, release_all: Callable[[], None]) -> None:
         if not self.runtime.release_all():

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from deepspeed.runtime.zero.utils import apply_to_tensors_only
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
@@ -13,7 +12,7 @@ from zero3_ckpt import _torch
 from zero3_ckpt._deepspeed import engines
 from zero3_ckpt._lifetime.forward import ForwardCalls
 from zero3_ckpt._lifetime.records import Call
-from zero3_ckpt._lifetime.tensors import Alias, find_tensors
+from zero3_ckpt._lifetime.tensors import find_tensors, with_aliases
 from zero3_ckpt._weights import is_sharded
 
 Hook = Callable[..., Any]
@@ -54,7 +53,7 @@ def make_hooks(
         if not is_dynamo_compiling() and running and module in running[-1].parts and running[-1].module is not module:
             call = running[-1]
             if call.inner_exits is not None and call.parts[module].has_weights:
-                calls.part_returned(call.inner_exits, module, call.parts[module], args, output)
+                return calls.part_returned(call.inner_exits, module, call.parts[module], args, output)
             return None
         return leave(module, output)
 
@@ -97,8 +96,8 @@ def _with_aliases(calls: ForwardCalls, call: Call, output: Any, is_root: bool) -
     # Generation returns every layer's cache from every layer, so search deep only where backward needs it.
     depth = 4 if torch.is_grad_enabled() else 1
     tensors = find_tensors(output, depth)
-    if aliased := {id(tensor) for tensor in tensors if needs_alias(tensor)}:
-        output = apply_to_tensors_only(lambda t: Alias.apply(t) if id(t) in aliased else t, output)
+    if aliased := list(filter(needs_alias, tensors)):
+        output = with_aliases(output, aliased)
         tensors = find_tensors(output, depth)
         for parameter in filter(is_sharded, tensors):
             # It sits in an object that cannot be rebuilt, so it stays gathered until the step, as on stock.

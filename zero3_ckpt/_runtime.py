@@ -25,7 +25,7 @@ from zero3_ckpt._step import Phase, Step
 from zero3_ckpt._tables import Tables, forget_units
 from zero3_ckpt._threads import OneThread
 from zero3_ckpt._units import Units
-from zero3_ckpt._weights import AVAILABLE, OnTouch, Weight, is_sharded, missing, size_of, weight_of
+from zero3_ckpt._weights import AVAILABLE, OnTouch, Weight, is_sharded, missing, weight_of
 
 # The runtimes of each engine, by the ranks that they share, and by the modules that they have.
 _on_ranks: dict[tuple[int, ...], list["Runtime"]] = {}
@@ -54,8 +54,8 @@ class Runtime:
         self.persistent_parameters: Any = None  # DeepSpeed's list of them, if there is an engine.
         self.peers: list[Runtime] = [self]
         self.lookout: Lookout | None = None
-        sharded_size = size_of([weight for weight in self.weights if not weight.parameter.ds_persist])
-        self.schedule = Schedule(gatherer, limits, block_size, sharded_size)
+        sharded = [weight for weight in self.weights if not weight.parameter.ds_persist]
+        self.schedule = Schedule(gatherer, limits, block_size, sharded)
         self.units, self.edits = Units(model, blocks, step.by_call if step else ()), Edits(self.streams)
         self.backward = BackwardCalls(
             self.schedule, self.streams, step, block_size, self._backward_began, self._backward_ended
@@ -205,13 +205,11 @@ class Runtime:
 
     def _batch_ended(self) -> None:
         if not self.running:
-            self._store_edits()
             self.schedule.expect_step()
 
-    def _store_edits(self) -> None:
-        for peer in self.peers:  # They may share the weights that are about to be freed.
-            if peer.schedule.keeps_all:
-                peer.edits.flush()
+    def _store_edits(self, weights: list[Weight]) -> None:
+        for peer in self.peers:  # Their calls may have edited a weight that they share with this model.
+            peer.edits.store_persistent([weight for weight in weights if peer in weight.runtimes])
 
     def _return_to_user(self, is_training: bool) -> None:
         self.schedule.pause()
@@ -256,13 +254,13 @@ class Runtime:
 
     def before_user_gather(self, weights: list[Weight]) -> None:
         self.gatherer.wait(weights)  # DeepSpeed would pass over a weight that is in flight, and leave it empty.
-        self._store_edits()
+        self._store_edits(weights)
         shards.warn_of_lost_writes(missing(weights), shards.WHILE_EMPTY)
         self.streams.wait_for_shards()
-        sharded = [weight for weight in weights if not weight.parameter.ds_persist]
-        for weight in sharded:
+        for weight in weights:
+            weight.cached = None
             weight.gathered_by_user = True
-        self._calls.note_gathered_by_user(sharded)
+        self._calls.note_gathered_by_user([weight for weight in weights if not weight.parameter.ds_persist])
 
     def _expire_user_gathers(self) -> None:
         """Stock frees a weight after its module's next use. Here one that is never partitioned lasts until backward."""
@@ -271,13 +269,13 @@ class Runtime:
 
     def release_all(self) -> bool:
         """Returns False where DeepSpeed has to partition, since there is more to do than to drop the data."""
+        self._store_edits(self.weights)
         self._expire_user_gathers()
-        self._store_edits()
         self.schedule.release_all()
         self.gatherer.wait(self.weights)
         for weight in self.weights:
-            if weight.holders:
-                weight.holders.clear()
+            weight.cached = None
+            weight.holders.clear()
         gathered = [weight for weight in self.weights if weight.parameter.ds_status is AVAILABLE]
         if any(w.parameter.nvme_swapper or w.parameter.ds_zero_param_process_group for w in self.weights[:1]):
             return False

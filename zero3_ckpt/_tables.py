@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import threading
 from collections import OrderedDict
 from contextlib import ExitStack
 from typing import Any
@@ -20,7 +21,11 @@ _item_of = OrderedDict.__getitem__
 
 
 class Table(ZeROOrderedDict):
-    """A module's `_parameters`. Whichever engine is running hears of each read."""
+    """A module's `_parameters`. Whichever engine is running hears of each read.
+
+    Only a read by the thread that runs the model counts. Another thread, such as a data loader's that asks for the
+    model's device, reads at a different moment on each rank, and so must not start or finish a gather.
+    """
 
     generation = 0  # This changes whenever any table does.
 
@@ -33,8 +38,9 @@ class Table(ZeROOrderedDict):
         if parameter is not None and RECORD in parameter.__dict__:
             weight = parameter.__dict__[RECORD]
             for runtime in weight.runtimes[::-1]:
-                if running := runtime.running:
-                    if weight not in running[-1].readable or parameter.ds_status is NOT_AVAILABLE:
+                for call in runtime.running[-1:]:
+                    needs_gather = weight not in call.readable or parameter.ds_status is NOT_AVAILABLE
+                    if needs_gather and call.thread == threading.get_ident():
                         runtime.read(weight)
                     return parameter
         return super().__getitem__(key) if self._in_forward else parameter
@@ -50,8 +56,11 @@ class Table(ZeROOrderedDict):
     def items(self) -> Any:
         # Code that loops over parameters() gathers only what is NOT_AVAILABLE, and would read this as empty.
         for parameter in () if is_dynamo_compiling() else self.values():
-            if parameter is not None and RECORD in parameter.__dict__ and (gather := parameter.__dict__[RECORD].gather):
-                gather[0].wait([parameter.__dict__[RECORD]])
+            weight = None if parameter is None else parameter.__dict__.get(RECORD)
+            if weight is not None and (in_flight := weight.gather) is not None:
+                gatherer, gather = in_flight
+                if gatherer.was_started_by_this_thread(gather):
+                    gatherer.wait([weight])
         return super().items()
 
 

@@ -21,8 +21,10 @@ def whole_weights() -> Iterator[None]:
         yield
         return
     from zero3_ckpt._access.mode import GatherOnTouch
+    from zero3_ckpt._access.window import Window
 
     with ExitStack() as undo:
-        window = GatherOnTouch(undo, is_implicit=False).window
+        window = Window()
+        GatherOnTouch(undo, window, is_implicit=False)
         undo.push(lambda kind, *_: window.flush(has_raised=kind is not None, checks_ranks=zero.Init.param_id > 0))
         yield

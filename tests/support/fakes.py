@@ -10,11 +10,13 @@ _indices = itertools.count()
 
 class FakeWeight:
     is_edited = gathered_by_user = False
+    cached = None
 
     def __init__(self, name, size=10, parameter=None):
         self.name, self.size, self.index, self.holders = name, size, next(_indices), set()
         self.parameter = SimpleNamespace() if parameter is None else parameter
         self.parameter.ds_persist, self.parameter.ds_status = False, NOT_AVAILABLE
+        self.parameter.is_external_param = False
 
 
 class FakeGatherer:
@@ -33,8 +35,16 @@ class FakeGatherer:
 
     def free(self, weights):
         for weight in weights:
-            weight.parameter.ds_status = NOT_AVAILABLE
+            weight.parameter.ds_status, weight.cached = NOT_AVAILABLE, None
         self.gathered.difference_update(weights)
+
+    def hide(self, weights):
+        for weight in weights:
+            weight.parameter.ds_status, weight.cached = NOT_AVAILABLE, weight.name
+
+    def reveal(self, weights, batch_size):
+        for weight in weights:
+            weight.parameter.ds_status, weight.cached = AVAILABLE, None
 
     def wait(self, weights):
         assert self.gathered.issuperset(weights)

@@ -118,7 +118,9 @@ def take_steps(engine, count=1, first=0):
 
 
 def is_gathered(parameter):
-    return parameter.ds_status is not ZeroParamStatus.NOT_AVAILABLE
+    """This includes a weight that the patch keeps out of sight between calls."""
+    is_kept = getattr(getattr(parameter, "_zero3_ckpt", None), "cached", None) is not None
+    return is_kept or parameter.ds_status is not ZeroParamStatus.NOT_AVAILABLE
 
 
 def gathered(parameters):

@@ -96,7 +96,7 @@ def test_a_block_that_is_too_large_splits_into_its_children():
 class Run:
     def __init__(self, prefetch=1, live=NO_LIMIT, reuse=0):
         self.weights, self.gatherer = {name: FakeWeight(name) for name in "abcdef"}, FakeGatherer()
-        self.schedule = Schedule(self.gatherer, Limits(prefetch, live, reuse), block_size=10, model_size=60)
+        self.schedule = Schedule(self.gatherer, Limits(prefetch, live, reuse), 10, self.weights.values())
 
     def call(self, order="abcdef", kind="model", has_gradients=False):
         """Returns what it gathered."""

@@ -36,10 +36,10 @@ _PASSES_CALLS_ON = ("torch.", "copy.", "deepspeed.runtime.zero.linear.", f"{line
 
 
 class GatherOnTouch(TorchFunctionMode):
-    def __init__(self, undo: ExitStack, is_implicit: bool) -> None:
+    def __init__(self, undo: ExitStack, window: Window, is_implicit: bool) -> None:
         """It works until `undo` is closed. An implicit one was not asked for, so it lets a rank log or save alone."""
         super().__init__()
-        self.window, self._is_implicit = Window(), is_implicit
+        self.window, self._is_implicit = window, is_implicit
         self._user_gathers: Counter[int] = Counter()
         self._engine_calls = 0  # Those that began inside this block, and gather for themselves.
         self._outer = OnTouch.mode
@@ -51,6 +51,7 @@ class GatherOnTouch(TorchFunctionMode):
         copies.WITHOUT_ENGINE.share(undo)
         for name in _ENGINE_METHODS:
             wrap_in_class(undo, DeepSpeedEngine, name, self._in_engine)
+        wrap_in_class(undo, nn.Parameter, "__reduce_ex__", self._pickle)
         wrap_in_class(undo, GatheredParameters, "__enter__", self._user_gather_begins)
         wrap_in_class(undo, GatheredParameters, "__exit__", self._user_gather_ends)
         undo.enter_context(register_module_forward_pre_hook(lambda module, _: self._count_call(module, +1)))
@@ -124,6 +125,12 @@ class GatherOnTouch(TorchFunctionMode):
                 return not _is_in_a_constructor(frame)
             frame = frame.f_back
         return frame is not None and str(frame.f_globals.get("__name__")).startswith(("deepspeed.", "zero3_ckpt."))
+
+    def _pickle(self, reduce: Callable[[int], Any], parameter: nn.Parameter, protocol: int) -> Any:
+        """A sharded parameter is saved as a plain one, without DeepSpeed's attributes, which cannot be pickled."""
+        if not is_sharded(parameter) or not self.is_gathering():
+            return reduce(protocol)
+        return nn.Parameter(self._run(Tensor.detach, [parameter], {}), parameter.requires_grad).__reduce_ex__(protocol)
 
     def _in_engine(self, method: Callable[..., Any], _: Any, *args: Any, **kwargs: Any) -> Any:
         self.window.flush()

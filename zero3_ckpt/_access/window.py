@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zero3_ckpt import _torch
-from zero3_ckpt._comm import shards
+from zero3_ckpt._comm import bits, shards
 from zero3_ckpt._comm.digest import MODULUS, Digest
 from zero3_ckpt._comm.gatherer import Gatherer
 from zero3_ckpt._comm.streams import Streams
@@ -41,13 +41,8 @@ class Window:
 
     @_torch.housekeeping
     def hold(self, weights: Sequence[Weight]) -> None:
-        held = self._held
-        new = [weight for weight in weights if weight not in held or weight.parameter.ds_status is not AVAILABLE]
-        for weight in weights:
-            if weight in held:
-                held[weight] = held.pop(weight)
-        if new:
-            others = [weight for weight in held if weight not in weights]
+        if new := self._not_held(weights):
+            others = [weight for weight in self._held if weight not in weights]
             self._release(others[:-_RECENT], [w.index for w in new], f"touches {new[0].name}")
             for weight in new:
                 self._gather(weight)
@@ -59,8 +54,15 @@ class Window:
             self._release(
                 list(self._held), [_RAISED if has_raised else _ENDED], "has raised" if has_raised else "is done"
             )
+        self._store_lent()
+
+    @_torch.housekeeping
+    def _store_lent(self) -> None:
         while self._lent:
             self._store(*self._lent.popitem())
+
+    def _not_held(self, weights: Sequence[Weight]) -> list[Weight]:
+        return [w for w in weights if w not in self._held or w.parameter.ds_status is not AVAILABLE]
 
     def _gather(self, weight: Weight) -> None:
         parameter, gatherer = weight.parameter, self._gatherer_of(weight)
@@ -86,7 +88,8 @@ class Window:
         intact = [
             w for w in weights if w.parameter.ds_status is AVAILABLE and w.parameter.shape == w.parameter.ds_shape
         ]
-        values = sum([int(shards.fingerprint([w.parameter.reshape(-1)])) for w in intact if w.size]) % MODULUS
+        checksums = [tuple(bits.checksum([w.parameter.reshape(-1)]).tolist()) for w in intact if w.size]
+        values = hash(tuple(checksums)) % MODULUS
         wish = hash((*intent, *[weight.index for weight in intact])) % MODULUS
         highest_wish, lowest_wish, highest_values, lowest_values = self._digest.highest(wish, -wish, values, -values)
         if highest_wish != -lowest_wish:

@@ -1,16 +1,19 @@
-"""Lets constructors under `zero.Init` see real weights."""
+"""Lets constructors under `zero.Init` see real weights, and leaves alone what is built on the meta device."""
 
+import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
+from deepspeed.runtime.zero import partition_parameters
 from deepspeed.runtime.zero.partition_parameters import Init
 from torch import nn
 
-from zero3_ckpt._access import unclaimed
+from zero3_ckpt._access import init_window, unclaimed
 from zero3_ckpt._access.mode import GatherOnTouch
 from zero3_ckpt._weights import STORED_VERSION
-from zero3_ckpt._wrapping import wrap_in_class
+from zero3_ckpt._wrapping import wrap, wrap_in_class
 
 _open: dict[Any, ExitStack] = {}  # The outermost `zero.Init`, with what ends its mode.
 
@@ -21,6 +24,7 @@ def patch(undo: ExitStack) -> None:
     wrap_in_class(undo, Init, "unpatch_init_and_builtins", _unpatch)
     wrap_in_class(undo, Init, "_post_init_method", _module_built)
     wrap_in_class(undo, Init, "_partition", _partition)
+    wrap(undo, partition_parameters, "zero_wrapper_for_fp_tensor_constructor", _unless_on_meta)
 
 
 def _is_plain(init: Any) -> bool:
@@ -33,13 +37,16 @@ def _enter(enter: Callable[[], Any], init: Any) -> Any:
         set_state(state)
         init._post_init_method(module)
 
+    with torch.device("meta"):
+        torch.empty(0)  # torch lists its constructors on the first such use, and must not find DeepSpeed's there.
     result = enter()
     if _is_plain(init) and not _open:
         undo = _open[init] = ExitStack()
-        window = GatherOnTouch(undo, is_implicit=True).window
+        window = init_window.InitWindow(undo)
+        GatherOnTouch(undo, window, is_implicit=True)
         # A deep copy runs no constructor, so DeepSpeed would leave it whole.
         wrap_in_class(undo, nn.Module, "__setstate__", shard_copy)
-        undo.push(lambda kind, *_: window.flush(has_raised=kind is not None))
+        undo.push(lambda kind, *_: window.close(has_raised=kind is not None))
     return result
 
 
@@ -59,7 +66,28 @@ def _unpatch(unpatch: Callable[[], None], _: Any) -> None:
     unpatch()
 
 
+def _is_building_on_meta() -> bool:
+    """A loader such as `from_pretrained` builds a model there, and then fills in what it expects to be missing.
+
+    DeepSpeed would make real tensors all the same. The loader would then take buffers for initialised, after it
+    has replaced them with empty memory. Such a model is sharded by `deepspeed.initialize`.
+    """
+    return torch.empty_strided((), ()).is_meta  # DeepSpeed does not wrap this constructor.
+
+
+def _unless_on_meta(make_wrapper: Callable[..., Any], constructor: Any, *args: Any, **kwargs: Any) -> Any:
+    deepspeeds = make_wrapper(constructor, *args, **kwargs)
+
+    @functools.wraps(deepspeeds)
+    def construct(*args: Any, **kwargs: Any) -> Any:
+        return (constructor if _is_building_on_meta() else deepspeeds)(*args, **kwargs)
+
+    return construct
+
+
 def _module_built(shard: Callable[[nn.Module], None], init: Any, module: nn.Module) -> None:
+    if _is_building_on_meta():
+        return
     shard(module)
     if _is_plain(init):
         unclaimed.mark(module)
@@ -71,3 +99,4 @@ def _partition(partition: Callable[..., None], _: Any, parameters: list[Any], *a
     partition(parameters, *args, **kwargs)
     for parameter in stored:
         parameter.__dict__[STORED_VERSION] = parameter._version
+        init_window.PARAMETERS[parameter.ds_id] = parameter

@@ -25,6 +25,7 @@ class Collective(IntEnum):
     REDUCE = 2
     DISCARD = 3  # Reduced gradients were dropped, which every rank has to do alike.
     STEP = 4
+    CACHE_CHECK = 5
 
 
 class Ledger:

@@ -1,5 +1,6 @@
 """Gathers and frees weights. What to gather, and when, is the schedule's decision."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from deepspeed import comm
 from deepspeed.accelerator import get_accelerator
 
 from zero3_ckpt import _torch
-from zero3_ckpt._comm import shards
+from zero3_ckpt._comm import bits, cache, shards
 from zero3_ckpt._comm.digest import Collective, Digest
 from zero3_ckpt._comm.nvme import SwapBuffers
 from zero3_ckpt._comm.streams import Streams
@@ -22,32 +23,54 @@ class _AllGather:
     """One all-gather, into a buffer with a row for each rank. A row holds that rank's shard of every weight."""
 
     def __init__(self, weights: list[Weight], streams: Streams) -> None:
-        first, device = weights[0], torch.device(get_accelerator().current_device_name())
-        own = [weight.parameter.ds_tensor for weight in weights]
-        self.weights, self._streams, self._stream = weights, streams, streams.current()
-        self._sizes, self._work = [weight.shard_size for weight in weights], None
-        if first.ranks == len(weights) == 1 and own[0].device == device:
-            self._rows = own[0]  # A lone rank's shard is the weight.
-            return
-        self._rows = own[0].new_empty((first.ranks, sum(self._sizes)), device=device)
-        with streams.gathering():
-            row = self._rows[first.rank]
-            torch._foreach_copy_(row.split_with_sizes(self._sizes), own, non_blocking=True)
-            if first.ranks > 1:
-                self._work = comm.allgather_fn(self._rows.view(-1), row, group=first.group, async_op=True)
-            else:
-                self._work = streams.event()
+        self.weights, self._streams = weights, streams
+        self._sizes = [weight.shard_size for weight in weights]
+        self._allocated_on = streams.current()
+        self._done: Any = None  # This is an event, or the collective's handle where there are no streams.
+        accelerator = get_accelerator()
+        shard = weights[0].parameter.ds_tensor
+        is_offloaded = not accelerator.on_accelerator(shard)
+        if not any(self._sizes):
+            self._rows = self._new_rows()
+        elif weights[0].ranks == 1 and not is_offloaded:
+            self._rows = shard  # A lone rank gathers one weight at a time, and its shard is that weight.
+        elif is_offloaded and not accelerator.is_pinned(shard):
+            with streams.gathering_apart(reads_device=_has_shard_on_device(weights)):
+                self._allocated_on = streams.current()
+                self._rows = self._new_rows()
+                self._send()
+        else:
+            self._rows = self._new_rows()
+            with streams.gathering():
+                self._send()
+
+    def _new_rows(self) -> torch.Tensor:
+        first, device = self.weights[0], get_accelerator().current_device_name()
+        return first.parameter.ds_tensor.new_empty((first.ranks, sum(self._sizes)), device=device)
+
+    def _send(self) -> None:
+        first, streams = self.weights[0], self._streams
+        row = self._rows[first.rank]
+        own = [weight.parameter.ds_tensor for weight in self.weights]
+        bits.copy(row.split_with_sizes(self._sizes), own, non_blocking=True)
+        if first.ranks > 1:
+            # On a GPU a synchronous collective holds up only its stream. An asynchronous one would make torch 2.6
+            # hold its buffer back from the allocator, for as long as the device is behind the host.
+            self._done = comm.allgather_fn(self._rows.view(-1), row, group=first.group, async_op=not streams.exist)
+        if streams.exist:
+            self._done = streams.event()
 
     def finish(self) -> None:
-        if self._work is not None:
-            self._work.wait()
+        if self._done is not None:
+            self._done.wait()
         rows, parts = self._rows, [self._rows]
-        if self._streams.current() != self._stream:
+        if self._streams.current() != self._allocated_on:
             self._streams.mark_in_use([rows])
         if len(self.weights) > 1:
             # Each weight gets memory of its own, so that a view which the user keeps holds nothing else.
             parts = [rows.new_empty((rows.shape[0], size)) for size in self._sizes]
-            torch.split_with_sizes_copy(rows, self._sizes, dim=1, out=parts)
+            if rows.numel():  # CUDA's kernel divides by the total size.
+                torch.split_with_sizes_copy(rows, self._sizes, dim=1, out=parts)
         for weight, part in zip(self.weights, parts, strict=True):
             weight.parameter.data = part.as_strided(weight.parameter.ds_shape, weight.strides)
             weight.parameter.ds_status = AVAILABLE
@@ -56,17 +79,31 @@ class _AllGather:
 class _DeepSpeedsAllGather:
     """For shards that are quantized, on NVMe, doubled by hpZ, or sent in another dtype."""
 
-    def __init__(self, weights: list[Weight], quantize: bool, swap_buffers: SwapBuffers | None) -> None:
-        self.weights, self._swap_buffers = weights, swap_buffers
-        parameters = [weight.parameter for weight in weights]
-        self._handle = parameters[0].all_gather_coalesced(parameters, quantize=quantize)
+    def __init__(
+        self, weights: list[Weight], streams: Streams, quantize: bool, swap_buffers: SwapBuffers | None
+    ) -> None:
+        self.weights, self._streams, self._swap_buffers = weights, streams, swap_buffers
+        self._parameters = parameters = [weight.parameter for weight in weights]
+        with streams.gathering_apart(reads_device=_has_shard_on_device(weights)):
+            self._done = parameters[0].all_gather_coalesced(parameters, quantize=quantize)
+            if streams.exist:
+                self._done.wait()  # This unpacks the weights on the side stream, and does not hold up the host.
+                self._done = streams.event()
         if swap_buffers is not None:
             swap_buffers.gather_started(weights)
 
     def finish(self) -> None:
-        self._handle.wait()
+        self._done.wait()
+        self._streams.mark_in_use(self._parameters)
+        for parameter in self._parameters:
+            parameter.ds_status = AVAILABLE
         if self._swap_buffers is not None:
-            self._swap_buffers.release([weight.parameter for weight in self.weights])
+            self._swap_buffers.release(self._parameters)
+
+
+def _has_shard_on_device(weights: list[Weight]) -> bool:
+    tensors = [tensor for w in weights for tensor in (w.parameter.ds_tensor, w.parameter.ds_secondary_tensor)]
+    return any(tensor is not None and get_accelerator().on_accelerator(tensor) for tensor in tensors)
 
 
 class Gatherer:
@@ -76,7 +113,7 @@ class Gatherer:
         self.streams, self.digest = streams, digest
         self.swap_buffers = None if swapper is None else SwapBuffers(swapper)
         self.quantizes, self._singly = quantizes, singly
-        self._in_flight: dict[Any, None] = {}
+        self._in_flight: dict[Any, int] = {}  # Each gather, with the thread that started it.
 
     def read_ahead(self, weights: list[Weight]) -> list[Weight]:
         """Starts to read shards that are on NVMe, and returns the weights whose shards are or will be in memory."""
@@ -91,6 +128,7 @@ class Gatherer:
         batches: dict[tuple[Any, ...], list[Weight]] = defaultdict(list)
         for weight in weights:
             parameter = weight.parameter
+            weight.cached = None
             # Quantized shards have scales of their own, which some releases mix up in a joint gather.
             is_quantized = shards.is_quantized(weight)
             is_alone = self._singly or is_quantized or weight.ranks == 1
@@ -102,11 +140,12 @@ class Gatherer:
                     if is_plain:
                         gather: Any = _AllGather(batch, self.streams)
                     else:
-                        gather = _DeepSpeedsAllGather(batch, is_quantized or self.quantizes, self.swap_buffers)
+                        quantize = is_quantized or self.quantizes
+                        gather = _DeepSpeedsAllGather(batch, self.streams, quantize, self.swap_buffers)
             except BaseException:
                 _drop_data(batch)  # DeepSpeed marks them as in flight before it allocates.
                 raise
-            self._in_flight[gather] = None
+            self._in_flight[gather] = threading.get_ident()
             for weight in batch:
                 weight.gather, weight.parameter.ds_status = (self, gather), IN_FLIGHT
 
@@ -118,17 +157,36 @@ class Gatherer:
                 starter._finish(gather)
         self.streams.use(weights)
 
+    def was_started_by_this_thread(self, gather: Any) -> bool:
+        return self._in_flight.get(gather) == threading.get_ident()
+
     def wait_for_all(self) -> None:
         for gather in list(self._in_flight):
             self._finish(gather)
         if self.swap_buffers is not None:
             self.swap_buffers.drop_unused()
 
+    def hide(self, weights: list[Weight]) -> None:
+        """Keeps gathered weights for a later call, and makes them look released. See [Note: the cache]."""
+        cache.hide(weights)
+
+    @_torch.housekeeping
+    def reveal(self, weights: list[Weight], batch_size: int) -> None:
+        """Makes hidden weights available again, or drops them all if a shard has changed on any rank."""
+        self.digest.note(Collective.CACHE_CHECK, weights)
+        shards.warn_of_lost_writes(weights, shards.WHILE_EMPTY)
+        cache.reveal(weights)
+        self.streams.wait_for_shards()
+        self.wait(weights)
+        if self.digest.highest(int(cache.is_stale(weights, batch_size)))[0]:
+            _drop_data([weight for weight in weights if not (weight.holders or weight.gathered_by_user)])
+
     @_torch.housekeeping
     def free(self, weights: Iterable[Weight]) -> None:
         plain = []
         for weight in weights:
             parameter = weight.parameter
+            weight.cached = None
             if weight.gather is not None:
                 self.wait([weight])
             if parameter.ds_status is not AVAILABLE or parameter.is_external_param:
@@ -157,6 +215,7 @@ class Gatherer:
             else:
                 self.digest.note(Collective.ALL_GATHER, [weight])
                 self.streams.wait_for_shards()
+                weight.cached = None
                 weight.all_gather()
                 if self.swap_buffers is not None:
                     self.swap_buffers.release([weight.parameter])
@@ -187,3 +246,4 @@ def _drop_data(weights: Iterable[Weight]) -> None:
         parameter = weight.parameter
         parameter.data = parameter.new_empty(0)
         parameter.ds_status, weight.made_on, weight.version = NOT_AVAILABLE, None, parameter._version
+        weight.has_unstored_edit = False

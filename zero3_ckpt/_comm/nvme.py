@@ -9,7 +9,7 @@ from deepspeed.runtime.swap_tensor.partitioned_param_swapper import PartitionedP
 from zero3_ckpt._weights import Weight
 
 
-def _is_on_nvme(parameter: Any) -> bool:
+def is_on_nvme(parameter: Any) -> bool:
     return parameter.ds_tensor.final_location == "nvme"
 
 
@@ -43,7 +43,7 @@ class SwapBuffers:
 
     def release(self, parameters: Iterable[Any]) -> None:
         """Frees the buffers of gathered parameters at once, since a region may hold more than there are buffers."""
-        for parameter in filter(_is_on_nvme, parameters):
+        for parameter in filter(is_on_nvme, parameters):
             if getattr(self._swapper, "use_gds", False):
                 # The buffer is on the GPU, and the next read from the drive waits for no stream.
                 get_accelerator().current_stream().synchronize()

@@ -1,4 +1,8 @@
-"""Takes full-size gradients from autograd, averages them over the ranks, and adds them to DeepSpeed's shards."""
+"""Takes full-size gradients from autograd, averages them over the ranks, and adds them to DeepSpeed's shards.
+
+A gradient from autograd may be an activation's gradient too, or be kept by a hook. So nothing here changes one in
+place: each is copied into a buffer of this module's before anything is added to it or it is divided.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -28,9 +32,7 @@ class Reducer:
         self._optimizer, self._streams, self._digest = optimizer, streams, digest
         self.dtypes, self._reduce_in_deepspeed = dtypes, reduce_in_deepspeed
         self.count = self.count_when_empty = 0  # The reductions so far, and up to when the shards were last cleared.
-        # Parts of gradients that are kept apart from `.grad`. They may be activations' gradients too, so they are
-        # never changed in place.
-        self.shares: dict[Weight, Tensor] = {}
+        self.shares: dict[Weight, Tensor] = {}  # Parts of gradients that are kept apart from `.grad`.
 
     def add_share(self, weight: Weight, share: Tensor) -> None:
         if weight in self.shares:
@@ -63,8 +65,9 @@ class Reducer:
         for weight in weights:
             if weight.size:
                 batches[self.dtypes[weight], weight.parameter.dtype, weight.group] += [weight]
+        # This wait comes once, or computation would wait for one dtype's reduction while it packs the next.
+        self._streams.end_reduction()
         for (dtype, *_), batch in batches.items():
-            self._streams.end_reduction()
             with _torch.profiler_range(f"zero3_ckpt::reduce_scatter {batch[0].name}"):
                 if dtype is None:
                     self._hand_over(batch)
@@ -79,17 +82,15 @@ class Reducer:
             weight.parameter.grad = None
             if weight in shares:
                 share = shares.pop(weight)
-                gradients[index] = share if gradients[index] is None else gradients[index].add_(share)
+                gradients[index] = share if gradients[index] is None else gradients[index] + share
             elif gradients[index] is None:
                 gradients[index] = zeros_for(weight)
         return gradients
 
     def _pack(self, weights: list[Weight], dtype: torch.dtype) -> Tensor:
         """Returns a row for each rank, which holds that rank's part of every gradient, padded as its shard is."""
-        first, is_own = weights[0], weights[0] not in self.shares
+        first = weights[0]
         gradients = [gradient.reshape(-1) for gradient in self._take(weights)]
-        if len(weights) == 1 and is_own and first.size == first.ranks * first.shard_size:
-            return gradients[0].to(dtype).view(first.ranks, -1)
         rows = gradients[0].new_empty((first.ranks, sum([weight.shard_size for weight in weights])), dtype=dtype)
         return torch._chunk_cat(gradients, 0, first.ranks, out=rows)
 
@@ -104,10 +105,9 @@ class Reducer:
             self._optimizer.partition_grads(parameters, own.split_with_sizes([w.shard_size for w in weights]))
 
     def _hand_over(self, weights: list[Weight]) -> None:
-        borrowed = self.shares.keys() & set(weights)
-        for weight, gradient in zip(weights, self._take(weights), strict=True):
-            # DeepSpeed divides in place.
-            set_grad(weight, gradient.clone(memory_format=torch.contiguous_format) if weight in borrowed else gradient)
+        for weight in weights:
+            (gradient,) = self._take([weight])
+            set_grad(weight, gradient.clone(memory_format=torch.contiguous_format))  # DeepSpeed divides it in place.
         with self._streams.reducing([weight.parameter.grad.detach() for weight in weights]):
             self._reduce_in_deepspeed([weight.parameter for weight in weights])
 

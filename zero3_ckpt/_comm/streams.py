@@ -6,9 +6,11 @@ node. So the "current" stream may be a different one at every step of a call's l
 
 Buffers are allocated on the current stream, filled and sent on a side stream, and dropped only once the current
 stream has waited for that. So their memory is free at once, however far the host runs ahead of the device.
-`record_stream`, which holds memory back, is needed only where a model has streams of its own.
+`record_stream`, which holds memory back, is needed only where a model has streams of its own, and in
+`gathering_apart`, which therefore limits how far the host runs ahead.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -21,16 +23,20 @@ from zero3_ckpt._weights import Weight
 Stream = Any
 Event = Any
 _shard_writers: dict[Stream, None] = {}  # Engines may share a shard.
+_MOST_GATHERS_AHEAD = 2
 
 
 class Streams:
-    def __init__(self, gather_stream: Stream = None, reduce_stream: Stream = None) -> None:
+    def __init__(self, reduce_stream: Stream = None) -> None:
         self._accelerator = get_accelerator()
         self.exist = not self._accelerator.is_synchronized_device()
         self.current: Callable[[], Stream] = self._accelerator.current_stream if self.exist else type(None)
-        self._gather_stream, self._reduce_stream = gather_stream, reduce_stream
+        self._reduce_stream = reduce_stream
+        self._gather_stream: Stream = self._accelerator.Stream() if self.exist else None
+        self._apart_stream: Stream = self._accelerator.Stream() if self.exist else None
+        self._gathers_ahead: deque[Event] = deque()
         self._gradient_writers: dict[Stream, None] = {}
-        self._last_reduction: tuple[Any, Stream, Event] | None = None
+        self._reductions: list[tuple[Any, Stream, Event]] = []
 
     def event(self) -> Event:
         """Marks how far the current stream has got."""
@@ -61,10 +67,23 @@ class Streams:
         """Inside this, shards are read and sent without holding up the computation."""
         if not self.exist:
             return nullcontext()
-        stream = self._gather_stream or self.current()
-        if stream != self.current():
-            stream.wait_stream(self.current())
-        return self._accelerator.stream(stream)
+        self._gather_stream.wait_stream(self.current())
+        return self._accelerator.stream(self._gather_stream)
+
+    def gathering_apart(self, reads_device: bool) -> AbstractContextManager[Any]:
+        """Like `gathering`, for a gather that allocates its own buffers, or whose upload blocks the host.
+
+        Such an upload returns only when its stream has caught up, so this stream does not wait for the computation
+        unless `reads_device` says that a shard is there.
+        """
+        if not self.exist:
+            return nullcontext()
+        self._gathers_ahead.append(self.event())
+        if len(self._gathers_ahead) > _MOST_GATHERS_AHEAD:
+            self._gathers_ahead.popleft().synchronize()
+        if reads_device:
+            self._apart_stream.wait_stream(self.current())
+        return self._accelerator.stream(self._apart_stream)
 
     def wait_for_shards(self) -> None:
         for writer in _shard_writers:
@@ -115,20 +134,19 @@ class Streams:
         if not self.exist:
             yield
             return
-        self.end_reduction()
         current = self.current()
         self._reduce_stream.wait_stream(current)
         with self._accelerator.stream(self._reduce_stream):
             try:
                 yield
             finally:
-                self._last_reduction = (buffers, current, self.event())
+                self._reductions.append((buffers, current, self.event()))
 
     def end_reduction(self) -> None:
-        """Drops the last reduction's buffers, behind a wait on the stream whose allocator gets them back."""
-        if self._last_reduction is not None:
-            self._last_reduction[1].wait_event(self._last_reduction[2])
-            self._last_reduction = None
+        """Drops the buffers of earlier reductions, behind a wait on the stream whose allocator gets them back."""
+        for _, stream, done in self._reductions:
+            stream.wait_event(done)
+        self._reductions.clear()
 
     def finish_reductions(self) -> None:
         """DeepSpeed reads the gradients' shards on the default stream and, with offload, on the host."""

@@ -13,7 +13,6 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from zero3_ckpt import _torch
-from zero3_ckpt._deepspeed.patches import COORDINATOR_PRIVATE
 
 # DeepSpeed ships no types.
 Engine = Any
@@ -50,10 +49,6 @@ def optimizer_of(engine: Engine) -> Optimizer | None:
     return engine.optimizer if isinstance(engine.optimizer, DeepSpeedZeroOptimizer_Stage3) else None
 
 
-def gather_stream(offload: Offload) -> Any:
-    return getattr(offload.get_param_coordinator(), COORDINATOR_PRIVATE + "allgather_stream")
-
-
 def process_group(engine: Engine) -> Any:
     """The ranks over which the model is sharded."""
     optimizer = optimizer_of(engine)
@@ -84,7 +79,6 @@ def missing_attributes(engine: Engine) -> list[str]:
     wanted = [
         (offload, ["forward_hooks", "backward_hooks", "persistent_parameters"]),
         (offload.module, ["_external_params"]),
-        (offload.get_param_coordinator(), [COORDINATOR_PRIVATE + "allgather_stream"]),
         (next(offload.module.parameters()), of_parameter.split()),
     ]
     if (optimizer := optimizer_of(engine)) is not None:

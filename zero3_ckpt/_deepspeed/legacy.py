@@ -147,6 +147,7 @@ class _Accumulation:
                     shard = torch.zeros(parameter.partition_numel(), dtype=parameter.dtype, device=engines.device())
                     self._optimizer.partition_grads([parameter], [shard])
             self._streams.finish_reductions()
+            self._streams.end_reduction()
 
     def _step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._complete:

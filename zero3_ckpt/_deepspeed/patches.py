@@ -7,7 +7,6 @@ from typing import Any
 
 from zero3_ckpt._wrapping import wrap
 
-COORDINATOR_PRIVATE = "_PartitionedParameterCoordinator__"
 REDUCE_BUCKET = "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"
 
 
@@ -32,6 +31,8 @@ class Patch(Enum):
     CLIENT_ZERO_GRAD = "client optimizer", "zero_grad"
     # Releases what was kept, since the shards are about to change.
     LOAD = "engine", "load_checkpoint"
+    # Keeps DeepSpeed's own writes to released parameters from being reported as lost.
+    LOAD_MODULE = "engine", "load_module_state_dict"
     # Serves the ranks whose sequences are longer. It is wrapped only for uneven ranks, on a model that has it.
     GENERATE = "model", "generate"
 

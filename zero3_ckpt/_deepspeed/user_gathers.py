@@ -81,11 +81,17 @@ def _partition(
                     shards.store(weight)
                 continue
             released.append(weight)
-            shards.update_masters(weight) if has_been_updated else nvme.read_back([weight])
+            if has_been_updated:
+                shards.update_masters(weight)
+                continue
+            nvme.read_back([weight])
+            if weight.parameter._version != weight.version and not shards.differs_from_shard(weight):
+                weight.version = weight.parameter._version  # The user's code has put the values back.
     if idle := [parameter for parameter in parameters if id(parameter) not in needed]:
         partition(idle, hierarchy, has_been_updated, **kwargs)
     for weight in released:
         weight.made_on = None
+        weight.has_unstored_edit = False
         if has_been_updated:
             weight.version = weight.parameter._version
     for runtime in runtimes if has_been_updated else ():

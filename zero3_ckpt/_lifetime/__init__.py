@@ -10,6 +10,9 @@ backward reaches an exit. It *closes*, which releases them, once backward runs a
 start. Closing cannot come too early: if such a node is running, none of the call's nodes is ready, and any that
 remain wait behind another exit, which opens the call again.
 
+A call may compute more after its output, such as a penalty that it leaves in a global list. Backward would run those
+nodes before it reached an exit. So such an output gets a node of its own, whose number is the call's highest.
+
 [Note: the same order on every rank]
 Ranks that call the same modules may still build different graphs: one has an extra operation or a hook, or its
 module returns the input unchanged. A collective must not depend on that. So in backward, collectives start only

@@ -8,12 +8,15 @@ changed there is stored after each call from then on, and autograd keeps what it
 An edit may also start later. So each call copies this rank's slice back to the shard, which needs no wait, and the
 device compares that slice before and after. The step reads those results, and brings the master copies up to date.
 Where nothing could be copied back, as with offloaded shards or a rebuilt cast, the step raises instead.
-A call without gradients does this only for weights that stay gathered, where a later call would see no change.
+A call without gradients does this only for persistent weights, where a later call would see no change.
 A generated token skips it altogether, since it would be slowed and no backward depends on it.
+
+A persistent weight is stored only when its gathered copy is about to go. So values that a loop puts there for
+validation, and takes out again, never reach the shards.
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,7 +24,7 @@ import torch
 from torch import Tensor
 
 from zero3_ckpt import _torch
-from zero3_ckpt._comm import shards
+from zero3_ckpt._comm import bits, masters, shards
 from zero3_ckpt._comm.streams import Streams
 from zero3_ckpt._errors import EDIT_REMEDY, Zero3CkptWarning
 from zero3_ckpt._weights import AVAILABLE, Weight
@@ -33,11 +36,11 @@ _MOST_UNREAD = 4096  # This bounds the results of an engine that never takes a s
 class Snapshot:
     weights: Sequence[Weight]
     addresses: list[int]
-    whole: dict[Weight, Tensor]  # The fingerprints of those that are in their first call.
+    whole: dict[Weight, Tensor]  # The checksums of those that are in their first call.
     slices: dict[Weight, Tensor]
     copied_back: list[Weight]
     compared: list[Weight]
-    fingerprint: Tensor | None
+    checksum: Tensor | None
 
 
 class Edits:
@@ -47,9 +50,7 @@ class Edits:
         self._spoilt: Weight | None = None
 
     @_torch.housekeeping
-    def before_call(
-        self, weights: Sequence[Weight], stay_gathered: bool, has_backward: bool, is_token: bool
-    ) -> Snapshot:
+    def before_call(self, weights: Sequence[Weight], has_backward: bool, is_token: bool) -> Snapshot:
         weights = [weight for weight in weights if weight.parameter.ds_status is AVAILABLE and weight.size]
         whole, copied_back, compared = {}, [], []
         for weight in weights:
@@ -57,11 +58,11 @@ class Edits:
             if weight.gathered_by_user:
                 continue  # The user's own context decides whether a change lasts.
             if parameter._version != weight.version:
-                self._store(weight)  # It was changed between calls, while it stayed gathered.
+                self._note_edit(weight)  # It was changed between calls, while it stayed gathered.
             if weight.is_edited is None:
-                whole[weight] = shards.fingerprint([parameter.reshape(-1)])
+                whole[weight] = bits.checksum([parameter.reshape(-1)])
                 continue
-            is_released = not (stay_gathered or parameter.ds_persist)
+            is_released = not parameter.ds_persist
             if (has_backward or not (is_released or is_token)) and weight.own_size and not weight.is_edited:
                 is_at_hand = _is_at_hand(weight)
                 if is_at_hand and weight.ranks == 1:
@@ -71,9 +72,9 @@ class Edits:
                 if weight.steps or not (is_released and is_at_hand):
                     compared += [weight]
         slices = {weight: shards.own_slice(weight) for weight in dict.fromkeys(copied_back + compared)}
-        fingerprint = shards.fingerprint([slices[weight] for weight in compared]) if compared else None
+        checksum = bits.checksum([slices[weight] for weight in compared]) if compared else None
         addresses = [weight.parameter.data_ptr() for weight in weights]
-        return Snapshot(weights, addresses, whole, slices, copied_back, compared, fingerprint)
+        return Snapshot(weights, addresses, whole, slices, copied_back, compared, checksum)
 
     @_torch.housekeeping
     def after_call(self, snapshot: Snapshot) -> None:
@@ -84,12 +85,12 @@ class Edits:
             if parameter._version != weight.version or parameter.data_ptr() != address:
                 weight.is_edited = True
             elif weight.is_edited is None and weight in snapshot.whole:
-                weight.is_edited = bool(snapshot.whole[weight] != shards.fingerprint([parameter.reshape(-1)]))
+                weight.is_edited = not torch.equal(snapshot.whole[weight], bits.checksum([parameter.reshape(-1)]))
             if weight.is_edited:
-                self._store(weight)
-        if snapshot.fingerprint is not None:
-            is_changed = snapshot.fingerprint != shards.fingerprint([snapshot.slices[w] for w in snapshot.compared])
-            self.check_later(is_changed, partial(self._catch_up, snapshot.compared))
+                self._note_edit(weight)
+        if snapshot.checksum is not None:
+            checksum = bits.checksum([snapshot.slices[weight] for weight in snapshot.compared])
+            self.check_later(bits.differ(snapshot.checksum, checksum), partial(self._catch_up, snapshot.compared))
         if copied_back := [weight for weight in snapshot.copied_back if not weight.is_edited]:
             shards.copy_to_shards(copied_back, [snapshot.slices[weight] for weight in copied_back])
             self._streams.shards_written()
@@ -98,11 +99,16 @@ class Edits:
         """If `is_changed` proves true, `react` is called. It returns the weight if backward used other values."""
         self._unread.append((is_changed, react))
         if len(self._unread) > _MOST_UNREAD:
-            self.flush()
+            self._spoilt = self.settle()
 
-    def flush(self) -> None:
-        """Call this before freeing weights that stayed gathered, whose calls have copied nothing back."""
-        self._spoilt = self.settle()
+    def store_persistent(self, weights: Iterable[Weight]) -> None:
+        """Call this before the gathered copies of these weights may be dropped."""
+        if persistent := [w for w in weights if w.parameter.ds_persist and not w.gathered_by_user]:
+            self._spoilt = self.settle()
+        for weight in persistent:
+            parameter = weight.parameter
+            if parameter.ds_status is AVAILABLE and (weight.has_unstored_edit or parameter._version != weight.version):
+                self._store(weight)
 
     @_torch.housekeeping
     def settle(self) -> Weight | None:
@@ -121,13 +127,20 @@ class Edits:
         spoilt = None
         for weight in [weight for weight in weights if not weight.is_edited]:
             weight.is_edited = None
-            if weight.parameter.ds_status is AVAILABLE:
-                self._store(weight)
-            elif not _is_at_hand(weight):
+            if weight.parameter.ds_persist and weight.parameter.ds_status is AVAILABLE:
+                self._note_edit(weight)
+            elif _is_at_hand(weight):
+                masters.write(weight, shards.own_shard(weight))
+            else:
                 spoilt = spoilt or weight
-            if _is_at_hand(weight):
-                shards.copy_shard_to_masters(weight)
         return spoilt
+
+    def _note_edit(self, weight: Weight) -> None:
+        if weight.parameter.ds_persist:
+            weight.has_unstored_edit = True
+            weight.version = weight.parameter._version
+        else:
+            self._store(weight)
 
     def _store(self, weight: Weight) -> None:
         parameter = weight.parameter
@@ -136,6 +149,7 @@ class Edits:
             self._streams.shards_written()
             return
         weight.version = parameter._version
+        weight.has_unstored_edit = False
         if parameter.dtype == parameter.ds_tensor.dtype or not parameter.ds_tensor.is_floating_point():
             warnings.warn(
                 f"A forward changes {weight.name}, whose gathered copy is rounded or reshaped, so the change cannot "

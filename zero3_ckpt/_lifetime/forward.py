@@ -1,6 +1,7 @@
 """Holds each call's weights while its forward runs, and records what its backward will need."""
 
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from zero3_ckpt._lifetime.backward import BackwardCalls
 from zero3_ckpt._lifetime.edits import Edits
 from zero3_ckpt._lifetime.records import Call, Part, Unit
 from zero3_ckpt._lifetime.tails import Tails
-from zero3_ckpt._lifetime.tensors import find_side_results, find_tensors
+from zero3_ckpt._lifetime.tensors import find_side_results, find_tensors, with_aliases
 from zero3_ckpt._schedule.gathers import Schedule
 from zero3_ckpt._step import Step
 from zero3_ckpt._torch import Node
@@ -39,6 +40,7 @@ class ForwardCalls:
         running = self.running
         call = Call(module, _torch.next_sequence_number(), running[-1] if running else None)
         call.inputs, call.handled_error = inputs, sys.exc_info()[1]
+        call.thread = threading.get_ident()
         running.append(call)
         return call
 
@@ -79,7 +81,7 @@ class ForwardCalls:
         elif self._step is not None and self._step.counts_calls:
             self._step.count_call(weights, has_backward)
         schedule.acquire(call, weights)
-        snapshot = self._edits.before_call(watched, schedule.keeps_all, has_backward, schedule.is_generating())
+        snapshot = self._edits.before_call(watched, has_backward, schedule.is_generating())
         call.snapshots = [*call.snapshots, snapshot]
 
     def hold_in_tail(self, weights: Sequence[Weight]) -> None:
@@ -116,13 +118,16 @@ class ForwardCalls:
                 self._streams.use(list(call.readable))
             call = call.caller
 
-    def part_returned(self, exits: list[Node], module: nn.Module, part: Part, args: Any, output: Any) -> None:
-        if output.__class__ is Tensor and output._base is None:
-            exits += [output.grad_fn]
+    def part_returned(self, exits: list[Node], module: nn.Module, part: Part, args: Any, output: Any) -> Any:
+        """Adds the part's exits to those of its block, and returns the output for its caller."""
+        if output.__class__ is Tensor and output._base is None and not graph.has_later_nodes(output):
+            exits.append(output.grad_fn)
         else:
+            output = with_aliases(output, list(filter(graph.has_later_nodes, find_tensors(output))))
             exits += graph.exits(find_tensors(output), 0)[-1 if output.__class__ is Tensor else 0 :]
         if part.may_store_results:
             exits += graph.exits(find_side_results(module, args), 0)
+        return output
 
     def needs_exit(self, output: Tensor) -> bool:
         """Whether the running call has to return this output under a new node."""
@@ -130,7 +135,9 @@ class ForwardCalls:
         if call.recomputed or not (call.weights and output.requires_grad and torch.is_grad_enabled()):
             return False
         # A tensor's hooks run before those of its node, which would be too early for one that reads a weight.
-        return _torch.has_gradient_hooks(output) or not graph.exits([output], call.start)
+        if _torch.has_gradient_hooks(output):
+            return True
+        return not graph.exits([output], call.start) or graph.has_later_nodes(output)
 
     def leave(self, outputs: list[Tensor] | None) -> None:
         """Ends the running call. `outputs` is None if it raised, as it does at a checkpoint's early stop."""

@@ -28,6 +28,17 @@ def exits(tensors: Iterable[Tensor | None], start: int) -> list[Node]:
     return list(nodes)
 
 
+def has_later_nodes(output: Tensor) -> bool:
+    """Whether nodes were made after the one that made this tensor. Backward would run those first."""
+    if not output.requires_grad:
+        return False
+    try:
+        node = output.grad_fn
+    except RuntimeError:
+        return False  # It is a view that was made under no_grad.
+    return node is not None and node._sequence_nr() + 1 != _torch.next_sequence_number()
+
+
 def walk(roots: Iterable[Node], start: int, end: int, seen: dict[int, None]) -> list[tuple[int, Node]]:
     """The roots and the nodes behind them with their sequence numbers, as long as those are in range and not `seen`."""
     found, queue = [], [(root, 0) for root in roots]

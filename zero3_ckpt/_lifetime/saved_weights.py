@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from zero3_ckpt import _torch
-from zero3_ckpt._comm import shards
+from zero3_ckpt._comm import bits
 from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._lifetime import graph
 from zero3_ckpt._lifetime.edits import Edits
@@ -139,7 +139,7 @@ def _cast_from(
 @_torch.housekeeping
 def _differs(cast: Tensor, weight: Weight) -> Tensor:
     stored = cast.as_strided((weight.size,), (1,), 0)
-    return (shards.bits(stored) != shards.bits(weight.parameter.view(-1).to(cast.dtype))).any()
+    return bits.differ(stored, weight.parameter.view(-1).to(cast.dtype))
 
 
 def _stop_rebuilding(known: dict[Any, Weight | None], place: Any, weight: Weight) -> Weight:

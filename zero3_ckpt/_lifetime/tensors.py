@@ -7,6 +7,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
+from deepspeed.runtime.zero.utils import apply_to_tensors_only
 from torch import Tensor, nn
 
 _OPAQUE = (str, bytes, int, float, type(None), type, nn.Module, ModuleType, FunctionType, MethodType)
@@ -47,6 +48,14 @@ def find_side_results(module: nn.Module, inputs: Any) -> list[Tensor]:
     """Tensors also leave a forward through a cache that was passed in, or an attribute such as `self.aux_loss`."""
     stored = [value for name, value in vars(module).items() if name not in _EVERY_MODULE_HAS]
     return find_tensors([*stored, *module.buffers(recurse=False), *inputs], most_items=_MOST_SIDE_ITEMS)
+
+
+def with_aliases(output: Any, chosen: list[Tensor]) -> Any:
+    """The output, with an `Alias` in place of each chosen tensor that lies in containers which can be rebuilt."""
+    if not chosen:
+        return output
+    identities = set(map(id, chosen))
+    return apply_to_tensors_only(lambda tensor: Alias.apply(tensor) if id(tensor) in identities else tensor, output)
 
 
 def _attributes(item: Any) -> list[Any]:

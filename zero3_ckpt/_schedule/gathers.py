@@ -10,6 +10,7 @@ Three rules say what stays gathered:
 1. A model that fits both limits stays until its last use before the optimizer's step.
 2. While calls without gradients repeat, as much stays as the limits allow.
 3. Otherwise the group in use stays, and as much of the next as fits. A forward's last group is its backward's first.
+Whatever stays is hidden while the user's code runs. See [Note: the cache].
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -20,7 +21,7 @@ import torch
 from zero3_ckpt._comm.gatherer import Gatherer
 from zero3_ckpt._schedule.history import BACKWARD, History
 from zero3_ckpt._schedule.plan import RETURN, Group, Plan, Use
-from zero3_ckpt._weights import NOT_AVAILABLE, Weight, missing, size_of
+from zero3_ckpt._weights import AVAILABLE, NOT_AVAILABLE, Weight, missing, size_of
 
 _MOST_USES_IN_A_STRETCH = 2**16  # This bounds the record of a loop that never calls the engine again.
 # Two calls in a row are a reference and a policy, or two towers. From this many on, it may be generation.
@@ -37,11 +38,13 @@ class Limits:
 
 
 class Schedule:
-    def __init__(self, gatherer: Gatherer, limits: Limits, block_size: int, model_size: int) -> None:
+    def __init__(self, gatherer: Gatherer, limits: Limits, block_size: int, sharded: Iterable[Weight]) -> None:
         self._gatherer, self._limits = gatherer, limits
+        self._block_size = block_size
+        self._sharded = set(sharded)
         self.peers: list[Schedule] = []  # The schedules of all engines on these ranks.
         self._most_kept = min(limits.live, limits.reuse_distance)
-        self.keeps_all = model_size <= self._most_kept
+        self.keeps_all = size_of(self._sharded) <= self._most_kept
         self._expects_step = False  # The model was freed after backward, and the step has not come yet.
         self._is_used_after_backward = False  # The loop has once needed it again before the step.
         self._kept: Collection[Weight] = ()  # What the second rule keeps.
@@ -63,7 +66,7 @@ class Schedule:
         self._starting = kind
 
     def pause(self) -> None:
-        """Control returns to the user's code, which must find no weight in flight."""
+        """Control returns to the user's code, which must find no weight in flight, and none that is kept."""
         if self._starting is None and self._uses:
             if BACKWARD in self._kinds:
                 self.finish()
@@ -71,6 +74,8 @@ class Schedule:
                 self._free_unwanted(self._live)
         self._starting = None
         self._gatherer.wait_for_all()
+        if kept := [w for w in _idle(self._live) if w.parameter.ds_status is AVAILABLE]:
+            self._gatherer.hide([weight for weight in kept if not weight.parameter.is_external_param])
 
     def acquire(self, holder: object, weights: Sequence[Weight]) -> None:
         sharded = [weight for weight in weights if not weight.parameter.ds_persist]
@@ -78,6 +83,8 @@ class Schedule:
         for weight in sharded:
             weight.holders |= holders
         if use := tuple([weight for weight in sharded if not weight.gathered_by_user]):
+            if self._starting is not None:
+                self._reveal_kept()
             is_new_stretch = self._starting is not None and self._start_stretch()
             group = self._group
             if not self._follow(use) or is_new_stretch:
@@ -123,6 +130,16 @@ class Schedule:
         """Follows an exception. It frees everything, and learns nothing from the stretch."""
         self._uses = []
         self.release_all()
+
+    def _reveal_kept(self) -> None:
+        """This includes what another engine has kept of the weights that the two share."""
+        candidates = dict(self._live)
+        for peer in self.peers:
+            if peer is not self:
+                candidates.update({weight: None for weight in peer._live if weight in self._sharded})
+        if hidden := [weight for weight in candidates if weight.cached is not None]:
+            self._count_as_live(hidden)
+            self._gatherer.reveal(hidden, self._block_size)
 
     def _record(self) -> None:
         if self._uses:
@@ -212,9 +229,12 @@ class Schedule:
         )
 
     def _gather(self, weights: list[Weight]) -> None:
+        self._count_as_live(weights)
+        self._gatherer.start(weights)
+
+    def _count_as_live(self, weights: list[Weight]) -> None:
         self._live_size += size_of([weight for weight in weights if weight not in self._live])
         self._live.update(dict.fromkeys(weights))
-        self._gatherer.start(weights)
 
     def _forget(self, weight: Weight) -> None:
         del self._live[weight]
@@ -233,12 +253,16 @@ class Schedule:
                 following = self._first_in_backward.weights
         idle = [
             weight
-            for weight in weights
-            if not (weight.holders or weight.gathered_by_user or weight.parameter.ds_persist)
-            and not (weight in self._kept or weight in following or weight in later and later[weight] >= self._cursor)
+            for weight in _idle(weights)
+            if not (weight in self._kept or weight in following or weight in later and later[weight] >= self._cursor)
         ]
         for weight in idle:
             if weight in self._live:
                 self._forget(weight)
-        if idle := [weight for weight in idle if weight.parameter.ds_status is not NOT_AVAILABLE]:
+        if idle := [w for w in idle if w.parameter.ds_status is not NOT_AVAILABLE or w.cached is not None]:
             self._gatherer.free(idle)
+
+
+def _idle(weights: Iterable[Weight]) -> list[Weight]:
+    """Those that neither a call, nor the user, nor their persistence holds."""
+    return [w for w in weights if not (w.holders or w.gathered_by_user or w.parameter.ds_persist)]

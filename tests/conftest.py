@@ -3,7 +3,7 @@ import os
 import hypothesis
 import pytest
 
-from tests.support import ranks
+from tests.support import ranks, second_device, selection
 
 os.environ.update(ranks.ENVIRONMENT)
 
@@ -31,6 +31,10 @@ class FailuresAtOnce:
 def pytest_addoption(parser):
     parser.addoption("--report-failures-at-once", action="store_true", help="print each traceback as it comes")
     parser.addoption("--all", action="store_true", help="add the slow tests, such as every library job and NVMe")
+    parser.addoption(
+        "--slice", type=selection.parse_slice, metavar="K/N", help="only the Kth of N parts of the slow tests"
+    )
+    parser.addoption("--second-device", action="store_true", help="run the ranks on an emulated device, not the CPU")
     parser.addoption("--backend", choices=["nccl", "gloo"], help="how GPU ranks talk, even if they share one GPU")
     parser.addoption("--rank-timeout", type=float, default=ranks.Pool.timeout, help="seconds until ranks count as hung")
 
@@ -39,14 +43,29 @@ def pytest_configure(config):
     if config.getoption("--report-failures-at-once"):
         config.pluginmanager.register(FailuresAtOnce())
     ranks.Pool.backend, ranks.Pool.timeout = config.getoption("--backend"), config.getoption("--rank-timeout")
+    ranks.Pool.second_device = config.getoption("--second-device")
+    if ranks.Pool.second_device and not second_device.IS_AVAILABLE:
+        raise pytest.UsageError(f"--second-device needs a newer torch: {second_device.UNAVAILABLE}.")
 
 
+def pytest_itemcollected(item):
+    if selection.is_in_second_device_core(item):
+        item.add_marker(pytest.mark.second_device)
+
+
+@pytest.hookimpl(trylast=True)  # A slice is cut from what -k and -m have left.
 def pytest_collection_modifyitems(config, items):
-    slow = [item for item in items if item.get_closest_marker("slow") and not config.getoption("--all")]
-    config.hook.pytest_deselected(items=slow)
-    items[:] = [item for item in items if item not in slow]
+    slow = [item for item in items if item.get_closest_marker("slow")]
+    if config.getoption("--slice"):
+        chosen = selection.take_slice(slow, *config.getoption("--slice"))
+    elif config.getoption("--all"):
+        chosen = list(items)
+    else:
+        chosen = [item for item in items if item not in slow]
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = chosen
     for item in items:
-        if item.get_closest_marker("gpu") and not ranks.gpu_count():
+        if item.get_closest_marker("gpu") and (ranks.Pool.second_device or not ranks.gpu_count()):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 

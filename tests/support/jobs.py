@@ -43,7 +43,8 @@ class PlainEngine:
         if self.count % self.micro_batches == 0:
             for parameter in self.optimizer.param_groups[0]["params"]:
                 gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                parameter.grad = gradient / dist.get_world_size()
+                # A gradient has its parameter's strides, and NCCL refuses a tensor that is not contiguous.
+                parameter.grad = gradient.contiguous() / dist.get_world_size()
                 dist.all_reduce(parameter.grad)
             self.optimizer.step()
             self.optimizer.zero_grad()

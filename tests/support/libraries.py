@@ -16,7 +16,7 @@ import transformers
 from accelerate.state import AcceleratorState, GradientState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from tests.support import training
+from tests.support import second_device, training
 
 LAYERS, WIDTH, STEPS = 8, 32, 3
 WORDS = ["<pad>", "<unk>", "<eos>", *"abcdefghijklmnopqrstu"]
@@ -75,17 +75,20 @@ def small_llama():
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**{**DECODER, "num_hidden_layers": 2}))
 
 
-def quantized_llama_with_lora():
+def quantized_llama_with_lora(dtype=torch.float32, layers=LAYERS):
     """ZeRO-3 shards 4-bit weights only if they are stored in the model's own float type."""
     quantization = transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_quant_storage=torch.float32
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_quant_storage=dtype, bnb_4bit_compute_dtype=dtype
     )
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**{**DECODER, "use_cache": False}))
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**{**DECODER, "num_hidden_layers": layers}))
+    model.config.use_cache = False
     with tempfile.TemporaryDirectory() as folder:
         model.config.save_pretrained(folder)
         safetensors.torch.save_file(model.state_dict(), os.path.join(folder, "model.safetensors"))
-        model = type(model).from_pretrained(folder, quantization_config=quantization, device_map=training.device())
+        # transformers refuses a device type that it does not know, so the engine moves the model to the second device.
+        device = "cpu" if training.device().type == second_device.tensors.NAME else training.device()
+        model = type(model).from_pretrained(folder, quantization_config=quantization, dtype=dtype, device_map=device)
     return peft.get_peft_model(model, lora("q_proj", "v_proj", "down_proj")).train()
 
 
@@ -245,6 +248,7 @@ def _replay(trainer, batches):
         (trainer.compute_loss(trainer.model, inputs, **options) / dist.get_world_size()).backward()
         for parameter in trainer.model.parameters():
             if parameter.grad is not None:
+                parameter.grad = parameter.grad.contiguous()  # NCCL refuses any other layout.
                 dist.all_reduce(parameter.grad)
         optimizer.step()
         optimizer.zero_grad()

@@ -20,6 +20,8 @@ import pytest
 import torch
 from packaging.version import Version
 
+from tests.support import second_device
+
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",  # A pool of compile workers would not survive the fork of a rank.
@@ -42,6 +44,13 @@ def free_port():
 
 
 def gpu_count():
+    """Under --second-device, that device counts as one GPU which the ranks share."""
+    if Pool.second_device:
+        return 1
+    return _real_gpu_count()
+
+
+def _real_gpu_count():
     return 0 if os.environ.get("DS_ACCELERATOR") == "cpu" else torch.cuda.device_count()
 
 
@@ -73,11 +82,14 @@ def _gather_lists_one_at_a_time(deepspeed):
     deepspeed.zero.Init._allgather_params_coalesced = one_at_a_time
 
 
-def _serve(rank, size, port, pipe, stack_file, backend):
+def _serve(rank, size, port, pipe, stack_file, backend, on_second_device):
     os.environ.update(MASTER_PORT=str(port), WORLD_SIZE=str(size), RANK=str(rank), LOCAL_SIZE=str(size or 8))
     # gloo's threads spin when one preempts another that holds a lock. This policy makes its collectives much quicker.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     faulthandler.register(signal.SIGUSR1, os.open(stack_file, os.O_WRONLY | os.O_CREAT))
+    if on_second_device:
+        os.environ["DS_ACCELERATOR"] = "cpu"  # Importing DeepSpeed must not start a real GPU.
+        second_device.install()
     import deepspeed
 
     import zero3_ckpt
@@ -89,6 +101,8 @@ def _serve(rank, size, port, pipe, stack_file, backend):
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_NET="Socket")
     if accelerator.device_name() == "cpu":
         complete_the_cpu_accelerator(deepspeed)
+    elif on_second_device and release() <= (0, 19, 5):
+        _gather_lists_one_at_a_time(deepspeed)
     # TF32 would round a GPU's products too coarsely for the comparison with plain PyTorch.
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     accelerator.set_device(int(os.environ["LOCAL_RANK"]))
@@ -113,18 +127,21 @@ def _serve(rank, size, port, pipe, stack_file, backend):
 class Pool:
     timeout = TIMEOUT
     backend = None  # By default this is NCCL if each rank has a GPU of its own, and else gloo.
+    second_device = False  # Whether every pool runs on the second device.
 
-    def __init__(self, size):
-        backend = (self.backend or ("nccl" if gpu_count() >= size else "gloo")) if gpu_count() else "gloo"
+    def __init__(self, size, on_second_device=False):
+        backend = "gloo"
+        if gpu_count() and not on_second_device:
+            backend = self.backend or ("nccl" if gpu_count() >= size else "gloo")
         context = multiprocessing.get_context("forkserver")
         # Importing DeepSpeed may start CUDA, which does not survive a fork.
-        context.set_forkserver_preload(["torch"] if gpu_count() else ["deepspeed", "tests.support.preload"])
+        context.set_forkserver_preload(["torch"] if _real_gpu_count() else ["deepspeed", "tests.support.preload"])
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         port = free_port()
         for rank in range(size or 1):
             ours, theirs = context.Pipe()
-            arguments = (rank, size, port, theirs, self.stack_file(rank), backend)
+            arguments = (rank, size, port, theirs, self.stack_file(rank), backend, on_second_device)
             process = context.Process(target=_serve, args=arguments)
             process.start()
             theirs.close()
@@ -161,9 +178,15 @@ class Pool:
         self.folder.cleanup()
 
 
-def run(function, *args, size=2, fresh=False, timeout=None, **kwargs):
-    """Calls a module-level function on each rank, with the patch installed. `fresh` spends a pool on it."""
-    pool = Pool(size) if fresh or size not in _pools else _pools.pop(size)
+def run(function, *args, size=2, fresh=False, on_second_device=False, timeout=None, **kwargs):
+    """Calls a module-level function on each rank, with the patch installed.
+
+    `fresh` spends a pool on it. `on_second_device` runs it on that device even without --second-device.
+    """
+    if on_second_device and not second_device.IS_AVAILABLE:
+        pytest.skip(second_device.UNAVAILABLE)
+    kind = (size, on_second_device or Pool.second_device)
+    pool = Pool(*kind) if fresh or kind not in _pools else _pools.pop(kind)
     try:
         results = pool.run(function, args, kwargs, timeout or Pool.timeout)
     except BaseException:
@@ -172,7 +195,7 @@ def run(function, *args, size=2, fresh=False, timeout=None, **kwargs):
     if fresh:
         pool.close()
     else:
-        _pools[size] = pool
+        _pools[kind] = pool
     return results
 
 

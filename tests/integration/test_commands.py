@@ -44,6 +44,34 @@ def test_run_finishes_that_script_and_reports_it(tmp_path):
     assert code == 1 and "Left out 2 files" in output, output
 
 
+def watch_reference_job(folder, ending):
+    """Runs one rank with no launcher. Returns the exit code and the output."""
+    words = ["run", "--watch", folder, "--check-ranks", sys.executable, ROOT / "tests/support/reference_job.py", ending]
+    return commands.zero3_ckpt(*words, RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_SIZE="1")
+
+
+def test_run_watches_a_reference_engine_that_has_no_optimizer(tmp_path):
+    code, output = watch_reference_job(tmp_path, "finishes")
+    assert code == 0, output
+    code, output = commands.zero3_ckpt("report", tmp_path)
+    assert code == 0 and output.count("Verdict: No leak.") == 2 and "unfinished" not in output.lower(), output
+    for option in ("--budget", "--device-memory"):
+        code, output = commands.zero3_ckpt("report", tmp_path, option, "24GiB")
+        assert code == 0 and "Unfinished" not in output and "was seen" not in output, output
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"), slow(("raises", "ValueError: the batch"), ("catches", "RuntimeError"), ("killed", "killed"))
+)
+def test_each_engines_report_mentions_a_crash(ending, cause, tmp_path):
+    code, output = watch_reference_job(tmp_path, ending)
+    assert code == 1, output
+    policy, reference = (zero3_ckpt.Report.load(tmp_path / name) for name in ("rank0.json", "rank0-engine1.json"))
+    assert reference.forward_peak_bytes and not policy.forward_peak_bytes, output
+    for report in (policy, reference):
+        assert "Unfinished" in report.verdict and cause in report.verdict, report
+
+
 @pytest.mark.slow
 def test_run_trains_diverging_ranks_when_asked_and_survives_an_unwritable_report(tmp_path):
     (tmp_path / "rank0.json").mkdir()

@@ -167,7 +167,9 @@ def test_micro_batches_that_share_one_reduction(mode):
         assert distance(expected, weights_of(model), start) <= TOLERANCE
 
 
-@pytest.mark.skipif(not hasattr(TORCH_BACKEND, "_needs_cpu_staging"), reason="only 0.20.3 stages for gloo")
+@pytest.mark.skipif(
+    not hasattr(TORCH_BACKEND, "_needs_cpu_staging"), reason="releases before 0.20.3 do not stage for gloo"
+)
 @on_ranks
 def test_reductions_survive_being_staged_on_the_cpu_for_gloo():
     to = torch.Tensor.to

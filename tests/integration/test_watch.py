@@ -1,6 +1,7 @@
 """The residency report."""
 
 import contextlib
+import dataclasses
 import gc
 import json
 import re
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 import zero3_ckpt
-from tests.support import commands, loops, models, ranks
+from tests.support import commands, jobs, loops, models, ranks
 from tests.support.models import BLOCKS, MODES, Keyword, Model, features
 from tests.support.ranks import on_ranks
 from tests.support.training import (
@@ -129,6 +130,53 @@ def test_its_memory_is_bounded():
             gc.collect()
             counts.append(len(gc.get_objects()))
     assert counts[1] - counts[0] < 20 and 0 < len(report.timeline) <= MOST_POINTS
+
+
+def watch_without_an_optimizer(patched, with_backward):
+    """The backward is one that passes through a frozen reward model, on its way to the model that is trained."""
+
+    def program(job):
+        engine = job.engine(jobs.stack(8).requires_grad_(not with_backward), optimizer=None)
+        zero3_ckpt.check_ranks(engine)
+        with zero3_ckpt.watch(engine) as report, torch.set_grad_enabled(with_backward):
+            for step in range(2):
+                output = engine(job.batch(step).requires_grad_())
+                if with_backward:
+                    output.sum().backward()
+        return report
+
+    with contextlib.nullcontext() if patched else stock():
+        return jobs.Job().run(program)
+
+
+@pytest.mark.parametrize(("patched", "with_backward"), [(False, False), (True, False), (True, True)])
+def test_an_engine_without_an_optimizer(patched, with_backward, tmp_path):
+    report = ranks.run(watch_without_an_optimizer, patched, with_backward)[0]
+    assert 0 < report.forward_peak_share < 0.5 and bool(report.backward_peak_bytes) == with_backward
+    assert report.completed and report.verdict.startswith("No leak.") and not report.gradient_peak_bytes
+    assert "training step" not in str(report) and "Unknown" not in str(report), report
+    report.save(tmp_path / "rank0.json")
+    for option in ("--budget", "--device-memory"):
+        code, output = commands.zero3_ckpt("report", tmp_path, option, "24GiB")
+        assert code == 0 and "was seen" not in output and '"stage3_max_live_parameters": 0' not in output, output
+
+
+@pytest.mark.parametrize("kind", ["leak", "no_leak", "nothing_ran"])
+def test_a_crash_is_mentioned_whatever_else_was_found(kind, reports, tmp_path):
+    report = dataclasses.replace(reports[kind != "leak"], completed=False)
+    if kind == "nothing_ran":
+        report = dataclasses.replace(report, forward_peak_bytes=0, backward_peak_bytes=0, needed_at_once={}, holders={})
+    report.save(tmp_path / "rank0.json")
+    for options in ([], ["--budget", "1GiB"], ["--device-memory", "24GiB"]):
+        output = commands.zero3_ckpt("report", tmp_path, *options)[1]
+        assert "Unfinished: the run crashed" in output and "Traceback" not in output, output
+
+
+@on_ranks
+def test_the_error_that_ends_a_watch_is_named():
+    with engine_for(Model()) as engine, pytest.raises(ValueError), zero3_ckpt.watch(engine) as report:
+        raise ValueError("the batch is empty\nand a second line")
+    assert "Unfinished: the run crashed (ValueError: the batch is empty)" in report.verdict
 
 
 @on_ranks

@@ -16,7 +16,9 @@ from zero3_ckpt._install import on_new_engine
 WATCH, CHECK_RANKS = "ZERO3_CKPT_WATCH", "ZERO3_CKPT_CHECK_RANKS"
 NO_ENGINE_YET = "ZERO3_CKPT_NO_ENGINE_YET"  # This names a file, which the first ZeRO-3 engine removes.
 _SECONDS_BETWEEN_SAVES = 2
+_PROMPT_SAVES = 9  # A report is saved at its start and twice a step, so these cover the first four steps.
 _engines = itertools.count()
+_reports: list[Any] = []
 
 
 def activate() -> None:
@@ -47,6 +49,7 @@ def _watch_into(folder: Path, engine: Any) -> None:
     index = next(_engines)
     path = folder / f"rank{engine.global_rank}{f'-engine{index}' if index else ''}.json"
     saved_at, process = 0.0, os.getpid()
+    saves = itertools.count()
 
     has_failed = False
 
@@ -62,7 +65,7 @@ def _watch_into(folder: Path, engine: Any) -> None:
     def save_now_and_then(report: Any) -> None:
         """When one rank dies, the launcher kills the others before their exit handlers run."""
         nonlocal saved_at
-        if report.steps < 4 or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+        if next(saves) < _PROMPT_SAVES or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
             save(report)
             saved_at = time.monotonic()
 
@@ -70,13 +73,28 @@ def _watch_into(folder: Path, engine: Any) -> None:
     watcher.report.engine, watcher.report.completed = index, False
     watcher.publish()
     report, watching = watcher.report, weakref.ref(watcher)  # a destroyed engine's model must not live until exit
+    _reports.append(report)
 
     def save_at_exit() -> None:
         if os.getpid() == process:  # not a forked data loader
-            # A script may catch the error and exit by itself, so a backward that led to no step counts as a crash too.
-            report.completed = not hasattr(sys, "last_value") and bool(report.steps or not report.backward_peak_bytes)
+            report.error = _last_error()
+            report.completed = not report.error and not any(map(_stopped_before_its_step, _reports))
             if (alive := watching()) is not None:
                 alive.stop()
             save(report)
 
     atexit.register(save_at_exit)
+
+
+def _last_error() -> str:
+    """A script may catch an error and exit by itself, so one that ended any engine's last forward counts too."""
+    from zero3_ckpt.diagnostics._watch import describe_error
+
+    if (uncaught := getattr(sys, "last_value", None)) is not None:
+        return describe_error(uncaught)
+    return next((report.error for report in _reports if report.error), "")
+
+
+def _stopped_before_its_step(report: Any) -> bool:
+    """This is the sign of an error in backward that the script has caught."""
+    return bool(report.has_optimizer and report.backward_peak_bytes and not report.steps)

@@ -35,15 +35,32 @@ def needed_at_once(report: Report) -> dict[str, int]:
     return max(report.holders.get(IN_USE, {}), {name: size}, key=lambda modules: sum(modules.values()))
 
 
+def lacks_backward(report: Report) -> bool:
+    """An engine without an optimizer, such as a reference model's, needs no backward to have been seen whole."""
+    return report.has_optimizer and not report.backward_peak_bytes
+
+
+def unfinished(report: Report) -> str | None:
+    """Says that the run did not end well, if so."""
+    if report.completed:
+        return None
+    ending = f"crashed ({report.error})" if report.error else "crashed, was killed or is still going"
+    return f"Unfinished: the run {ending}, so the true peaks may be higher."
+
+
 def smallest_budget(report: Report) -> int:
     needed = sum(needed_at_once(report).values())
-    if needed and not report.backward_peak_bytes:  # A checkpoint's backward needs a whole block at once.
+    if needed and lacks_backward(report):  # A checkpoint's backward needs a whole block at once.
         needed = max(needed + report.footprint.get("block", 0), report.footprint.get("largest_module", 0))
     return min(report.model_bytes, needed + report.inherited_persistent_bytes)
 
 
 def unseen(report: Report) -> str | None:
     """What the run did not get to, and so what its figures leave out."""
+    if not report.has_optimizer:
+        return (
+            None if report.completed else "This engine has no optimizer, and its largest call may not have been seen."
+        )
     if not report.backward_peak_bytes:
         allowance = "One block is allowed for that." if report.footprint else "This report is too old to say how much."
         return (
@@ -59,7 +76,7 @@ def suggest(report: Report, budget: float) -> dict[str, int]:
     """The patched peak is at most the sum of what is persistent, what may be live, and what is needed at once."""
     floor = smallest_budget(report)
     if not floor or not report.model_parameters:
-        raise Zero3CkptError("No module ran while this engine was watched. Watch a forward and a backward.")
+        raise Zero3CkptError(" ".join(_nothing_ran(report)))
     if not floor <= budget:
         beside = ", beside those that an earlier engine made persistent" if report.inherited_persistent_bytes else ""
         raise Zero3CkptError(
@@ -97,7 +114,7 @@ def need_for_patch(report: Report) -> str:
         return "It is on. Watch a run with ZERO3_CKPT=0 to see what it saves."
     if reason := patch_reason(report):
         return f"Yes: {reason}."
-    if not report.completed or not report.backward_peak_bytes:
+    if not report.completed or lacks_backward(report):
         return "Unknown, since no whole run was seen. If it crashed in backward, try the patch."
     if sum(report.kept_bytes.values()) >= _LARGE_SHARE * report.model_bytes:
         return "Unknown, since the settings keep so much that they could hide a leak. Lower them and watch again."
@@ -107,20 +124,28 @@ def need_for_patch(report: Report) -> str:
 def judge(report: Report) -> tuple[str, str]:
     """The verdict and the next step."""
     if not report.forward_peak_bytes and not report.backward_peak_bytes:
-        return "No module ran while this engine was watched.", "Put a forward and a backward inside the watch."
+        return _nothing_ran(report)
     found, next_step = _main_finding(report)
     if report.leaked_bytes:
         opening = f"Leak: {share(report, report.leaked_bytes):.0%} of the model stayed gathered after its backward."
-    elif not report.completed:
-        opening = "Unfinished: the run crashed, was killed or is still going, so the true peaks may be higher."
+        found = [*filter(None, [unfinished(report)]), *found]
+    elif ending := unfinished(report):
+        opening = ending
         found = [*filter(None, [unseen(report)]), *found]
         next_step = next_step or ("Read the job's error." if report.patched else _ADD_PATCH)
-    elif not report.backward_peak_bytes:
+    elif lacks_backward(report):
         opening, next_step = "No leak in forward, and no backward ran.", next_step or "Watch a whole training step."
     else:
         opening = "No leak." if report.patched or patch_reason(report) is None else "Wasted memory."
     elsewhere = "If memory is still short, look at activations and optimizer states: docs/out-of-memory.md."
     return " ".join([opening, *found]), next_step or elsewhere
+
+
+def _nothing_ran(report: Report) -> tuple[str, str]:
+    verdict = "No module ran while this engine was watched."
+    if ending := unfinished(report):
+        return f"{ending} {verdict}", "Read the job's error."
+    return verdict, "Put a forward and a backward inside the watch."
 
 
 def _main_finding(report: Report) -> tuple[list[str], str]:

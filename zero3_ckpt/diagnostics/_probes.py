@@ -78,7 +78,7 @@ def is_its_own_shard(parameter: Parameter) -> bool:
 
 
 def without_cpu_staging() -> AbstractContextManager[Any]:
-    """Stock 0.20.3 loses every reduction that it moves to the CPU for gloo, which would hide its other faults."""
+    """Stock 0.20.3 and 0.20.4 lose every reduction that they move to the CPU for gloo, which hides other faults."""
     if get_accelerator().device_name() != "cuda":  # Apple's GPUs cannot do without it.
         return nullcontext()
     return mock.patch.object(import_module("deepspeed.comm.torch"), "_needs_cpu_staging", lambda *_: False, create=True)
@@ -159,9 +159,8 @@ def on_gradient_delivered(undo: ExitStack, engine: engines.Engine, note: Callabl
 
 def has_full_gradient(engine: engines.Engine, parameter: Parameter) -> bool:
     patch = patch_of(engine)
-    return parameter.grad is not None or (
-        patch is not None and weight_of(parameter) in patch.runtime.step.reducer.shares
-    )
+    step = None if patch is None else patch.runtime.step  # An engine without an optimizer has no step.
+    return parameter.grad is not None or (step is not None and weight_of(parameter) in step.reducer.shares)
 
 
 def when_destroyed(undo: ExitStack, offload: engines.Offload) -> None:

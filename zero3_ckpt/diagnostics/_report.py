@@ -49,6 +49,9 @@ class Report:
     inherited_persistent_bytes: Figure = 0
     # Files from release 0.2 lack this one. `_fit.Footprint` has its keys.
     footprint: dict[str, Figure] = field(default_factory=dict)
+    # Files from release 0.3.1 and earlier lack these.
+    has_optimizer: bool = True
+    error: str = ""
 
     @property
     def forward_peak_share(self) -> float:
@@ -93,8 +96,9 @@ class Report:
         if self.device_peak_bytes is not None:
             rows.append(f"{'allocated on the device':<46}{show_size(self.device_peak_bytes):>10}")
         kind = "patched" if self.patched else "stock"
+        steps = f"{self.steps} steps" if self.has_optimizer else "no optimizer"
         model = f"{self.model_class or 'model'} of {show_size(self.model_bytes)}"
-        title = f"ZeRO-3 peaks on rank {self.rank}, engine {self.engine}: {kind} engine, {self.steps} steps, {model}"
+        title = f"ZeRO-3 peaks on rank {self.rank}, engine {self.engine}: {kind} engine, {steps}, {model}"
         need = f"Needs the patch? {_advice.need_for_patch(self)}"
         return "\n".join([title, *rows, need, f"Verdict: {self.verdict}", f"Next: {self.next_step}"])
 

@@ -26,6 +26,10 @@ def show(arguments: Namespace) -> None:
         while any(other.rank == report.rank for other in engines[(*key, run)].values()):
             run += 1
         engines[(*key, run)][path] = report
+    if device is not None or budget is not None:
+        # The table says this in its verdict, but settings come with no verdict.
+        for ending in dict.fromkeys(filter(None, map(_advice.unfinished, reports.values()))):
+            print(ending, file=sys.stderr)
     if device is not None:
         if len({(folder, patched, run) for folder, _, patched, run in engines}) > 1:
             raise Zero3CkptError("These reports are from several runs. Give --device-memory those of one.")

@@ -4,6 +4,7 @@ A parameter has leaked if ZeRO-3 still holds it for a module that is neither run
 the running one, nor in the latest recomputation. Stock and patched engines are judged alike.
 """
 
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -29,6 +30,8 @@ from zero3_ckpt.diagnostics._probes import Parameter
 from zero3_ckpt.diagnostics._report import Report
 from zero3_ckpt.diagnostics._timeline import Timeline
 
+_MOST_ERROR_CHARACTERS = 200
+
 
 @contextmanager
 def watch(engine: Any) -> Iterator[Report]:
@@ -47,9 +50,18 @@ def watch(engine: Any) -> Iterator[Report]:
     try:
         yield watcher.report
         completed = True
+    except BaseException as error:
+        watcher.report.error = describe_error(error)
+        raise
     finally:
         watcher.stop()
         watcher.report.completed = completed
+
+
+def describe_error(error: BaseException) -> str:
+    """Gives the error's type and the start of its message, on one line."""
+    first_line = str(error).strip().partition("\n")[0][:_MOST_ERROR_CHARACTERS]
+    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
 
 
 class Watcher:
@@ -69,6 +81,7 @@ class Watcher:
             settings=_probes.settings(engine),
             model_class=type(offload.module).__name__,
             bytes_per_element=max(p.element_size() for p in self._sizes),
+            has_optimizer=engines.optimizer_of(engine) is not None,
         )
         self._describe_model(engine)
         self._checkpoints = Checkpoints()
@@ -111,13 +124,17 @@ class Watcher:
         self._undo.close()
 
     def publish(self) -> None:
-        """Brings the report up to date with a step that has not ended. It shows the one with the highest peak."""
+        """Brings the report up to date with a step that has not ended."""
+        self._keep_timeline()
+        self._on_progress(self.report)
+
+    def _keep_timeline(self) -> None:
+        """The report shows the step with the highest peak."""
         timeline = self._timeline
         peak = (timeline.backward_starts_at is not None, max(timeline.points, default=-1))
         if peak >= self._plotted_peak:
             self._plotted_peak = peak
             self.report.timeline, self.report.backward_starts_at = list(timeline.points), timeline.backward_starts_at
-        self._on_progress(self.report)
 
     def _finish(self) -> None:
         self._stopped = True  # a graph may outlive the watch
@@ -135,6 +152,9 @@ class Watcher:
         elif not self._running:
             self._forget_backward()
             self._footprint.forward_begins()
+            if not self.report.has_optimizer:
+                self._keep_timeline()
+                self._timeline = Timeline()  # With no steps to show, the chart shows one call.
         self._running.append(module)
         if module in self._footprint.blocks:
             self._footprint.sample_between_blocks()
@@ -159,6 +179,8 @@ class Watcher:
         if not self._running:
             self._count_saved_weights()
             self._footprint.follow_backward(find_tensors(output))
+            if not _torch.in_backward():
+                self._forward_ended(output)
         for node in graph.exits(find_tensors(output), 0) if module in self._footprint.blocks else ():
             node.register_prehook(self._footprint.sample_between_blocks)
         if self._fetched_with(module) or not self._running:
@@ -166,6 +188,13 @@ class Watcher:
                 if node is not None:
                     node.register_prehook(partial(self._reach, module))
                     node.register_hook(lambda *_: self._sample(module))  # stock gathers inside the node
+
+    def _forward_ended(self, output: Any) -> None:
+        # If a forward raises, torch runs the hooks with no output while it handles the error.
+        error = sys.exc_info()[1] if output is None else None
+        self.report.error = "" if error is None else describe_error(error)
+        if not self.report.has_optimizer:
+            self.publish()  # No step will come to do this.
 
     def _reach(self, module: nn.Module, _: Any) -> None:
         if self._reached[0] != _position():

@@ -155,7 +155,7 @@ def unordered_accesses(setting, pattern):
                 with contextlib.suppress(ZeroDivisionError):
                     engine.backward(loss)
                     engine.step()
-    assert {"compute", "nccl", "reduce"} <= CHECKER.busy_streams
+    assert {"compute", "gather", "reduce"} <= CHECKER.busy_streams
     return CHECKER.reports
 
 

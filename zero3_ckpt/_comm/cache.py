@@ -17,7 +17,7 @@ from torch import Tensor
 
 from zero3_ckpt import _torch
 from zero3_ckpt._comm import bits, nvme, shards
-from zero3_ckpt._weights import AVAILABLE, NOT_AVAILABLE, Weight
+from zero3_ckpt._weights import AVAILABLE, NOT_AVAILABLE, Weight, missing
 
 
 @_torch.housekeeping
@@ -30,13 +30,15 @@ def hide(weights: Iterable[Weight]) -> None:
 
 
 @_torch.housekeeping
-def reveal(weights: Iterable[Weight]) -> None:
+def reveal(weights: list[Weight]) -> list[Weight]:
+    """Returns those that got their data back, which the user's code has not gathered meanwhile."""
+    revealed = missing(weights)
+    for weight in revealed:
+        weight.parameter.data = weight.cached
+        weight.parameter.ds_status = AVAILABLE
     for weight in weights:
-        parameter = weight.parameter
-        if parameter.ds_status is NOT_AVAILABLE:
-            parameter.data = weight.cached
-            parameter.ds_status = AVAILABLE
         weight.cached = None
+    return revealed
 
 
 @_torch.housekeeping

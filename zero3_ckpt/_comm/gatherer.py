@@ -174,12 +174,12 @@ class Gatherer:
     def reveal(self, weights: list[Weight], batch_size: int) -> None:
         """Makes hidden weights available again, or drops them all if a shard has changed on any rank."""
         self.digest.note(Collective.CACHE_CHECK, weights)
+        weights = cache.reveal(weights)
         shards.warn_of_lost_writes(weights, shards.WHILE_EMPTY)
-        cache.reveal(weights)
         self.streams.wait_for_shards()
         self.wait(weights)
         if self.digest.highest(int(cache.is_stale(weights, batch_size)))[0]:
-            _drop_data([weight for weight in weights if not (weight.holders or weight.gathered_by_user)])
+            _drop_data(weights)
 
     @_torch.housekeeping
     def free(self, weights: Iterable[Weight]) -> None:

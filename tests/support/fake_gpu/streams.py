@@ -31,7 +31,7 @@ class Event:
 class Stream:
     def __init__(self, name=None, **_):
         maker = Path(sys._getframe(1).f_code.co_filename).stem
-        self.id, self.name = next(serial), name or {"stage3": "reduce", "parameter_offload": "gather"}.get(maker, maker)
+        self.id, self.name = next(serial), name or {"stage3": "reduce", "streams": "gather"}.get(maker, maker)
         CHECKER.order.create_stream(self.id)
 
     def wait_stream(self, other):

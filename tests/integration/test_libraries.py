@@ -2,20 +2,23 @@
 
 import itertools
 import json
+import types
 
 import pytest
 import torch
 
-from tests.support import commands, models, training
+import zero3_ckpt
+from tests.support import commands, jobs, models, training
 from tests.support.models import MODES
-from tests.support.ranks import on_ranks, slow
+from tests.support.ranks import gpu_count, on_ranks, slow
 
 MOST_GATHERED = 0.2
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 TRAINERS = ["dpo", "ranking", "cached_ranking", "gpt2", "t5", "mixture_of_experts", "frozen_vision_tower"]
 SPREAD = {"dpo-lora-reentrant", "gpt2-full-nonreentrant"}
 
 
-def jobs(names):
+def combinations(names):
     for job in itertools.product(names, ["full", "lora"], MODES):
         yield pytest.param(*job, id="-".join(job), marks=[] if "-".join(job) in SPREAD else [pytest.mark.slow])
 
@@ -26,7 +29,7 @@ def assert_right_and_frugal(label, error, share):
     assert 0 < share <= MOST_GATHERED, share
 
 
-@pytest.mark.parametrize(("job", "tuning", "mode"), list(jobs(TRAINERS)))
+@pytest.mark.parametrize(("job", "tuning", "mode"), list(combinations(TRAINERS)))
 @on_ranks
 def test_trainers(job, tuning, mode):
     from tests.support import libraries
@@ -35,7 +38,7 @@ def test_trainers(job, tuning, mode):
     assert_right_and_frugal(f"{job} {tuning} {mode}", *results)
 
 
-@pytest.mark.parametrize(("job", "tuning", "mode"), list(jobs(["wan", "flux", "sd3"])))
+@pytest.mark.parametrize(("job", "tuning", "mode"), list(combinations(["wan", "flux", "sd3"])))
 @on_ranks
 def test_diffusers(job, tuning, mode):
     from tests.support import diffusion
@@ -154,6 +157,70 @@ def test_qlora(mode):
     assert_right_and_frugal(f"QLoRA {mode}", outcome.error, outcome.peak / elements)
 
 
+@pytest.mark.parametrize(
+    ("precision", "mode"), [("bf16", "reentrant"), *slow(("bf16", "off"), ("fp16", "nonreentrant"))]
+)
+@on_ranks(on_second_device=not gpu_count())
+def test_qlora_with_16_bit_storage(precision, mode):
+    """Some packed words read as NaN, and CUDA's fused copy turns all of those into one pattern."""
+    from tests.support import libraries
+
+    dtype = HALF_TYPES[precision]
+
+    def program(job):
+        model = libraries.quantized_llama_with_lora(dtype, layers=2).to(dtype)
+        assert any(parameter.isnan().any() for parameter in model.parameters()), "no word reads as NaN"
+        if mode != "off":
+            model.gradient_checkpointing_enable({"use_reentrant": mode == "reentrant"})
+        # At a rate of zero, the rounding of updates cannot differ, and so the results have to be the same to the bit.
+        engine = job.engine(model, lambda model: torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0))
+        found = {}
+        for step in range(2):
+            embeddings = job.batch(step, 3, 4, libraries.WIDTH).to(dtype).requires_grad_()
+            logits = engine(inputs_embeds=embeddings).logits
+            engine.backward(logits.float().pow(2).mean())
+            engine.step()
+            found[step] = {"logits": logits.detach(), "gradient": embeddings.grad}
+        return found
+
+    options = {"enabled": True, "loss_scale": 1} if precision == "fp16" else {"enabled": True}
+    # For every layer, bitsandbytes would try in vain to compile a kernel for the second device.
+    with torch.compiler.set_stance("force_eager"):
+        jobs.assert_like_plain(program, jobs.PREFETCH, tolerance=0, **{precision: options})
+
+
+class Packed(torch.nn.Module):
+    """Holds every 16-bit pattern as a float, as bitsandbytes does, and returns the bits that it reads."""
+
+    def __init__(self, dtype):
+        super().__init__()
+        halves = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).chunk(2)
+        self.first, self.second = (torch.nn.Parameter(half.clone(), requires_grad=False) for half in halves)
+
+    def forward(self):
+        return torch.cat([self.first.view(torch.int16), self.second.view(torch.int16)])
+
+
+@pytest.mark.parametrize("access", ["forward", "GatheredParameters", "whole_weights"])
+@pytest.mark.parametrize("precision", list(HALF_TYPES))
+@on_ranks
+def test_packed_weights_keep_every_bit(precision, access):
+    def program(job):
+        model = Packed(HALF_TYPES[precision])
+        expected = model().to(training.device())
+        engine = job.engine(model)
+        if access != "forward":
+            gathered = job.gathered(model.parameters(), modifier_rank=0)
+            with zero3_ckpt.whole_weights() if access == "whole_weights" else gathered:
+                first, second = model.first.clone(), model.second.clone()
+                model.first.copy_(second)
+                model.second.copy_(first)
+            expected = expected.roll(2**15)
+        assert torch.equal(engine(), expected), f"{(engine() != expected).sum()} words have changed"
+
+    jobs.Job(zero=jobs.PREFETCH, **{precision: {"enabled": True}}).run(program)
+
+
 @on_ranks
 @training.uneven_ranks()
 def test_llava_on_mixed_batches_with_generation_of_unequal_lengths():
@@ -186,7 +253,6 @@ def auto_config(name):
 def test_auto_configs_and_the_callback_under_trainer(name):
     import transformers
 
-    import zero3_ckpt
     from tests.support import libraries
 
     logged = []
@@ -210,6 +276,20 @@ def test_auto_configs_and_the_callback_under_trainer(name):
         )
         engine.destroy()
     assert [entry["zero3/backward_peak_bytes"] > 0 for entry in logged if "loss" in entry] == [True] * libraries.STEPS
+
+
+@on_ranks
+def test_the_callback_on_an_engine_without_an_optimizer():
+    def program(job):
+        engine = job.engine(jobs.stack().requires_grad_(False))
+        trainer = types.SimpleNamespace(model_wrapped=engine, log=lambda logs: logs)
+        callback = zero3_ckpt.PeakCallback(trainer)
+        callback.on_train_begin()
+        engine(job.batch(0))
+        assert trainer.log({"loss": 1.0})["zero3/forward_peak_bytes"] > 0
+        callback.on_train_end()
+
+    jobs.Job().run(program)
 
 
 @pytest.mark.slow

@@ -60,7 +60,11 @@ stage "two ranks over NCCL" 60 0 "${pytest[@]}" $basics -k two_ranks --backend n
 stage "two ranks over gloo" 60 0 "${pytest[@]}" $basics -k two_ranks --backend gloo
 # gloo makes the host wait, which would hide a race, so the rest uses NCCL.
 stage "lagging streams" 110 100 "${pytest[@]}" tests/integration/test_gpu.py --backend nccl
-stage "core tests" 300 80 "${pytest[@]}" tests/integration -m "core and not gpu" --backend nccl
+# The tests that are marked for the second device are those in which a real device is most likely to matter.
+on_device=("${pytest[@]}" -m second_device --backend nccl)
+first=(tests/integration/test_{libraries,options,gradients}.py)
+stage "packed weights, offload and gradients" 130 80 "${on_device[@]}" "${first[@]}"
+stage "edits, keeping and zero.Init" 130 80 "${on_device[@]}" tests/integration --ignore=$basics "${first[@]/#/--ignore=}"
 has "peaks and step times" transformers peft &&
   stage "peaks and step times" 300 0 python benchmarks/compare.py --depths 8 --width "${WIDTH:-512}" --steps 3
 exit $status

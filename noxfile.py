@@ -1,6 +1,8 @@
 """Runs the tests on other releases. Arguments after `--` go to pytest."""
 
 import os
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -8,9 +10,9 @@ import nox
 
 nox.options.sessions = ["tests"]
 # The oldest, the newest, and those that frameworks pin.
-RELEASES = ["0.16.4", "0.16.9", "0.17.1", "0.17.6", "0.18.4", "0.18.9", "0.19.5", "0.19.9", "0.20.3"]
+RELEASES = ["0.16.4", "0.16.9", "0.17.1", "0.17.6", "0.18.4", "0.18.9", "0.19.5", "0.19.9", "0.20.4"]
 # The patch numbers that were published for each minor version.
-PUBLISHED = {"0.16": range(4, 10), "0.17": range(7), "0.18": range(10), "0.19": range(10), "0.20": range(2, 4)}
+PUBLISHED = {"0.16": range(4, 10), "0.17": range(7), "0.18": range(10), "0.19": range(10), "0.20": range(2, 5)}
 EVERY_RELEASE = [
     nox.param(f"{minor}.{patch}", id=f"{minor}.{patch}", tags=["ends"] if patch in (patches[0], patches[-1]) else [])
     for minor, patches in PUBLISHED.items()
@@ -18,6 +20,7 @@ EVERY_RELEASE = [
 ]
 FRAMEWORKS = {"swift": ["ms-swift==4.6.0"], "ray": ["ray==2.61.0"]}
 TORCH_RELEASES = ["2.6", "2.14", "2.15", "2.16"]
+OLDEST_PYTHON = "3.10"
 
 
 def pytest_on(session: nox.Session, release: str, *arguments: str) -> None:
@@ -50,6 +53,35 @@ def torch(session: nox.Session, release: str) -> None:
     """The core tests on one torch release, in an environment of its own."""
     session.install("-e", ".", f"torch=={release}.*", "hypothesis", "pytest", env={"DS_BUILD_OPS": "0"})
     session.run("python", "-m", "pytest", *(session.posargs or ["-m", "core"]))
+
+
+def oldest_python(session: nox.Session) -> str:
+    """Prefers the one on the PATH, and otherwise has micromamba fetch conda-forge's."""
+    name = f"python{OLDEST_PYTHON}"
+    found = shutil.which(name)
+    # pyenv puts a stub on the PATH for each version that it has, and the stub fails unless that version is selected.
+    if found and subprocess.run([found, "--version"], capture_output=True).returncode == 0:
+        return found
+    prefix = session.cache_dir.resolve() / name
+    if not (prefix / "bin" / name).exists():
+        if not shutil.which("micromamba"):
+            session.error(f"This session needs {name} or micromamba on the PATH.")
+        channel = ["--override-channels", "--channel", "conda-forge"]
+        session.run("micromamba", "create", "--yes", "--quiet", "--prefix", prefix, *channel, f"python={OLDEST_PYTHON}")
+    return str(prefix / "bin" / name)
+
+
+@nox.session(python=False)
+def oldest(session: nox.Session) -> None:
+    """The core tests on the oldest Python and the oldest torch, in an environment that later runs use again."""
+    folder = session.cache_dir.resolve().parent / "oldest"
+    python, uv = folder / "bin" / "python", [sys.executable, "-m", "uv"]
+    # nox would make the environment before this function could find it a Python.
+    if not python.exists():
+        session.run(*uv, "venv", "--quiet", "--clear", "--python", oldest_python(session), folder)
+    packages = ["-e", ".", f"torch=={TORCH_RELEASES[0]}.*", f"deepspeed=={RELEASES[-1]}", "hypothesis", "pytest"]
+    session.run(*uv, "pip", "install", "--quiet", "--python", python, *packages, env={"DS_BUILD_OPS": "0"})
+    session.run(python, "-m", "pytest", *(session.posargs or ["-m", "core"]))
 
 
 @nox.session(venv_backend="uv")

@@ -19,8 +19,11 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
-      - name: Make room for two CUDA builds of torch
+          # Both go on the PATH, and the last one becomes python3.
+          python-version: |
+            3.10
+            3.11
+      - name: Make room for three CUDA builds of torch
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android
       - run: .ci/run
 

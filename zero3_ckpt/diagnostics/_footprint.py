@@ -15,7 +15,6 @@ from zero3_ckpt import _torch
 from zero3_ckpt._deepspeed import engines
 from zero3_ckpt._lifetime import graph
 from zero3_ckpt._schedule.blocks import find_blocks
-from zero3_ckpt._weights import NOT_AVAILABLE
 from zero3_ckpt._wrapping import wrap
 from zero3_ckpt.diagnostics import _probes
 from zero3_ckpt.diagnostics._fit import Footprint
@@ -106,7 +105,7 @@ class FootprintMeter:
         return backward(loss, *args, **kwargs)
 
     def _rest(self, allocated: int) -> int:
-        gathered = (p for p in self._sizes if p.ds_status is not NOT_AVAILABLE and not _probes.is_its_own_shard(p))
+        gathered = (p for p in self._sizes if _probes.is_gathered(p) and not _probes.is_its_own_shard(p))
         explained = self._states + self._waiting_on_stock + sum(map(self._sizes.__getitem__, gathered))
         if self._report.patched:  # On stock, `.grad` is a view of the bucket.
             explained += sum(size for p, size in self._sizes.items() if _probes.has_full_gradient(self._engine, p))

@@ -16,7 +16,7 @@ from zero3_ckpt._deepspeed import engines
 from zero3_ckpt._deepspeed.patches import REDUCE_BUCKET, Patch
 from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._lifetime.records import Region
-from zero3_ckpt._weights import AVAILABLE, NOT_AVAILABLE, is_sharded, weight_of
+from zero3_ckpt._weights import AVAILABLE, NOT_AVAILABLE, RECORD, is_sharded, weight_of
 from zero3_ckpt._wrapping import wrap
 
 Parameter = Any  # An nn.Parameter with DeepSpeed's attributes.
@@ -72,9 +72,20 @@ def is_held_by_a_tail(parameter: Parameter) -> bool:
     return any(getattr(getattr(holder, "item", holder), "is_tail", False) for holder in parameter.ds_active_sub_modules)
 
 
+def is_gathered(parameter: Parameter) -> bool:
+    """This includes a weight that is in flight, or that the patch keeps out of sight between calls."""
+    return parameter.ds_status is not NOT_AVAILABLE or _cached(parameter) is not None
+
+
 def is_its_own_shard(parameter: Parameter) -> bool:
     """A lone rank gathers without copying."""
-    return bool(parameter.data_ptr() == parameter.ds_tensor.data_ptr())
+    cached = _cached(parameter)
+    return bool((parameter if cached is None else cached).data_ptr() == parameter.ds_tensor.data_ptr())
+
+
+def _cached(parameter: Parameter) -> torch.Tensor | None:
+    weight = vars(parameter).get(RECORD)
+    return None if weight is None else weight.cached
 
 
 def without_cpu_staging() -> AbstractContextManager[Any]:

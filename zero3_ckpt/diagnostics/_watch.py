@@ -167,7 +167,7 @@ class Watcher:
 
     def _count_saved_weights(self) -> None:
         """Gathered data that outlives its release is kept by a saved view. A saved cast is not seen."""
-        alive = (p for p, data in self._gathered_data.items() if not data.expired() and p.numel() == 0)
+        alive = (p for p, data in self._gathered_data.items() if not data.expired() and not _probes.is_gathered(p))
         self.report.saved_by_autograd_bytes = max(
             self.report.saved_by_autograd_bytes, sum(map(self._sizes.__getitem__, alive))
         )
@@ -231,7 +231,7 @@ class Watcher:
         if self._stopped:
             return
         report, in_backward = self.report, _torch.in_backward()
-        gathered = [p for p in self._sizes if p.ds_status.name != "NOT_AVAILABLE"]
+        gathered = list(filter(_probes.is_gathered, self._sizes))
         total = sum(map(self._sizes.__getitem__, gathered))
         active = self._with_callers({*self._running, *self._reached[1]})
         in_use = self._parameters_of(active.union(*(found for _, found in self._recomputed.values())))

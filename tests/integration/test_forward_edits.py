@@ -47,6 +47,15 @@ class RoundedCast(Masked):
         return (x.double() @ weight).float() + self.bias
 
 
+class Shuffled(Masked):
+    """Every sum over its values stays as it was."""
+
+    def forward(self, x):
+        if self.is_on:
+            self.weight.data.copy_(self.weight.data.unflatten(0, (2, -1)).roll(1, 1).flatten(0, 1))
+        return x @ self.weight.t() + self.bias
+
+
 def set_edits(engine, is_on):
     for block in engine.module:
         block[0].is_on = is_on
@@ -68,13 +77,15 @@ def editing(job, layer, first_step, on_error=None):
     return weights(engine)
 
 
-@pytest.mark.parametrize(("layer", "setting"), spread([Masked, Replaced, Clamped, RoundedCast], SETTINGS))
+@pytest.mark.parametrize(("layer", "setting"), spread([Masked, Replaced, Clamped, RoundedCast, Shuffled], SETTINGS))
 @on_ranks
 def test_an_edit_from_the_first_step(layer, setting):
     assert_like_plain(functools.partial(editing, layer=layer, first_step=0), SETTINGS[setting])
 
 
-@pytest.mark.parametrize(("layer", "setting"), spread([Masked, Replaced, Clamped], ["lean", "prefetch", "roomy"]))
+@pytest.mark.parametrize(
+    ("layer", "setting"), spread([Masked, Replaced, Clamped, Shuffled], ["lean", "prefetch", "roomy"])
+)
 @on_ranks
 def test_an_edit_that_starts_later(layer, setting):
     assert_like_plain(functools.partial(editing, layer=layer, first_step=2), SETTINGS[setting])

@@ -7,6 +7,7 @@ from torch import nn
 
 import zero3_ckpt
 from tests.support import loops, models
+from tests.support.jobs import PREFETCH, assert_like_plain, stack, weights
 from tests.support.models import MODES, Block, Model, features
 from tests.support.ranks import on_ranks
 from tests.support.training import batch, device, engine_for, take_steps, train
@@ -129,3 +130,25 @@ def test_a_penalty_over_ungathered_parameters_is_named(use_norm, first):
         loss = penalty() + engine(*batch(0)) if first else engine(*batch(0)) + penalty()
         with pytest.raises(zero3_ckpt.Zero3CkptError, match=r"The loss uses blocks\.1\.linear"):
             engine.backward(loss)
+
+
+class EmptyMarkers(nn.Module):
+    """Models keep such parameters to tell their device, or for a feature of size zero."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = (nn.Parameter(torch.empty(0), requires_grad=False) for _ in range(2))
+
+    def forward(self, x):
+        return x + self.first.sum() + self.second.sum()
+
+
+@pytest.mark.second_device
+@on_ranks
+def test_a_module_with_nothing_but_empty_parameters():
+    def program(job):
+        engine = job.engine(nn.Sequential(EmptyMarkers(), *stack()))
+        job.train(engine)
+        return weights(engine.module[1:])
+
+    assert_like_plain(program, PREFETCH)

@@ -1,4 +1,4 @@
-"""Graphs with a CPU part and a device part, on a real autograd device thread."""
+"""Graphs with a CPU part and a device part, on a real autograd device thread, and the user's own threads."""
 
 import threading
 
@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support import loops, ranks
+from tests.support.jobs import PREFETCH, assert_like_plain, stack, weights
 from tests.support.models import Block, Model, features
 from tests.support.ranks import on_ranks
 from tests.support.training import batch, engine_for, take_steps, train
@@ -73,3 +74,22 @@ def test_the_claim_survives_another_engine_and_inference_mode():
         assert not is_multithreaded()
         loss.backward()
     assert is_multithreaded()
+
+
+@pytest.mark.core
+@on_ranks(timeout=60)
+def test_another_thread_that_asks_for_the_device_starts_and_finishes_no_gather():
+    def program(job):
+        engine = job.engine(model := stack(4))
+
+        def ask():
+            before = [block[0]._parameters.get("weight").numel() for block in model]
+            assert {parameter.device for parameter in model.parameters()} == {model[-1][0].weight.device}
+            assert [block[0]._parameters.get("weight").numel() for block in model] == before
+
+        if dist.get_rank() == 0:
+            model[0][1].register_forward_pre_hook(lambda *_: loops.on_thread(ask))
+        job.train(engine)
+        return weights(engine)
+
+    assert_like_plain(program, PREFETCH)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import io
 
 import pytest
 import torch
@@ -194,6 +195,18 @@ def test_with_the_patch_off(program):
 @pytest.mark.parametrize("program", [edits_of_every_kind, views_that_are_written_later, penalties])
 def test_on_one_rank(program):
     ranks.run(assert_like_plain, program, size=1)
+
+
+@on_ranks
+def test_parameters_are_saved_as_plain_ones():
+    def program(job):
+        engine, file = job.engine(stack()), io.BytesIO()
+        job.train(engine, 1)
+        with whole_weights():
+            torch.save(dict(engine.module.named_parameters()), file)
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+    assert_like_plain(program, SETTINGS["roomy"])
 
 
 def test_without_deepspeed():

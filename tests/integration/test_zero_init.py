@@ -1,5 +1,6 @@
 """Constructors under `zero.Init`, and models from there that never get an engine."""
 
+import contextlib
 import copy
 import gc
 import weakref
@@ -97,6 +98,58 @@ def test_a_rank_that_acts_alone_starts_no_collective():
         alone(model)
         job.train(engine)
         return weights(engine)
+
+    assert_like_plain(program)
+
+
+@pytest.mark.parametrize("logger", [0, 1])
+@on_ranks(timeout=60)
+def test_a_rank_that_reads_weights_alone_gets_their_values(logger):
+    def program(job):
+        logged = []
+
+        def log(module):
+            if dist.get_rank() == logger:
+                logged.append([(p.data.nelement(), p.data.norm()) for p in module.parameters()])
+
+        with job.init():
+            model = stack()
+            log(model)
+            model.append(nn.Linear(WIDTH, WIDTH))
+            log(model[-1])
+            dist.barrier()
+            if logger == 0:
+                log(model)  # The other rank is about to write, and rank 0's values count.
+            for parameter in model.parameters():
+                parameter.data.mul_(0.5)
+            if logger == 0:
+                log(model)
+        assert job.is_plain or gathered(model.parameters()) == 0
+        job.train(job.engine(model))
+        return logged, weights(model)
+
+    assert_like_plain(program)
+
+
+@on_ranks
+def test_from_pretrained_inside_the_scripts_own_block(tmp_path):
+    """transformers is not told of ZeRO-3, so it builds the model on the meta device."""
+    import transformers
+
+    from tests.support.libraries import DECODER
+
+    folder = tmp_path / str(dist.get_rank())
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**{**DECODER, "num_hidden_layers": 1})).save_pretrained(
+        folder
+    )
+
+    def program(job):
+        with contextlib.nullcontext() if job.is_plain else job.init():
+            model = transformers.LlamaForCausalLM.from_pretrained(folder)
+        engine, tokens = job.engine(model.train()), job.batch(0, 3, 6).abs().long() + 3
+        job.train(engine, 1, lambda _: engine(input_ids=tokens, use_cache=False).logits.pow(2).mean())
+        return dict(model.named_buffers()), weights(engine)
 
     assert_like_plain(program)
 

@@ -109,6 +109,13 @@ def weights(*models):
     return found
 
 
+def own_part(parameter, rank):
+    """The elements that this rank's shard stands for, in a plain parameter or in a sharded one on that rank."""
+    if hasattr(parameter, "ds_tensor"):
+        return parameter.ds_tensor.data
+    return parameter.data.view(-1).chunk(dist.get_world_size())[rank]
+
+
 def assert_like_plain(program, zero=None, tolerance=1e-5, **config):
     expected = Job(is_plain=True).run(program)
     torch.testing.assert_close(Job(False, zero, **config).run(program), expected, atol=tolerance, rtol=0)

@@ -173,11 +173,44 @@ class Normed(Block):
         return super().forward(x + self.conv(self.norm(x)[:, None]).relu_()[:, 0])
 
 
+class Positions(Block):
+    """Adds a table to a batch of one. Its gradient is then a view of the activation's."""
+
+    def add_parts(self, width):
+        self.positions = nn.Parameter(0.1 * torch.randn(3, width))
+
+    def forward(self, x):
+        return super().forward((x[None] + self.positions[None])[0])
+
+
+class Views(Block):
+    def add_parts(self, width):
+        self.gains = nn.Parameter(1 + 0.1 * torch.randn(2 * width))
+
+    def forward(self, x):
+        scale, shift = self.gains.chunk(2)
+        return super().forward(x * scale.expand_as(x) + 0.1 * shift[None] + 0.1 * self.table.t()[:3])
+
+
+class GlobalPenalty(Block):
+    """Like `Attribute`, but its second result leaves through a global."""
+
+    penalties = []
+
+    def forward(self, x):
+        output = super().forward(x)
+        self.penalties.append(self.table.pow(2).mean())
+        return output
+
+    def drive(self, x):
+        return self(x) + 0.1 * self.penalties.pop()
+
+
 BLOCKS = {
     cls.__name__: cls
     for cls in (
         Block, Keyword, Containers, Boxed, UnusedInput, Context, DroppedOutput, Dropout, InPlace, Attribute, Cache,
-        Borrower, ReturnedBias, Recursive, Normed,
+        Borrower, ReturnedBias, Recursive, Normed, Positions, Views, GlobalPenalty,
     )
 }  # fmt: skip
 

@@ -26,6 +26,7 @@ CHECKPOINT_OPTIONS = {
 }
 SETTINGS = [
     {},
+    {"reduce_bucket_size": 1},
     {"reduce_bucket_size": 50},
     {"reduce_bucket_size": 100_000},
     {"reduce_bucket_size": 150, "reduce_scatter": False},

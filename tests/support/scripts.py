@@ -13,13 +13,19 @@ from torch import nn
 from torch.distributed.nn import functional
 
 import zero3_ckpt
-from tests.support.jobs import PREFETCH, SETTINGS, WIDTH, weights
+from tests.support.jobs import PREFETCH, SETTINGS, WIDTH, own_part, weights
 from tests.support.models import checkpointed
 
 DEPTH = 3
 TRUNK = DEPTH  # In a path, this is the frozen block that the engines may share.
 HALF_FITS = {**PREFETCH, "stage3_max_live_parameters": 220, "stage3_max_reuse_distance": 150}
-ZERO = [*SETTINGS.values(), HALF_FITS, {"reduce_bucket_size": 10}, {**HALF_FITS, "reduce_bucket_size": 80}]
+ZERO = [
+    *SETTINGS.values(),
+    HALF_FITS,
+    {"reduce_bucket_size": 1},
+    {"reduce_bucket_size": 10},
+    {**HALF_FITS, "reduce_bucket_size": 80},
+]
 
 
 @dataclass
@@ -29,6 +35,8 @@ class Script:
     shares_trunk: bool
     mode: str  # The kind of checkpoint around each block.
     micro_batches: int
+    batch_size: int
+    keeps_gradients: bool  # Hooks keep each gradient, and the script reads them after backward.
     actions: list  # Each is the name of a method of `Player`, and its arguments.
 
 
@@ -51,6 +59,8 @@ def scripts(draw, uneven=False):
         st.tuples(st.just("generate"), engine, leg, st.integers(1, 5), st.integers(0, 2 * uneven)),
         st.tuples(st.sampled_from(["average", "read"]), st.sampled_from(["gathered", "whole_weights"]), block),
         st.tuples(st.just("empty_cache"), engine),
+        st.tuples(st.just("write_frozen"), st.sampled_from(["shard", "one_shard", "if_missing"]), engine, path),
+        st.tuples(st.just("borrow"), engine, path),
         *[st.tuples(st.just("start_masking"), engine, block)] * (not uneven),  # Plain ranks would drift apart.
     ]
     return Script(
@@ -59,6 +69,8 @@ def scripts(draw, uneven=False):
         shares_trunk=draw(st.booleans()),
         mode=draw(st.sampled_from(["off", "nonreentrant", "reentrant"])),
         micro_batches=draw(st.integers(1, 2)),
+        batch_size=draw(st.sampled_from([1, 3])),
+        keeps_gradients=draw(st.booleans()),
         actions=[*draw(st.lists(st.one_of(training, st.one_of(others)), min_size=2, max_size=6)), draw(training)],
     )
 
@@ -72,8 +84,19 @@ class Maskable(nn.Linear):
         return super().forward(x)
 
 
+class Offset(nn.Module):
+    """At batch size 1, its parameter's gradient is a view of the activation's."""
+
+    def __init__(self):
+        super().__init__()
+        self.offset = nn.Parameter(0.1 * torch.randn(WIDTH))
+
+    def forward(self, x):
+        return x + self.offset[None]
+
+
 def new_block():
-    return nn.Sequential(Maskable(WIDTH, WIDTH), nn.Tanh())
+    return nn.Sequential(Maskable(WIDTH, WIDTH), Offset(), nn.Tanh())
 
 
 class Routed(nn.Module):
@@ -117,6 +140,20 @@ class Player:
         if script.second == "frozen":
             self.models[1].requires_grad_(False)
         self.engines = [job.engine(model, micro_batches=script.micro_batches) for model in self.models]
+        self._kept = []
+        for parameter in self.models[0].parameters():
+            if script.keeps_gradients and parameter.requires_grad:
+                parameter.register_hook(self._keep)
+
+    def _keep(self, gradient):
+        if gradient is not None:
+            self._kept.append((gradient.detach(), gradient.clone()))
+
+    def _check_kept_gradients(self):
+        """Autograd itself adds to a first gradient in place when a reentrant checkpoint brings a second."""
+        if not self.job.is_plain and self.script.mode != "reentrant":
+            assert all(torch.equal(kept, copy) for kept, copy in self._kept)
+        self._kept.clear()
 
     def play(self):
         self.trace.append({"weights": weights(*self.models)})
@@ -126,7 +163,7 @@ class Player:
 
     def batch(self):
         self._batches += 1
-        return self.job.batch(self._batches).requires_grad_()
+        return self.job.batch(self._batches, self.script.batch_size, WIDTH).requires_grad_()
 
     def train(self, index, route, kind, failure):
         both_train = self.script.second == "trained"
@@ -136,6 +173,7 @@ class Player:
             if failure and micro_batch == self.script.micro_batches - 1:
                 self._fail_alone(engine, *failure)
             engine.backward(self._output(engine, other, path, kind).tanh().pow(2).mean())
+            self._check_kept_gradients()
             engine.step()
             if kind == "through_both" and both_train:
                 other.step()
@@ -189,6 +227,29 @@ class Player:
     def read(self, how, block):
         with self._access(how, block):
             return torch.stack([p.detach().norm() for model in self.models for p in model.blocks[block].parameters()])
+
+    def write_frozen(self, how, index, path):
+        """The write comes between two runs of calls, so that what is kept would be stale."""
+        self._generated(self.engines[index], [TRUNK, *path], 4)
+        weight = self.models[index].blocks[TRUNK][0].weight
+        if how == "if_missing":
+            is_missing = not self.job.is_plain and weight.ds_status.name == "NOT_AVAILABLE"
+            with self.job.gathered([weight] if is_missing else [], modifier_rank=0):
+                weight.data.mul_(0.8)
+        else:
+            for rank in range(1 if how == "one_shard" else dist.get_world_size()):
+                if self.job.is_plain or rank == dist.get_rank():
+                    own_part(weight, rank).mul_(0.8)
+        return self._generated(self.engines[index], [TRUNK, *path], 2)
+
+    def borrow(self, index, path):
+        model = self.models[index]
+        with self.job.gathered(model.parameters()):
+            trained = {name: value.clone() for name, value in model.state_dict().items()}
+            model.load_state_dict({name: 0.5 * value for name, value in trained.items()})
+            output = self._generated(self.engines[index], path, 1)
+            model.load_state_dict(trained)
+        return output
 
     def empty_cache(self, index):
         if not self.job.is_plain:

@@ -1,0 +1,125 @@
+"""Between calls, a loop sees and can change just what it could if nothing were kept."""
+
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tests.support import ranks
+from tests.support.jobs import OFFLOAD, PREFETCH, ROOMY, WIDTH, Job, assert_like_plain, own_part, stack, weights
+from tests.support.ranks import on_ranks, spread
+from tests.support.training import Meter, gathered
+
+pytestmark = [pytest.mark.core, pytest.mark.second_device]
+DEPTH, MATRIX = 8, WIDTH * WIDTH
+KEEPING = {
+    "all": ROOMY,
+    "all_offloaded": {**ROOMY, **OFFLOAD},
+    "half": {**PREFETCH, "stage3_max_live_parameters": 5 * MATRIX, "stage3_max_reuse_distance": 5 * MATRIX},
+}
+
+
+def matrices():
+    return stack(DEPTH, functools.partial(nn.Linear, bias=False))
+
+
+@torch.no_grad()
+def evaluate(job, engine):
+    """It makes enough calls to count as generation."""
+    return [engine(job.batch(step)) for step in range(4)]
+
+
+def through_the_shard(job, parameter):
+    getattr(parameter, "ds_tensor", parameter.data).mul_(1.2)
+
+
+def through_the_shards_data(job, parameter):
+    getattr(parameter, "ds_tensor", parameter).data.mul_(1.2)
+
+
+def on_the_last_rank_alone(job, parameter):
+    last = dist.get_world_size() - 1
+    if job.is_plain or dist.get_rank() == last:
+        own_part(parameter, last).mul_(1.2)
+
+
+def gathering_only_what_is_missing(job, parameter):
+    is_missing = not job.is_plain and parameter.ds_status.name == "NOT_AVAILABLE"
+    with job.gathered([parameter] if is_missing else [], modifier_rank=0):
+        parameter.data.mul_(1.2)
+
+
+WRITES = [through_the_shard, through_the_shards_data, on_the_last_rank_alone, gathering_only_what_is_missing]
+
+
+def written_between_calls(job, write):
+    engine, found = job.engine(matrices().requires_grad_(False)), []
+    for written in (engine.module[:1], engine.module[1:]):
+        evaluate(job, engine)
+        assert job.is_plain or gathered(engine.module.parameters()) >= MATRIX
+        for parameter in written.parameters():
+            write(job, parameter)
+        found.append(evaluate(job, engine))
+    return found, weights(engine)
+
+
+@pytest.mark.parametrize(("write", "setting"), spread(WRITES, KEEPING))
+@on_ranks
+def test_a_write_between_calls_is_seen(write, setting):
+    assert_like_plain(functools.partial(written_between_calls, write=write), KEEPING[setting])
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_on_other_numbers_of_ranks(size):
+    ranks.run(check_write_on_the_last_rank, size=size)
+
+
+def check_write_on_the_last_rank():
+    assert_like_plain(functools.partial(written_between_calls, write=on_the_last_rank_alone), ROOMY)
+
+
+@pytest.mark.parametrize("setting", KEEPING)
+@on_ranks
+def test_a_write_between_forward_and_backward_is_seen(setting):
+    def program(job):
+        model = matrices()
+        model[1:].requires_grad_(False)
+        engine = job.engine(model)
+
+        def loss(step):
+            output = engine(job.batch(step))
+            through_the_shards_data(job, model[-1][0].weight)
+            return output.sum()
+
+        job.train(engine, loss=loss)
+        return weights(engine)
+
+    assert_like_plain(program, KEEPING[setting])
+
+
+@on_ranks
+def test_kept_weights_look_released_and_are_not_gathered_again():
+    def program(job):
+        engine = job.engine(matrices())
+        evaluate(job, engine)
+        meter = Meter(engine.module)
+        assert all(p.numel() == 0 and p.ds_status.name == "NOT_AVAILABLE" for p in engine.module.parameters())
+        evaluate(job, engine)
+        assert meter.traffic == 0
+
+    Job(False, ROOMY).run(program)
+
+
+@on_ranks
+def test_engines_that_share_a_trunk_share_what_is_kept_of_it():
+    def program(job):
+        trunk = matrices().requires_grad_(False)
+        first, second = (job.engine(nn.Sequential(trunk, stack(1))) for _ in range(2))
+        evaluate(job, first)
+        meter = Meter(trunk)
+        evaluate(job, second)
+        assert meter.traffic <= MATRIX
+
+    Job(False, ROOMY).run(program)

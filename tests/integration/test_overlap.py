@@ -1,0 +1,104 @@
+"""What must not wait for what on a GPU. The fake one knows the order of all work, so nothing here is timed."""
+
+import contextlib
+from dataclasses import dataclass
+from unittest import mock
+
+import deepspeed
+import pytest
+
+from tests.support import models, ranks
+from tests.support.jobs import OFFLOAD, PREFETCH
+from tests.support.models import Model
+from tests.support.ranks import on_ranks
+from tests.support.training import batch, engine_for, observe, take_steps
+
+pytestmark = [
+    pytest.mark.core,
+    pytest.mark.skipif(ranks.gpu_count() > 0, reason="the fake GPU needs DS_ACCELERATOR=cpu"),
+]
+ZERO = {**PREFETCH, "overlap_comm": True, "reduce_bucket_size": 100}
+AUTOCAST = {"enabled": True, "dtype": "bfloat16", "lower_precision_safe_modules": ["torch.nn.Linear"]}
+needs_autocast = pytest.mark.skipif(
+    not hasattr(deepspeed.DeepSpeedEngine, "torch_autocast_enabled"), reason="no such option yet"
+)
+
+
+@dataclass
+class Launch:
+    stream: object
+    tick: int
+    is_upload: bool
+    unfinished: int  # How many of the compute stream's launches this one did not have to wait for.
+
+
+def is_after(stream, launch):
+    from tests.support.fake_gpu.checker import CHECKER
+
+    return CHECKER.order.is_ordered_after(stream.id, launch.tick, launch.stream.id)
+
+
+@contextlib.contextmanager
+def launches_of(zero, **config):
+    """Yields an engine that has learnt its schedule, and a list that gets each launch from then on."""
+    from tests.support.fake_gpu import device
+    from tests.support.fake_gpu.checker import CHECKER
+    from tests.support.fake_gpu.streams import COMPUTE
+
+    launches, launch = [], CHECKER.launch
+
+    def note(stream, reads, writes):
+        launch(stream, reads, writes)
+        from_host, to_host = (any(CHECKER.allocation(t).on_host for t in tensors) for tensors in (reads, writes))
+        unfinished = sum(old.stream is COMPUTE and not is_after(stream, old) for old in launches)
+        launches.append(
+            Launch(stream, CHECKER.order.current_sync_states[stream.id][stream.id], from_host > to_host, unfinished)
+        )
+
+    with device.fake_gpu(), engine_for(Model(models.single, depth=8, width=8), zero, **config) as engine:
+        device.mark_what_is_offloaded(engine.optimizer)
+        with device.Kernels():
+            take_steps(engine, 2)
+            with mock.patch.object(CHECKER, "launch", note):
+                yield engine, launches
+
+
+@on_ranks
+def test_no_collective_is_asynchronous():
+    """For such a one, torch 2.6 holds its buffers back from the allocator until the device has caught up."""
+    with launches_of(ZERO) as (engine, launches):
+        take_steps(engine)
+    assert {launch.stream.name for launch in launches} == {"compute", "gather", "reduce"}
+
+
+@needs_autocast
+@on_ranks
+def test_computation_waits_for_no_reduction_that_has_just_begun():
+    from tests.support.fake_gpu.streams import COMPUTE
+
+    waits = []
+
+    def reduced(parameters):
+        packed = [launch for launch in launches if launch.stream.name == "reduce"]
+        if len({getattr(parameter, "comm_dtype", None) for parameter in parameters}) > 1:
+            waits.append(any(is_after(COMPUTE, launch) for launch in packed))
+        launches.clear()
+
+    with launches_of(ZERO, torch_autocast=AUTOCAST) as (engine, launches):
+        observe(engine.module, "reduce", reduced)
+        take_steps(engine)
+    assert waits and not any(waits)
+
+
+@pytest.mark.parametrize("config", [{}, pytest.param({"torch_autocast": AUTOCAST}, marks=needs_autocast)], ids=str)
+@on_ranks
+def test_an_upload_does_not_wait_for_computation_and_the_host_stays_close(config):
+    """An upload from unpinned memory blocks the host until its stream has caught up."""
+    with launches_of({**ZERO, **OFFLOAD}, **config) as (engine, launches):
+        engine(*batch(0))
+    computed = sum(launch.stream.name == "compute" for launch in launches)
+    uploads = [launch for launch in launches if launch.is_upload]
+    for upload in uploads[len(uploads) // 2 :]:
+        assert upload.stream.name != "compute"
+        assert 0 < upload.unfinished < computed / 2
+    assert uploads

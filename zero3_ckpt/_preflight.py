@@ -74,6 +74,7 @@ _REQUIRED: dict[Package, dict[str, int | None]] = {
         "torch:_C._autograd.SavedTensor": None,
         "torch.distributed.distributed_c10d:_get_default_store": 0,
         "torch:Tensor._base": None,
+        "torch:Tensor._use_count": None,
         "torch:Tensor._backward_hooks": None,
         "torch:Tensor._post_accumulate_grad_hooks": None,
     },

@@ -133,10 +133,10 @@ class Step:
     def add_share(self, weight: Weight, share: Tensor) -> None:
         self.reducer.add_share(weight, share)
 
-    def _arriving(self, weight: Weight, gradient: Tensor | None) -> None:
+    def _arriving(self, weight: Weight, gradient: Tensor | None) -> Tensor | None:
         parameter = weight.parameter
         if gradient is None or not self.claimed([weight]) or _torch.in_autograd_grad():
-            return
+            return None
         if gradient.shape != parameter.ds_shape:
             raise ungathered_use([weight.name])
         if not weight.holders:
@@ -146,6 +146,10 @@ class Step:
         elif parameter.shape != parameter.ds_shape:
             # No open call holds it. Autograd would shape the gradient like the empty parameter, unless it can add.
             set_grad(weight, zeros_for(weight))
+        elif _torch.is_view_of_a_live_tensor(gradient):
+            # It would wait in `.grad` while it is an activation's gradient too, which fused kernels overwrite.
+            return gradient.clone()
+        return None
 
     def _arrived(self, weight: Weight, parameter: Any) -> None:
         if parameter.grad is None or not (weight.steps == [self] or _claimant(weight) is self):

@@ -105,6 +105,18 @@ def has_other_views(tensor: Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > 2
 
 
+@functools.cache
+def _uses_of_a_lone_base() -> int:
+    with torch.inference_mode(False):
+        view = torch.ones(1, device="cpu")[None]
+        return base_of(view)._use_count()
+
+
+def is_view_of_a_live_tensor(tensor: Tensor) -> bool:
+    """Whether it is a view whose base something else refers to, such as a node that waits for it as its gradient."""
+    return tensor._base is not None and tensor._base._use_count() > _uses_of_a_lone_base()
+
+
 def is_from_checkpoint(value: Any) -> bool:
     return str(getattr(value, "__module__", "")).startswith("torch.utils.checkpoint")
 

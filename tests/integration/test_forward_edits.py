@@ -10,6 +10,7 @@ import zero3_ckpt
 from tests.support.jobs import OFFLOAD, SETTINGS, WIDTH, Job, assert_like_plain, stack, weights
 from tests.support.models import checkpointed
 from tests.support.ranks import on_ranks, spread
+from tests.support.training import device
 from zero3_ckpt._torch import CAN_INSPECT_SAVED_TENSORS
 
 pytestmark = pytest.mark.core
@@ -97,7 +98,7 @@ def test_a_late_edit_that_backward_cannot_follow_stops_the_step_which_can_be_rep
     errors = []
     assert_like_plain(functools.partial(editing, layer=layer, first_step=2, on_error=errors), zero)
     # Older torch keeps the cast that forward used, and a CPU rank's offloaded shard is at hand.
-    is_out_of_reach = CAN_INSPECT_SAVED_TENSORS if layer is RoundedCast else torch.cuda.is_available()
+    is_out_of_reach = CAN_INSPECT_SAVED_TENSORS if layer is RoundedCast else device().type != "cpu"
     assert ["no weight has changed" in error for error in errors] == [True] * is_out_of_reach
 
 

@@ -163,14 +163,15 @@ def unordered_accesses(setting, pattern):
 @pytest.mark.parametrize(("setting", "pattern"), CASES)
 @on_ranks
 def test_nothing_is_unordered(setting, pattern):
-    assert unordered_accesses(setting, pattern) == set()
+    reports = unordered_accesses(setting, pattern)
+    assert not reports, reports
 
 
 NEEDED_FOR = {
     "gathering": ("fp32", "single"),
     "use": ("keep_all", "side_tower"),
     "weights_written": ("keep_all", "side_tower"),
-    "mark_in_use": ("keep_all", "side_layer"),
+    "mark_in_use": ("offload", "single"),
     "synchronize": ("fp32", "side_persistent"),
     "shards_written": ("fp32", "two_streams_in_turn"),
     "wait_for_shards": ("fp32", "two_streams_in_turn"),
@@ -186,7 +187,12 @@ def without(wait):
     def unordered(streams):
         return deepspeed.get_accelerator().stream(streams._gather_stream)
 
-    return mock.patch.object(Streams, wait, unordered if wait == "gathering" else lambda *_: None)
+    def dropping(streams):
+        streams._reductions.clear()
+
+    return mock.patch.object(
+        Streams, wait, {"gathering": unordered, "end_reduction": dropping}.get(wait, lambda *_: None)
+    )
 
 
 @pytest.mark.parametrize("wait", NEEDED_FOR)

@@ -138,15 +138,13 @@ def test_from_pretrained_inside_the_scripts_own_block(tmp_path):
 
     from tests.support.libraries import DECODER
 
-    folder = tmp_path / str(dist.get_rank())
-    torch.manual_seed(0)
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(**{**DECODER, "num_hidden_layers": 1})).save_pretrained(
-        folder
-    )
+    shape = transformers.LlamaConfig(**{**DECODER, "num_hidden_layers": 1})
+    transformers.LlamaForCausalLM(shape).save_pretrained(tmp_path)  # Only rank 0 writes.
+    dist.barrier()
 
     def program(job):
         with contextlib.nullcontext() if job.is_plain else job.init():
-            model = transformers.LlamaForCausalLM.from_pretrained(folder)
+            model = transformers.LlamaForCausalLM.from_pretrained(tmp_path)
         engine, tokens = job.engine(model.train()), job.batch(0, 3, 6).abs().long() + 3
         job.train(engine, 1, lambda _: engine(input_ids=tokens, use_cache=False).logits.pow(2).mean())
         return dict(model.named_buffers()), weights(engine)

@@ -42,7 +42,7 @@ def reduce_in_deepspeed(optimizer: Optimizer, parameters: list[Parameter]) -> No
     buckets = getattr(optimizer, "ipg_buckets", None)
     with ExitStack() as undo:
         if dist.get_backend(optimizer.dp_process_group) == "gloo":
-            # 0.20.3 takes a GPU's tensors to the CPU and back, and copies the input over the output that lies in it.
+            # From 0.20.3, a GPU's tensors go to the CPU and back, and the input is copied over the output inside it.
             wrap(undo, comm, "reduce_scatter_fn", lambda send, out, tensor, **kw: send(out, tensor.clone(), **kw))
         undo.callback(_empty_buckets, optimizer)
         for parameter in parameters:

@@ -92,6 +92,7 @@ class Edits:
             checksum = bits.checksum([snapshot.slices[weight] for weight in snapshot.compared])
             self.check_later(bits.differ(snapshot.checksum, checksum), partial(self._catch_up, snapshot.compared))
         if copied_back := [weight for weight in snapshot.copied_back if not weight.is_edited]:
+            self._streams.wait_for_shards()  # A call on another stream may have written them too.
             shards.copy_to_shards(copied_back, [snapshot.slices[weight] for weight in copied_back])
             self._streams.shards_written()
 

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tests.support.fake_gpu import streams
 from tests.support.fake_gpu.checker import CHECKER
 from tests.support.fake_gpu.streams import AUTOGRAD, HOST, NCCL, current_stream
+from zero3_ckpt._comm.streams import Streams
 
 COLLECTIVES = ["all_reduce", "broadcast", "all_gather", "all_gather_into_tensor", "reduce_scatter_tensor"]
 
@@ -131,6 +132,7 @@ def fake_gpu():
     with contextlib.ExitStack() as undo:
         undo.callback(set_accelerator, get_accelerator())
         set_accelerator(FakeGpu())
+        undo.callback(Streams().synchronize)  # This makes the patch forget the fake streams.
         undo.enter_context(
             mock.patch.multiple(torch.Tensor, record_stream=_record_stream, to=_uploading(torch.Tensor.to))
         )

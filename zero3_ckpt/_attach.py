@@ -1,13 +1,12 @@
 """Decides whether a new engine can be patched. It is patched wholly or not at all."""
 
-import logging
 import warnings
 from contextlib import ExitStack
 
 from torch import nn
 
 import zero3_ckpt
-from zero3_ckpt import _preflight, _uneven
+from zero3_ckpt import _log, _preflight, _uneven
 from zero3_ckpt._access import unclaimed
 from zero3_ckpt._deepspeed import engines
 from zero3_ckpt._engine import PatchedEngine
@@ -20,10 +19,6 @@ _DATA_PARALLEL = (
     "nothing to copy to other devices. Remove the nn.DataParallel wrapper, and start one process per GPU with "
     "`deepspeed` or `torchrun`."
 )
-
-logger = logging.getLogger("zero3_ckpt")
-if logger.level == logging.NOTSET:
-    logger.setLevel(logging.INFO)
 
 
 def attach(engine: engines.Engine) -> None:
@@ -53,9 +48,11 @@ def attach(engine: engines.Engine) -> None:
             raise _preflight.DEEPSPEED.refusal(cause) from error
         patched.take_over(undo.pop_all())
     if engine.global_rank == 0:
-        _log(f"zero3_ckpt {zero3_ckpt.__version__}: this ZeRO-3 engine is patched ({type(engine.module).__name__})")
+        _log.info(
+            f"zero3_ckpt {zero3_ckpt.__version__}: this ZeRO-3 engine is patched ({type(engine.module).__name__})"
+        )
         if needed := patched.live_limit_for_overlap:
-            _log(
+            _log.info(
                 "zero3_ckpt: two blocks of this model do not fit stage3_max_live_parameters, so computation waits "
                 f"for gathers. If you have the memory, raise it to {needed:,} or more."
             )
@@ -69,10 +66,3 @@ def refuse_data_parallel(parent: nn.Module, name: str, child: nn.Module | None) 
 
 def _leave_stock(reason: str) -> None:
     warnings.warn(f"zero3_ckpt leaves this engine wholly stock: {reason}.", Zero3CkptWarning, stacklevel=5)
-
-
-def _log(message: str) -> None:
-    handler = logging.NullHandler() if logger.hasHandlers() else logging.StreamHandler()
-    logger.addHandler(handler)
-    logger.info(message)
-    logger.removeHandler(handler)

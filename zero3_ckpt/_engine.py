@@ -21,6 +21,7 @@ from zero3_ckpt._lifetime.tensors import Alias
 from zero3_ckpt._runtime import Runtime, weights_in
 from zero3_ckpt._schedule.blocks import find_blocks
 from zero3_ckpt._schedule.gathers import Limits
+from zero3_ckpt._self_check.checker import SelfCheck
 from zero3_ckpt._step import Phase, Step
 from zero3_ckpt._switches import Options
 from zero3_ckpt._uneven import UnevenRuntime, UnevenTransport
@@ -46,20 +47,26 @@ class PatchedEngine:
         weights = weights_in(model)
         blocks, block_size = find_blocks(model, limits.live if limits.prefetch else 0)
         self.live_limit_for_overlap = 2 * block_size if limits.prefetch and 0 < limits.live < 2 * block_size else None
+        quantizes = offload.zero_quantized_weights
+        check = SelfCheck(
+            options.first_checked_steps, model, weights, block_size, streams, digest, optimizer, quantizes
+        )
         self._step = step = None
-        if optimizer is not None:
+        if check.gradients is not None:
             sharded = [found for found in map(weights_in, blocks) if not all(w.parameter.ds_persist for w in found)]
             in_blocks = {weight for found in sharded for weight in found}
-            self._step = step = Step(undo, engine, streams, digest, in_blocks, block_size, options.eager_reduce)
+            self._step = step = Step(
+                undo, engine, streams, digest, check.gradients, in_blocks, block_size, options.eager_reduce
+            )
 
         swapper = next((w.parameter.nvme_swapper for w in weights if w.parameter.nvme_swapper is not None), None)
-        layout = (streams, digest, swapper, offload.zero_quantized_weights, is_sequential)
+        layout = (streams, digest, check.weights, swapper, quantizes, is_sequential)
         if exchange is None:
-            self.runtime = Runtime(undo, model, Gatherer(*layout), limits, blocks, block_size, step)
+            self.runtime = Runtime(undo, model, Gatherer(*layout), check, limits, blocks, block_size, step)
             self.runtime.lookout = lookout.join(undo, digest)
         else:
-            transport = UnevenTransport(exchange, block_size, *layout)
-            self.runtime = UnevenRuntime(undo, model, transport, limits, blocks, block_size, step)
+            transport = UnevenTransport(exchange, check, block_size, *layout)
+            self.runtime = UnevenRuntime(undo, model, transport, check, limits, blocks, block_size, step)
         self.runtime.persistent_parameters = offload.persistent_parameters
         self.runtime.join_other_engines(undo)
         self._wrap_methods(undo, optimizer)
@@ -231,6 +238,9 @@ class PatchedEngine:
                 "discarded, and no weight has changed. Repeat the step, or resume from a checkpoint: a change that "
                 "is there from the start is followed. Or make the change without `.data`, on a copy."
             )
+        for peer in self.runtime.peers:
+            peer.gatherer.wait_for_all()
+            peer.self_check.before_step(is_own=peer is self.runtime)
 
     # The rest
 

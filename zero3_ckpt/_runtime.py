@@ -21,6 +21,7 @@ from zero3_ckpt._lifetime.tails import Tails
 from zero3_ckpt._schedule.blocks import larger_than
 from zero3_ckpt._schedule.gathers import Limits, Schedule
 from zero3_ckpt._schedule.history import BACKWARD
+from zero3_ckpt._self_check.checker import SelfCheck
 from zero3_ckpt._step import Phase, Step
 from zero3_ckpt._tables import Tables, forget_units
 from zero3_ckpt._threads import OneThread
@@ -44,19 +45,25 @@ class Runtime:
         undo: ExitStack,
         model: nn.Module,
         gatherer: Gatherer,
+        self_check: SelfCheck,
         limits: Limits,
         blocks: list[nn.Module],
         block_size: int,
         step: Step | None = None,
     ) -> None:
         self.model, self.gatherer, self.streams, self.step = model, gatherer, gatherer.streams, step
+        self.self_check = self_check
+        self._ledger_at_call_start = (0, 0)  # These are its counts of all collectives and of gathers.
         self.weights = weights_in(model)
         self.persistent_parameters: Any = None  # DeepSpeed's list of them, if there is an engine.
         self.peers: list[Runtime] = [self]
         self.lookout: Lookout | None = None
         sharded = [weight for weight in self.weights if not weight.parameter.ds_persist]
         self.schedule = Schedule(gatherer, limits, block_size, sharded)
-        self.units, self.edits = Units(model, blocks, step.by_call if step else ()), Edits(self.streams)
+        self.units, self.edits = (
+            Units(model, blocks, step.by_call if step else ()),
+            Edits(self.streams, gatherer.observer),
+        )
         self.backward = BackwardCalls(
             self.schedule, self.streams, step, block_size, self._backward_began, self._backward_ended
         )
@@ -128,6 +135,8 @@ class Runtime:
             self.recover()
             self._tables.refresh()
             self.schedule.begin(module)
+            ledger = self.gatherer.digest.ledger
+            self._ledger_at_call_start = (ledger.count, ledger.gathers)
             self._ensure_persistent()
         if torch.is_grad_enabled():
             self.thread.claim()
@@ -140,6 +149,16 @@ class Runtime:
             self.schedule.discard()
         else:
             self._return_to_user(is_training=torch.is_grad_enabled())
+            self._check_call()
+
+    def _check_call(self) -> None:
+        """A call that needed no other rank leaves no trace, so one rank may make it alone."""
+        ledger = self.gatherer.digest.ledger
+        count, gathers = self._ledger_at_call_start
+        if ledger.count != count:
+            has_backward = torch.is_grad_enabled() or self.backward.regions.is_reentrant()
+            leads_to_a_step = has_backward and self.step is not None and self.model.training
+            self.self_check.call_ended(has_gathered=ledger.gathers != gathers, is_evaluation=not leads_to_a_step)
 
     def read(self, weight: Weight) -> None:
         """The running module reads a parameter. If that is another module's, the reader holds it too."""
@@ -190,6 +209,7 @@ class Runtime:
     def expect_gradients(self, phase: Phase) -> None:
         assert self.step is not None
         self.step.begin(phase, reduces_in_any_case=phase is Phase.MANAGED)
+        self.self_check.backward_began()
 
     def _backward_ended(self, has_raised: bool) -> None:
         if has_raised:
@@ -258,7 +278,7 @@ class Runtime:
         shards.warn_of_lost_writes(missing(weights), shards.WHILE_EMPTY)
         self.streams.wait_for_shards()
         for weight in weights:
-            weight.cached = None
+            weight.forget_earlier_copy()
             weight.gathered_by_user = True
         self._calls.note_gathered_by_user([weight for weight in weights if not weight.parameter.ds_persist])
 

@@ -13,6 +13,7 @@ from torch.utils.hooks import unserializable_hook
 
 from zero3_ckpt import _torch
 from zero3_ckpt._comm.digest import Collective, Digest
+from zero3_ckpt._comm.observers import GradientObserver
 from zero3_ckpt._comm.reducer import Reducer, set_grad, zeros_for
 from zero3_ckpt._comm.streams import Streams
 from zero3_ckpt._deepspeed import engines, legacy
@@ -56,15 +57,18 @@ class Step:
         engine: engines.Engine,
         streams: Streams,
         digest: Digest,
+        observer: GradientObserver,
         in_blocks: set[Weight],
         block_size: int,
         eager_reduce: bool,
     ) -> None:
         self._engine, self.optimizer, self._streams, self._digest = engine, engine.optimizer, streams, digest
         optimizer = self.optimizer
-        trained = [weight_of(p) for group in optimizer.fp16_groups for p in group if p.requires_grad]
+        self._observer = observer
+        trained = engines.trained_weights(optimizer)
         dtypes = {weight: legacy.own_reduction_dtype(optimizer, weight) for weight in trained}
-        self.reducer = Reducer(optimizer, streams, digest, dtypes, partial(legacy.reduce_in_deepspeed, optimizer))
+        reduce_in_deepspeed = partial(legacy.reduce_in_deepspeed, optimizer)
+        self.reducer = Reducer(optimizer, streams, digest, observer, dtypes, reduce_in_deepspeed)
         self.reduce: Callable[[list[Weight]], None] = self.reducer.reduce
         bucket_size = int(optimizer.reduce_bucket_size)
         self._reductions = Reductions(lambda weights: self.reduce(weights), trained, block_size, bucket_size)
@@ -141,6 +145,7 @@ class Step:
             raise ungathered_use([weight.name])
         if not weight.holders:
             self.notice_backward()  # This may be the first sign that a backward is running.
+        self._observer.arriving(weight)
         if parameter.grad is not None:
             self._streams.wait_for_gradients([parameter.grad])
         elif parameter.shape != parameter.ds_shape:
@@ -243,6 +248,7 @@ class Step:
         self.wait_for_other_ranks()
         self._streams.end_reduction()
         epilogue()
+        self._observer.backward_finished()
         if self._contents in _NOT_REDUCED:
             is_last = self._engine.is_gradient_accumulation_boundary()
             self._contents = Contents.WHOLE_BATCH if is_last else Contents.MICRO_BATCHES
@@ -298,6 +304,7 @@ class Step:
             self._digest.note(Collective.DISCARD)
         self.reducer.count_when_empty = self.reducer.count
         zero_grad(*args, **kwargs)
+        self._observer.cleared()
         self.clear()
         self._has_failed = had_failed
 

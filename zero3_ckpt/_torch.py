@@ -108,11 +108,11 @@ def has_other_views(tensor: Tensor) -> bool:
 @functools.cache
 def _uses_of_a_lone_base() -> int:
     with torch.inference_mode(False):
-        view = torch.ones(1, device="cpu")[None]
-        return base_of(view)._use_count()
+        view: Any = torch.ones(1, device="cpu")[None]
+        return view._base._use_count()
 
 
-def is_view_of_a_live_tensor(tensor: Tensor) -> bool:
+def is_view_of_a_live_tensor(tensor: Any) -> bool:
     """Whether it is a view whose base something else refers to, such as a node that waits for it as its gradient."""
     return tensor._base is not None and tensor._base._use_count() > _uses_of_a_lone_base()
 

@@ -18,6 +18,7 @@ from zero3_ckpt._deepspeed import engines
 from zero3_ckpt._deepspeed.patches import Patch
 from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._runtime import Runtime
+from zero3_ckpt._self_check.checker import SelfCheck
 from zero3_ckpt._step import Phase
 from zero3_ckpt._switches import UNEVEN_RANKS
 from zero3_ckpt._weights import AVAILABLE, NOT_AVAILABLE, Weight, missing, size_of
@@ -42,9 +43,11 @@ def connect(engine: engines.Engine) -> Exchange:
 class UnevenTransport(Gatherer):
     """Asks the other ranks before it gathers or reduces, and serves what they ask for."""
 
-    def __init__(self, exchange: Exchange, block_size: int, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, exchange: Exchange, self_check: SelfCheck, block_size: int, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.exchange, self._block_size = exchange, block_size
+        self._self_check = self_check
+        self._has_served = False  # It has gathered since the last evaluation.
         self.reducer: Reducer | None = None
         self.to_reduce: dict[Weight, None] = {}
         self._wanted: set[Weight] = set()
@@ -76,6 +79,15 @@ class UnevenTransport(Gatherer):
             self.reducer.reduce(reduce)
         for batch in self._batches(gather):
             self._gather_batch(batch)
+            self._has_served = True
+
+    def call_ended(self, is_training: bool) -> None:
+        """All ranks are in one round, after which some will return a call's outputs to the user's code."""
+        if self._has_served and not (is_training and self.reducer is not None):
+            self._has_served = False
+            self.wait_for_all()
+            # The rounds have made every rank gather the same weights, so the ranks' hashes need no comparing.
+            self._self_check.call_ended(has_gathered=False, is_evaluation=True)
 
     def _batches(self, weights: list[Weight]) -> Iterator[list[Weight]]:
         """Many ranks may each want another block, and only one block's worth should be here at a time."""
@@ -95,13 +107,16 @@ class UnevenTransport(Gatherer):
         # Only what is missing can be gathered, so what this rank already has is put aside for the moment.
         self.wait(for_others)
         present = [weight for weight in for_others if weight.parameter.ds_status is AVAILABLE]
-        put_aside = {weight: (weight.parameter.data, weight.made_on, weight.version) for weight in present}
+        put_aside = {
+            weight: (weight.parameter.data, weight.made_on, weight.version, weight.checksums) for weight in present
+        }
         for weight in present:
             weight.parameter.ds_status, weight.version = NOT_AVAILABLE, weight.parameter._version
         super().start(batch)
         self.wait(for_others)
-        for weight, (data, made_on, version) in put_aside.items():
+        for weight, (data, made_on, version, checksums) in put_aside.items():
             weight.parameter.data, weight.made_on, weight.version = data, made_on, version
+            weight.checksums = checksums
         new = [weight for weight in for_others if weight not in put_aside]
         self.drop([weight for weight in new if not weight.parameter.ds_persist])
         if any(weight.parameter.ds_persist for weight in new):
@@ -131,12 +146,16 @@ class UnevenRuntime(Runtime):
         if not self._is_in_backward and not all(weight.parameter.ds_persist for weight in self.weights):
             self.exchange.serve_until(Point.TRAINING_CALL_ENDED if is_training else Point.CALL_ENDED)
 
+    def _check_call(self) -> None:
+        """Ranks end their calls at different times, so the exchange chooses the moment for this."""
+
     def expect_gradients(self, phase: Phase) -> None:
         """No rank may be asked to reduce sooner, because its loop may yet call zero_grad()."""
         assert self.step is not None
         self.step.begin(phase, reduces_in_any_case=True)
         self.exchange.serve_until(Point.BACKWARD_BEGINS)
         self._is_in_backward = True
+        self.self_check.backward_began()
 
     def stepping(self) -> AbstractContextManager[None]:
         self.exchange.serve_until(Point.STEP)

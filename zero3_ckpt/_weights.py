@@ -39,11 +39,19 @@ class Weight:
         self.unwrap = ExitStack()  # This takes the patch's wrappers off when the last runtime has gone.
         self.gather: Any = None  # The all-gather that is in flight for it.
         self.cached: torch.Tensor | None = None  # Its data, while that is kept between calls. See [Note: the cache].
+        self.may_be_stale = False  # Its gathered data comes from the cache, and was not compared with its shard.
+        self.checksums: torch.Tensor | None = None  # What the self-check expects of its gathered copy and its shard.
         self.made_on: Any = None  # The stream that wrote its gathered data, and an event that follows the write.
         self.gathered_by_user = False  # As inside GatheredParameters. The schedule then leaves it alone.
         self.version: int = parameter._version  # As of the last change in place that the patch knows of.
         self.is_edited: bool | None = None  # Whether a forward changes it. None until a first call has shown that.
         self.has_unstored_edit = False  # It is persistent, and its gathered copy is newer than its shard.
+
+    def forget_earlier_copy(self) -> None:
+        """Call this when the weight is about to be gathered anew."""
+        self.cached = None
+        self.checksums = None
+        self.may_be_stale = False
 
     def __repr__(self) -> str:
         return f"<{self.name}>"

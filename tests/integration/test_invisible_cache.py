@@ -6,8 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.support import ranks
+from tests.support.faults import checked_steps
 from tests.support.jobs import OFFLOAD, PREFETCH, ROOMY, WIDTH, Job, assert_like_plain, own_part, stack, weights
 from tests.support.ranks import on_ranks, spread
 from tests.support.training import Meter, gathered
@@ -80,7 +82,7 @@ def check_write_on_the_last_rank():
     assert_like_plain(functools.partial(written_between_calls, write=on_the_last_rank_alone), ROOMY)
 
 
-@pytest.mark.parametrize("setting", KEEPING)
+@pytest.mark.parametrize("setting", ["all", "all_offloaded"])
 @on_ranks
 def test_a_write_between_forward_and_backward_is_seen(setting):
     def program(job):
@@ -97,6 +99,24 @@ def test_a_write_between_forward_and_backward_is_seen(setting):
         return weights(engine)
 
     assert_like_plain(program, KEEPING[setting])
+
+
+@on_ranks
+def test_a_recomputation_from_what_was_kept_for_backward_does_not_undo_a_write():
+    def program(job):
+        model = matrices()
+        model[1:].requires_grad_(False)
+        model.forward = lambda x: functools.reduce(lambda x, b: checkpoint(b, x, use_reentrant=True), model, x)
+        with checked_steps("0"):
+            engine = job.engine(model)
+        for step in range(3):
+            output = engine(job.batch(step).requires_grad_())
+            through_the_shards_data(job, model[-1][0].weight)
+            engine.backward(output.sum())
+            engine.step()
+        return weights(model[-1])
+
+    assert_like_plain(program, KEEPING["half"])
 
 
 @on_ranks

@@ -8,6 +8,7 @@ import deepspeed
 import pytest
 
 from tests.support import models, ranks
+from tests.support.faults import checked_steps
 from tests.support.jobs import OFFLOAD, PREFETCH
 from tests.support.models import Model
 from tests.support.ranks import on_ranks
@@ -29,7 +30,7 @@ class Launch:
     stream: object
     tick: int
     is_upload: bool
-    unfinished: int  # How many of the compute stream's launches this one did not have to wait for.
+    unfinished: int  # How many of the compute stream's launches an upload did not have to wait for.
 
 
 def is_after(stream, launch):
@@ -39,7 +40,7 @@ def is_after(stream, launch):
 
 
 @contextlib.contextmanager
-def launches_of(zero, **config):
+def launches_of(zero, self_check="0", depth=8, **config):
     """Yields an engine that has learnt its schedule, and a list that gets each launch from then on."""
     from tests.support.fake_gpu import device
     from tests.support.fake_gpu.checker import CHECKER
@@ -50,12 +51,12 @@ def launches_of(zero, **config):
     def note(stream, reads, writes):
         launch(stream, reads, writes)
         from_host, to_host = (any(CHECKER.allocation(t).on_host for t in tensors) for tensors in (reads, writes))
-        unfinished = sum(old.stream is COMPUTE and not is_after(stream, old) for old in launches)
-        launches.append(
-            Launch(stream, CHECKER.order.current_sync_states[stream.id][stream.id], from_host > to_host, unfinished)
-        )
+        is_upload = from_host and not to_host
+        unfinished = sum(old.stream is COMPUTE and not is_after(stream, old) for old in launches) if is_upload else 0
+        launches.append(Launch(stream, CHECKER.order.current_sync_states[stream.id][stream.id], is_upload, unfinished))
 
-    with device.fake_gpu(), engine_for(Model(models.single, depth=8, width=8), zero, **config) as engine:
+    model = Model(models.single, depth=depth, width=8)
+    with checked_steps(self_check), device.fake_gpu(), engine_for(model, zero, **config) as engine:
         device.mark_what_is_offloaded(engine.optimizer)
         with device.Kernels():
             take_steps(engine, 2)
@@ -102,3 +103,20 @@ def test_an_upload_does_not_wait_for_computation_and_the_host_stays_close(config
         assert upload.stream.name != "compute"
         assert 0 < upload.unfinished < computed / 2
     assert uploads
+
+
+@on_ranks
+def test_the_self_check_makes_the_host_wait_only_at_the_step():
+    from tests.support.fake_gpu.streams import COMPUTE, HOST
+
+    def waits(value):
+        with launches_of(ZERO, value, depth=2) as (engine, launches):
+            # DeepSpeed itself waits for the last reduction, so this looks at the moment before that.
+            a, b = batch(1)
+            finished = []
+            a.requires_grad_().register_hook(lambda _: finished.extend(is_after(HOST, old) for old in launches))
+            engine.backward(engine(a, b))
+        return len([launch for launch in launches if launch.stream is COMPUTE]), any(finished)
+
+    (unchecked, waited_unchecked), (checked, waited_checked) = waits("0"), waits("all")
+    assert checked > unchecked and not waited_unchecked and not waited_checked

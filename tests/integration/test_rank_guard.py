@@ -1,5 +1,8 @@
 """Ranks that diverge all raise, before any weight changes."""
 
+import os
+from unittest import mock
+
 import deepspeed
 import pytest
 import torch
@@ -66,11 +69,39 @@ def test_without_the_guard_the_digest_stops_the_step():
 def test_the_digest_covers_a_reference_engine():
     reference = deepspeed.initialize(model=Model(diverging_at(0)), config=make_config())[0]
     with engine_for(Model()) as engine:
-        with torch.no_grad():
+        with torch.no_grad(), pytest.raises(zero3_ckpt.RankMismatchError, match="outputs are wrong"):
             reference(*batch(0))
         with pytest.raises(zero3_ckpt.RankMismatchError):
             take_steps(engine)
     reference.destroy()
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("self_check", ["0", "all"])
+@pytest.mark.parametrize("how", ["no_grad", "eval"])
+@on_ranks
+def test_ranks_that_part_in_an_evaluation_get_no_outputs(how, self_check):
+    model = Model(diverging_at(2))
+    with mock.patch.dict(os.environ, ZERO3_CKPT_SELF_CHECK=self_check), engine_for(model) as engine:
+        take_steps(engine, 2)
+        model.step = 2
+        model.train(how != "eval")
+        with torch.set_grad_enabled(how != "no_grad"), pytest.raises(zero3_ckpt.RankMismatchError):
+            engine(*batch(0))
+
+
+@pytest.mark.core
+@on_ranks
+def test_after_a_mismatch_no_engine_steps_but_a_new_one():
+    with engine_for(Model()) as first, engine_for(Model(diverging_at(0))) as second:
+        before = shards(first), shards(second)
+        for engine in (second, first):
+            engine.backward(engine(*batch(0)))
+        for engine in (first, second):
+            with pytest.raises(zero3_ckpt.RankMismatchError):
+                engine.step()
+        assert (shards(first), shards(second)) == before
+        train(Model()).assert_right()
 
 
 @on_ranks

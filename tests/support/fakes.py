@@ -3,6 +3,7 @@
 import itertools
 from types import SimpleNamespace
 
+from zero3_ckpt._comm.observers import WeightObserver
 from zero3_ckpt._weights import AVAILABLE, NOT_AVAILABLE
 
 _indices = itertools.count()
@@ -24,6 +25,7 @@ class FakeGatherer:
 
     def __init__(self):
         self.log, self.gathered, self.peak = [], set(), 0
+        self.observer = WeightObserver()
         self.digest = SimpleNamespace(highest=lambda *values: values)
 
     def start(self, weights):
@@ -42,9 +44,13 @@ class FakeGatherer:
         for weight in weights:
             weight.parameter.ds_status, weight.cached = NOT_AVAILABLE, weight.name
 
-    def reveal(self, weights, batch_size):
+    def reveal(self, weights):
         for weight in weights:
             weight.parameter.ds_status, weight.cached = AVAILABLE, None
+        return weights
+
+    def drop_if_stale(self, weights, batch_size):
+        pass
 
     def wait(self, weights):
         assert self.gathered.issuperset(weights)

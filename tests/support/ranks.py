@@ -28,6 +28,7 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "MASTER_ADDR": "127.0.0.1",
+    "ZERO3_CKPT_SELF_CHECK": os.environ.get("ZERO3_CKPT_SELF_CHECK", "all"),
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_OFFLINE": "1",  # Importing bitsandbytes would otherwise ask the hub for a kernel.
 }

@@ -6,11 +6,11 @@ from tests.support.commands import ROOT
 
 # A module may import from its own layer and from those before it.
 LAYERS = [
-    {"_errors", "_weights", "_wrapping", "_switches", "_torch", "_checkpoints"},
+    {"_errors", "_weights", "_wrapping", "_switches", "_torch", "_checkpoints", "_log"},
     {"_comm", "_threads", "_preflight"},
     {"_schedule"},
     {"_deepspeed"},
-    {"_step"},
+    {"_step", "_self_check"},
     {"_lifetime"},
     {"_hooks", "_tables", "_units"},
     {"_runtime"},

@@ -18,6 +18,8 @@ from zero3_ckpt._comm.streams import Streams
 from zero3_ckpt._runtime import Runtime, weights_in
 from zero3_ckpt._schedule.blocks import find_blocks
 from zero3_ckpt._schedule.gathers import Limits
+from zero3_ckpt._self_check.checker import SelfCheck
+from zero3_ckpt._switches import first_checked_steps
 from zero3_ckpt._weights import AVAILABLE, NOT_AVAILABLE, OnTouch, is_sharded
 
 # The block in use and the next one are gathered, within DeepSpeed's default for live parameters.
@@ -67,10 +69,13 @@ def _start_runtime(model: nn.Module) -> Runtime:
     for module in model.modules():
         _init_external_params(module)
     weights = weights_in(model)
-    gatherer = Gatherer(Streams(), Digest(weights[0].group), weights[0].parameter.nvme_swapper)
-    gatherer.streams.synchronize()
+    blocks, block_size = find_blocks(model, _LIMITS.live)
+    streams, digest = Streams(), Digest(weights[0].group)
+    check = SelfCheck(first_checked_steps(), model, weights, block_size, streams, digest)
+    gatherer = Gatherer(streams, digest, check.weights, weights[0].parameter.nvme_swapper)
+    streams.synchronize()
     with ExitStack() as undo:
-        runtime = Runtime(undo, model, gatherer, _LIMITS, *find_blocks(model, _LIMITS.live))
+        runtime = Runtime(undo, model, gatherer, check, _LIMITS, blocks, block_size)
         runtime.units.allows_plain_parameters = True
         before, after = runtime.hooks
         for weight in weights:

@@ -12,6 +12,7 @@ from zero3_ckpt import _torch
 from zero3_ckpt._comm import bits, shards
 from zero3_ckpt._comm.digest import MODULUS, Digest
 from zero3_ckpt._comm.gatherer import Gatherer
+from zero3_ckpt._comm.observers import WeightObserver
 from zero3_ckpt._comm.streams import Streams
 from zero3_ckpt._deepspeed import engines
 from zero3_ckpt._errors import RankMismatchError, Zero3CkptWarning
@@ -151,7 +152,7 @@ class Window:
     def _gatherer_of(self, weight: Weight) -> Gatherer:
         if weight.runtimes:
             return weight.runtimes[-1].gatherer
-        return Gatherer(self._streams, Digest(weight.group), weight.parameter.nvme_swapper)
+        return Gatherer(self._streams, Digest(weight.group), WeightObserver(), weight.parameter.nvme_swapper)
 
 
 def _take_rank_zeros_values(weight: Weight) -> None:

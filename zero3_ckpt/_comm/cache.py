@@ -7,6 +7,9 @@ So code that gathers only what is missing does gather it.
 The user's code may also write to a shard, as an average of two models does. A write through `ds_tensor.data` leaves
 no trace but the values. So before kept weights are used again, each rank compares its slice of them with its shards,
 and if any rank finds a difference, all drop them. That takes one small all-reduce, for which the host waits.
+
+There is one exception. A model that does not fit the limits keeps only its forward's last weights for backward, and
+a wait at that turn would leave the network idle in every step. So backward reads those as the forward read them.
 """
 
 from collections import defaultdict
@@ -36,6 +39,7 @@ def reveal(weights: list[Weight]) -> list[Weight]:
     for weight in revealed:
         weight.parameter.data = weight.cached
         weight.parameter.ds_status = AVAILABLE
+        weight.may_be_stale = True
     for weight in weights:
         weight.cached = None
     return revealed

@@ -191,6 +191,10 @@ class Exchange:
                 self._fail(point, details, "Some ranks wait in a collective that the others will not come to")
         elif earliest >= Point.BACKWARD_BEGINS and later and later[-1] >= Point.STEP:
             self._fail(point, details, "Some ranks have skipped a backward or an optimizer step")
+        if earliest in (Point.CALL_ENDED, Point.TRAINING_CALL_ENDED):
+            with self.lockstep():
+                for member in list(self._slots_of):
+                    member.call_ended(is_training=earliest is Point.TRAINING_CALL_ENDED)
         self._is_between_calls = earliest not in (Point.REQUEST, Point.BACKWARD_BEGINS)
         return point is earliest
 

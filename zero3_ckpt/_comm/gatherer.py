@@ -13,6 +13,7 @@ from zero3_ckpt import _torch
 from zero3_ckpt._comm import bits, cache, shards
 from zero3_ckpt._comm.digest import Collective, Digest
 from zero3_ckpt._comm.nvme import SwapBuffers
+from zero3_ckpt._comm.observers import WeightObserver
 from zero3_ckpt._comm.streams import Streams
 from zero3_ckpt._weights import AVAILABLE, IN_FLIGHT, NOT_AVAILABLE, Weight, missing
 
@@ -82,7 +83,7 @@ class _DeepSpeedsAllGather:
     def __init__(
         self, weights: list[Weight], streams: Streams, quantize: bool, swap_buffers: SwapBuffers | None
     ) -> None:
-        self.weights, self._streams, self._swap_buffers = weights, streams, swap_buffers
+        self.weights, self._streams = weights, streams
         self._parameters = parameters = [weight.parameter for weight in weights]
         with streams.gathering_apart(reads_device=_has_shard_on_device(weights)):
             self._done = parameters[0].all_gather_coalesced(parameters, quantize=quantize)
@@ -97,8 +98,6 @@ class _DeepSpeedsAllGather:
         self._streams.mark_in_use(self._parameters)
         for parameter in self._parameters:
             parameter.ds_status = AVAILABLE
-        if self._swap_buffers is not None:
-            self._swap_buffers.release(self._parameters)
 
 
 def _has_shard_on_device(weights: list[Weight]) -> bool:
@@ -108,9 +107,15 @@ def _has_shard_on_device(weights: list[Weight]) -> bool:
 
 class Gatherer:
     def __init__(
-        self, streams: Streams, digest: Digest, swapper: Any = None, quantizes: bool = False, singly: bool = False
+        self,
+        streams: Streams,
+        digest: Digest,
+        observer: WeightObserver,
+        swapper: Any = None,
+        quantizes: bool = False,
+        singly: bool = False,
     ) -> None:
-        self.streams, self.digest = streams, digest
+        self.streams, self.digest, self.observer = streams, digest, observer
         self.swap_buffers = None if swapper is None else SwapBuffers(swapper)
         self.quantizes, self._singly = quantizes, singly
         self._in_flight: dict[Any, int] = {}  # Each gather, with the thread that started it.
@@ -128,7 +133,7 @@ class Gatherer:
         batches: dict[tuple[Any, ...], list[Weight]] = defaultdict(list)
         for weight in weights:
             parameter = weight.parameter
-            weight.cached = None
+            weight.forget_earlier_copy()
             # Quantized shards have scales of their own, which some releases mix up in a joint gather.
             is_quantized = shards.is_quantized(weight)
             is_alone = self._singly or is_quantized or weight.ranks == 1
@@ -171,15 +176,22 @@ class Gatherer:
         cache.hide(weights)
 
     @_torch.housekeeping
-    def reveal(self, weights: list[Weight], batch_size: int) -> None:
-        """Makes hidden weights available again, or drops them all if a shard has changed on any rank."""
-        self.digest.note(Collective.CACHE_CHECK, weights)
+    def reveal(self, weights: list[Weight]) -> list[Weight]:
+        """Makes hidden weights available again, and returns those that were still missing."""
         weights = cache.reveal(weights)
         shards.warn_of_lost_writes(weights, shards.WHILE_EMPTY)
+        return weights
+
+    @_torch.housekeeping
+    def drop_if_stale(self, weights: list[Weight], batch_size: int) -> None:
+        """Drops all of these kept weights if one of their shards has changed on any rank."""
+        self.digest.note(Collective.CACHE_CHECK, weights)
         self.streams.wait_for_shards()
         self.wait(weights)
         if self.digest.highest(int(cache.is_stale(weights, batch_size)))[0]:
             _drop_data(weights)
+        for weight in weights:
+            weight.may_be_stale = False
 
     @_torch.housekeeping
     def free(self, weights: Iterable[Weight]) -> None:
@@ -215,8 +227,9 @@ class Gatherer:
             else:
                 self.digest.note(Collective.ALL_GATHER, [weight])
                 self.streams.wait_for_shards()
-                weight.cached = None
+                weight.forget_earlier_copy()
                 weight.all_gather()
+                self.observer.gathered([weight])
                 if self.swap_buffers is not None:
                     self.swap_buffers.release([weight.parameter])
         for batch in batches.values():
@@ -233,6 +246,9 @@ class Gatherer:
         try:
             with _torch.profiler_range(f"zero3_ckpt::copy_out {gather.weights[0].name}"):
                 gather.finish()
+            self.observer.gathered(gather.weights)
+            if self.swap_buffers is not None:
+                self.swap_buffers.release([weight.parameter for weight in gather.weights])
         except BaseException:
             _drop_data(gather.weights)
             raise

@@ -27,6 +27,7 @@ _DOING = {
     Collective.REDUCE: "a reduction of the gradient of {}",
     Collective.DISCARD: "the discarding of gradients",
     Collective.STEP: "the check before an optimizer step",
+    Collective.CALL_CHECK: "the check after a call of the model",
     Collective.CACHE_CHECK: "the check that {} and other kept weights are up to date",
 }
 _lookouts: dict[tuple[int, ...], "Lookout"] = {}

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from zero3_ckpt import _torch
 from zero3_ckpt._comm.digest import Collective, Digest
+from zero3_ckpt._comm.observers import GradientObserver
 from zero3_ckpt._comm.streams import Streams
 from zero3_ckpt._weights import Weight
 
@@ -25,16 +26,19 @@ class Reducer:
         optimizer: Any,
         streams: Streams,
         digest: Digest,
+        observer: GradientObserver,
         dtypes: dict[Weight, torch.dtype | None],
         reduce_in_deepspeed: Callable[[list[Any]], None],
     ) -> None:
         """`dtypes` has each trained weight's communication dtype, or None if it needs DeepSpeed's own reduction."""
         self._optimizer, self._streams, self._digest = optimizer, streams, digest
+        self._observer = observer
         self.dtypes, self._reduce_in_deepspeed = dtypes, reduce_in_deepspeed
         self.count = self.count_when_empty = 0  # The reductions so far, and up to when the shards were last cleared.
         self.shares: dict[Weight, Tensor] = {}  # Parts of gradients that are kept apart from `.grad`.
 
     def add_share(self, weight: Weight, share: Tensor) -> None:
+        self._observer.share_added(weight, share)
         if weight in self.shares:
             self._streams.wait_for_gradients([self.shares[weight]])
             share = self.shares[weight] + share
@@ -52,6 +56,7 @@ class Reducer:
 
     def drop(self) -> None:
         """Discards every gradient that has not been reduced."""
+        self._observer.dropped()
         self.shares.clear()
         for weight in self.dtypes:
             weight.parameter.grad = None
@@ -67,12 +72,13 @@ class Reducer:
                 batches[self.dtypes[weight], weight.parameter.dtype, weight.group] += [weight]
         # This wait comes once, or computation would wait for one dtype's reduction while it packs the next.
         self._streams.end_reduction()
-        for (dtype, *_), batch in batches.items():
-            with _torch.profiler_range(f"zero3_ckpt::reduce_scatter {batch[0].name}"):
-                if dtype is None:
-                    self._hand_over(batch)
-                else:
-                    self._reduce_scatter(batch, self._pack(batch, dtype))
+        with self._observer.reducing(weights):
+            for (dtype, *_), batch in batches.items():
+                with _torch.profiler_range(f"zero3_ckpt::reduce_scatter {batch[0].name}"):
+                    if dtype is None:
+                        self._hand_over(batch)
+                    else:
+                        self._reduce_scatter(batch, self._pack(batch, dtype))
 
     def _take(self, weights: list[Weight]) -> list[Tensor]:
         gradients, shares = [weight.parameter.grad for weight in weights], self.shares

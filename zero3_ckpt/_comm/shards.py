@@ -58,6 +58,14 @@ def copy_to_shards(weights: Sequence[Weight], slices: Sequence[Tensor]) -> None:
 
 
 @_torch.housekeeping
+def copy_to_shards_if(condition: Tensor, weights: Sequence[Weight], slices: Sequence[Tensor]) -> None:
+    """Like `copy_to_shards`, with a condition that lies on the device. It takes a kernel for each weight."""
+    for weight, values in zip(weights, slices, strict=True):
+        shard = bits.as_integers(own_shard(weight))
+        torch.where(condition, bits.as_integers(values), shard, out=shard)
+
+
+@_torch.housekeeping
 def store(weight: Weight) -> None:
     """Makes any change to a gathered weight last. The weight stays gathered."""
     parameter = weight.parameter
@@ -70,6 +78,7 @@ def store(weight: Weight) -> None:
         weight.holders.update(holders)
         parameter.data, parameter.ds_status, weight.version = data, AVAILABLE, parameter._version
         weight.has_unstored_edit = False
+        weight.checksums = None
 
 
 @_torch.housekeeping

@@ -36,6 +36,7 @@ class Streams:
         self._apart_stream: Stream = self._accelerator.Stream() if self.exist else None
         self._gathers_ahead: deque[Event] = deque()
         self._gradient_writers: dict[Stream, None] = {}
+        self._check_writers: dict[Stream, None] = {}
         self._reductions: list[tuple[Any, Stream, Event]] = []
 
     def event(self) -> Event:
@@ -121,12 +122,7 @@ class Streams:
 
     def wait_for_gradients(self, gradients: Iterable[Tensor]) -> None:
         """A gradient is added up and reduced later than it was computed, and so maybe on another stream."""
-        if self.exist:
-            current = self.current()
-            if others := [writer for writer in self._gradient_writers if writer != current]:
-                for writer in others:
-                    current.wait_stream(writer)
-                self.mark_in_use(gradients)
+        self._wait_for(self._gradient_writers, gradients)
 
     @contextmanager
     def reducing(self, buffers: Any = None) -> Iterator[None]:
@@ -152,3 +148,21 @@ class Streams:
         """DeepSpeed reads the gradients' shards on the default stream and, with offload, on the host."""
         if self.exist:
             self._reduce_stream.synchronize()
+
+    # The self-check
+
+    def check_written(self) -> None:
+        if self.exist:
+            self._check_writers[self.current()] = None
+
+    def wait_for_checks(self, results: Iterable[Tensor]) -> None:
+        """A checksum is computed on the stream of the call that it checks, and read later, maybe on another."""
+        self._wait_for(self._check_writers, results)
+
+    def _wait_for(self, writers: Iterable[Stream], tensors: Iterable[Tensor]) -> None:
+        if self.exist:
+            current = self.current()
+            if others := [writer for writer in writers if writer != current]:
+                for writer in others:
+                    current.wait_stream(writer)
+                self.mark_in_use(tensors)

@@ -9,10 +9,11 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero import parameter_offload
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from zero3_ckpt import _torch
+from zero3_ckpt._weights import Weight, weight_of
 
 # DeepSpeed ships no types.
 Engine = Any
@@ -20,6 +21,7 @@ Optimizer = Any
 Offload = Any  # The object that owns the module hooks and the coordinator.
 
 _STOCK_HOOK_HOMES = (parameter_offload.__name__, "deepspeed.utils.nvtx")
+_GRADIENT_SHARDS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"
 
 
 def is_stock_hook(hook: Any) -> bool:
@@ -47,6 +49,18 @@ def offload_of(engine: Engine) -> Offload | None:
 
 def optimizer_of(engine: Engine) -> Optimizer | None:
     return engine.optimizer if isinstance(engine.optimizer, DeepSpeedZeroOptimizer_Stage3) else None
+
+
+def trained_weights(optimizer: Optimizer) -> list[Weight]:
+    return [weight_of(parameter) for group in optimizer.fp16_groups for parameter in group if parameter.requires_grad]
+
+
+def gradient_shard(optimizer: Optimizer, weight: Weight, for_the_step: bool = False) -> Tensor:
+    """Where reductions add up. An offloaded optimizer steps on a copy in float32, which may be swapped out to NVMe."""
+    if for_the_step and optimizer.offload_optimizer and not optimizer.swap_optimizer:
+        sub_group, offset, size = optimizer.grad_position[optimizer.get_param_id(weight.parameter)]
+        return optimizer.fp32_partitioned_groups_flat[sub_group].grad[offset : offset + size]
+    return getattr(optimizer, _GRADIENT_SHARDS)[weight.index]
 
 
 def process_group(engine: Engine) -> Any:
@@ -84,7 +98,7 @@ def missing_attributes(engine: Engine) -> list[str]:
     if (optimizer := optimizer_of(engine)) is not None:
         bucket = "ipg_buckets" if hasattr(optimizer, "ipg_buckets") else "params_in_ipg_bucket"
         names = [bucket, "fp16_groups", "_grad_acc_hooks", "_leaf_module_hooks", "reduce_and_partition_stream"]
-        wanted.append((optimizer, names))
+        wanted.append((optimizer, [*names, _GRADIENT_SHARDS, "grad_position", "gradient_accumulation_dtype"]))
     return [name for owner, names in wanted for name in names if not hasattr(owner, name)]
 
 

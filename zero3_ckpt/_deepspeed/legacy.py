@@ -68,6 +68,12 @@ def is_coalescing(optimizer: Optimizer) -> bool:
     return optimizer.__dict__.get("_coalesce_grad_reduction", False)
 
 
+def is_at_boundary(optimizer: Optimizer) -> bool:
+    """Whether this is a step's last backward. Older releases have an attribute for it, and newer ones a method."""
+    boundary = optimizer.is_gradient_accumulation_boundary
+    return bool(boundary() if callable(boundary) else boundary)
+
+
 def finish_direct_backward(optimizer: Optimizer) -> None:
     """Does what DeepSpeed's hook on the last parameter would. That has no effect unless it saw the backward begin."""
     if hasattr(optimizer, "run_grad_acc_post_hooks"):
@@ -112,10 +118,6 @@ class _Accumulation:
         Patch.ZERO_GRAD.apply(undo, optimizer, self._restart_after)
         Patch.STEP.apply(undo, optimizer, self._step)
 
-    def _at_boundary(self) -> bool:
-        boundary = self._optimizer.is_gradient_accumulation_boundary
-        return bool(boundary() if callable(boundary) else boundary)
-
     def _partition_grads(self, original: Callable[..., Any], parameters: list[Parameter], shards: list[Any]) -> Any:
         optimizer, buffers = self._optimizer, []
         micro_step = optimizer.micro_step_id
@@ -131,13 +133,13 @@ class _Accumulation:
         finally:
             optimizer.micro_step_id = micro_step
         # An offloaded optimizer gets only what is written in the step's last backward.
-        is_complete = not optimizer.offload_optimizer or self._at_boundary()
+        is_complete = not optimizer.offload_optimizer or is_at_boundary(self._optimizer)
         self._complete.update({parameter.ds_id: is_complete for parameter in parameters})
         return buffers
 
     def _epilogue(self, original: Callable[[], None]) -> None:
         original()
-        if self._at_boundary():
+        if is_at_boundary(self._optimizer):
             self._fill_with_zeros()
 
     def _fill_with_zeros(self) -> None:

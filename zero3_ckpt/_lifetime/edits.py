@@ -25,6 +25,7 @@ from torch import Tensor
 
 from zero3_ckpt import _torch
 from zero3_ckpt._comm import bits, masters, shards
+from zero3_ckpt._comm.observers import WeightObserver
 from zero3_ckpt._comm.streams import Streams
 from zero3_ckpt._errors import EDIT_REMEDY, Zero3CkptWarning
 from zero3_ckpt._weights import AVAILABLE, Weight
@@ -44,8 +45,8 @@ class Snapshot:
 
 
 class Edits:
-    def __init__(self, streams: Streams) -> None:
-        self._streams = streams
+    def __init__(self, streams: Streams, self_check: WeightObserver) -> None:
+        self._streams, self._self_check = streams, self_check
         self._unread: list[tuple[Tensor, Callable[[], Weight | None]]] = []
         self._spoilt: Weight | None = None
 
@@ -69,7 +70,7 @@ class Edits:
                     continue  # It is its own shard.
                 if is_released and is_at_hand:
                     copied_back += [weight]
-                if weight.steps or not (is_released and is_at_hand):
+                if weight.steps or self._is_in_doubt(weight) or not (is_released and is_at_hand):
                     compared += [weight]
         slices = {weight: shards.own_slice(weight) for weight in dict.fromkeys(copied_back + compared)}
         checksum = bits.checksum([slices[weight] for weight in compared]) if compared else None
@@ -88,12 +89,18 @@ class Edits:
                 weight.is_edited = not torch.equal(snapshot.whole[weight], bits.checksum([parameter.reshape(-1)]))
             if weight.is_edited:
                 self._note_edit(weight)
+        is_changed = None
         if snapshot.checksum is not None:
             checksum = bits.checksum([snapshot.slices[weight] for weight in snapshot.compared])
-            self.check_later(bits.differ(snapshot.checksum, checksum), partial(self._catch_up, snapshot.compared))
+            is_changed = bits.differ(snapshot.checksum, checksum)
+            self.check_later(is_changed, partial(self._catch_up, snapshot.compared))
         if copied_back := [weight for weight in snapshot.copied_back if not weight.is_edited]:
             self._streams.wait_for_shards()  # A call on another stream may have written them too.
-            shards.copy_to_shards(copied_back, [snapshot.slices[weight] for weight in copied_back])
+            slices = [snapshot.slices[weight] for weight in copied_back]
+            if is_changed is not None and any(map(self._is_in_doubt, copied_back)):
+                shards.copy_to_shards_if(is_changed, copied_back, slices)
+            else:
+                shards.copy_to_shards(copied_back, slices)
             self._streams.shards_written()
 
     def check_later(self, is_changed: Tensor, react: Callable[[], Weight | None]) -> None:
@@ -135,6 +142,13 @@ class Edits:
             else:
                 spoilt = spoilt or weight
         return spoilt
+
+    def _is_in_doubt(self, weight: Weight) -> bool:
+        """Whether its gathered copy may differ from its shard, and so must be copied back only if a call edits it.
+
+        While the self-check is on, a faulty gather must not spoil the shards before the check has stopped the job.
+        """
+        return weight.may_be_stale or self._self_check.is_on
 
     def _note_edit(self, weight: Weight) -> None:
         if weight.parameter.ds_persist:

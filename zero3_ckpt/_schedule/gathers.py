@@ -97,12 +97,14 @@ class Schedule:
                 self._gather([*needed, *self._rest_of_group(use, needed)])
             self._prefetch()  # This comes before the wait, so that the network is never idle.
         self._gatherer.wait(weights)
+        self._gatherer.observer.acquired(use)
 
     def release(self, holder: object, weights: Collection[Weight]) -> None:
         holders = {holder}
         for weight in weights:
             weight.holders -= holders
         self._free_unwanted(weights)
+        self._gatherer.observer.released(weights)
 
     def finish(self) -> None:
         """Ends the stretch, and frees what was kept or gathered ahead for it."""
@@ -139,7 +141,9 @@ class Schedule:
                 candidates.update({weight: None for weight in peer._live if weight in self._sharded})
         if hidden := [weight for weight in candidates if weight.cached is not None]:
             self._count_as_live(hidden)
-            self._gatherer.reveal(hidden, self._block_size)
+            revealed = self._gatherer.reveal(hidden)
+            if self.keeps_all or self._starting is not BACKWARD:
+                self._gatherer.drop_if_stale(revealed, self._block_size)
 
     def _record(self) -> None:
         if self._uses:

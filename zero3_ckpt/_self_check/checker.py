@@ -1,0 +1,148 @@
+"""Decides which steps of an engine are checked, and reports the outcome. See [Note: the self-check]."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from zero3_ckpt import _log
+from zero3_ckpt._comm.digest import Digest
+from zero3_ckpt._comm.streams import Streams
+from zero3_ckpt._errors import Zero3CkptError
+from zero3_ckpt._self_check.gradients import GradientCheck
+from zero3_ckpt._self_check.projection import Projector
+from zero3_ckpt._self_check.weights import WeightCheck
+from zero3_ckpt._switches import SELF_CHECK
+from zero3_ckpt._weights import Weight
+
+INTERVAL = 1000  # After the first ones, one step in this many is checked.
+# An evaluation or a generation may go on for ever. After this many calls in a row, one in `INTERVAL` is checked.
+MOST_CALLS_IN_A_ROW = 32
+
+
+class SelfCheck:
+    """The self-check of one model, with an optimizer or without. All ranks call its methods at the same points."""
+
+    def __init__(
+        self,
+        first_steps: float,
+        model: torch.nn.Module,
+        weights: Sequence[Weight],
+        block_size: int,
+        streams: Streams,
+        digest: Digest,
+        optimizer: Any = None,
+        quantizes: bool = False,
+    ) -> None:
+        """`first_steps` is infinite for all. A model without an optimizer counts the steps of the other engines."""
+        self._backend = str(dist.get_backend(digest.group))
+        # On torch's fake backend no data moves, so the values mean nothing.
+        self._first_steps = 0 if self._backend == "fake" else first_steps
+        self._model_name, self._digest, self._weight_count = type(model).__name__, digest, len(weights)
+        self._projector = Projector(weights, block_size)
+        self.weights = WeightCheck(weights, self._projector, streams, digest, quantizes)
+        self.gradients = None if optimizer is None else GradientCheck(optimizer, self._projector, streams, digest)
+        self._own_steps = self._calls_in_a_row = 0
+        self._steps_of_others_at_start = digest.ledger.steps
+        self._is_verified = True  # Nothing has been recorded since the host last read the results.
+        self._has_logged = False
+        self._turn_on_or_off()
+
+    def backward_began(self) -> None:
+        self._calls_in_a_row = 0
+        self._turn_on_or_off()
+
+    def call_ended(self, has_gathered: bool, is_evaluation: bool) -> None:
+        """Follows an outermost forward that communicated. An evaluation's outputs are returned only if they are right.
+
+        Ranks may differ in `is_evaluation`, so it decides only whether this rank waits for the results.
+        """
+        if has_gathered or self.weights.is_on:
+            own_fault = self.weights.exchange() if self.weights.is_on else None
+            if fault := self._digest.compare_after_call(own_fault, waits=is_evaluation):
+                self._fail(self.weights.describe(fault))
+            if is_evaluation and own_fault is not None and self.gradients is None:
+                self._log_success()
+        self._calls_in_a_row += 1
+        self._turn_on_or_off()
+
+    def before_step(self, is_own: bool) -> None:
+        """Raises on every rank if a fault was found. `is_own` is False for another engine's step on these ranks."""
+        if self._digest.has_failed():
+            return  # That has been reported, and must not stop an engine that was made afterwards.
+        if not self._is_verified:
+            (fault,) = self._digest.highest(int(self.weights.exchange()))
+            if fault:
+                self._fail(self.weights.describe(fault))
+            self._is_verified = True
+            if self.gradients is None:
+                self._log_success()
+        if is_own and self.gradients is not None:
+            # A step that overflows shows little, and with fp16 the first few usually do. So it does not count.
+            self._own_steps += not self.gradients.is_on or self._verify_gradients(self.gradients)
+        self._calls_in_a_row = 0
+        self._turn_on_or_off()
+
+    def _verify_gradients(self, gradients: GradientCheck) -> bool:
+        """Returns whether they were all finite."""
+        own_fault, is_finite = gradients.verify()
+        (fault,) = self._digest.highest(own_fault)
+        if fault:
+            self._fail(gradients.describe(fault))
+        if is_finite:
+            self._log_success()
+        return is_finite
+
+    def _turn_on_or_off(self) -> None:
+        steps = self._own_steps
+        if self.gradients is None:
+            steps = self._digest.ledger.steps - self._steps_of_others_at_start
+        checks_step = self._is_due(steps, self._first_steps)
+        self.weights.turn(checks_step and self._is_due(self._calls_in_a_row, MOST_CALLS_IN_A_ROW))
+        if self.weights.is_on:
+            self._is_verified = False
+        if self.gradients is not None:
+            self.gradients.is_on = checks_step
+
+    def _is_due(self, count: int, first: float) -> bool:
+        if self._first_steps in (0, math.inf):
+            return self._first_steps > 0
+        return count < first or (count + 1) % INTERVAL == 0
+
+    def _fail(self, finding: str) -> NoReturn:
+        self.weights.forget_fault()
+        self._digest.fail(
+            Zero3CkptError(
+                f"The self-check of {self._model_name} failed {self._setting()}: {finding}. No weight has changed "
+                "since the last step, and the engines on these ranks will take no other. Please report this, with this "
+                "message, your DeepSpeed config and the output of `zero3-ckpt check`. ZERO3_CKPT=0 runs the job "
+                "without the patch."
+            )
+        )
+
+    def _setting(self) -> str:
+        device = self._projector.device
+        name = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
+        return f"on {name} over {self._backend}, with a world of {len(self._digest.ranks)}"
+
+    def _log_success(self) -> None:
+        if self._has_logged or dist.get_rank() != self._digest.ranks[0]:
+            return
+        self._has_logged = True
+        weights, gradients = self.weights, self.gradients
+        exact = self._weight_count - len(weights.quantized | weights.on_fewer_ranks)
+        found = [f"the gathers of {exact} weights equal their shards bit for bit"]
+        if weights.quantized:
+            found.append(f"{len(weights.quantized)} are quantized, and were only compared between the ranks")
+        if weights.on_fewer_ranks:
+            found.append(f"{len(weights.on_fewer_ranks)} experts were only checked to stay as they were gathered")
+        if gradients is not None:
+            found.append(f"the optimizer gets the average of autograd's gradients for {len(gradients.compared)}")
+            if gradients.not_compared:
+                found.append(f"{gradients.not_compared} are not compared, since DeepSpeed does more than average them")
+        _log.info(
+            f"zero3_ckpt: the self-check of {self._model_name} passed {self._setting()}: {'; '.join(found)}. "
+            f"{SELF_CHECK} sets how many steps are checked."
+        )

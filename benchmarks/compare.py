@@ -11,8 +11,8 @@ import torch
 from measure import ENGINES, Run, start_quietly
 from workloads import Llama
 
-WARM_UP = 2
-OPTIONS = ["late-reduce", "guard", "uneven-ranks"]
+WARM_UP = 2  # These are also the steps that the self-check covers by default.
+OPTIONS = ["late-reduce", "guard", "uneven-ranks", "self-check"]
 
 
 def plan(arguments: argparse.Namespace):

@@ -20,7 +20,11 @@ from workloads import Job
 import zero3_ckpt
 
 ENGINES = ["stock", "patched", "fsdp2"]
-VARIABLES = {"late-reduce": {"ZERO3_CKPT_EAGER_REDUCE": "0"}, "uneven-ranks": {"ZERO3_CKPT_UNEVEN_RANKS": "1"}}
+VARIABLES = {
+    "late-reduce": {"ZERO3_CKPT_EAGER_REDUCE": "0"},
+    "uneven-ranks": {"ZERO3_CKPT_UNEVEN_RANKS": "1"},
+    "self-check": {"ZERO3_CKPT_SELF_CHECK": "all"},
+}
 TORCH_LINEAR = torch.nn.functional.linear
 LLAMA_8B_WIDTH = 4096
 

@@ -16,6 +16,7 @@ from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedPara
 
 import zero3_ckpt
 from tests.support import commands
+from tests.support.faults import checked_steps
 from tests.support.models import Keyword, Model
 from tests.support.ranks import on_ranks
 from tests.support.training import Meter, engine_for, stock, take_steps, train
@@ -98,17 +99,18 @@ def test_an_earlier_engine_stays_stock_with_a_warning():
 
 @pytest.mark.parametrize("is_short_of_room", [False, True])
 @on_ranks
-def test_rank_zero_logs_one_line_and_another_if_two_blocks_do_not_fit(is_short_of_room):
+def test_rank_zero_logs_the_patch_its_self_check_and_whether_two_blocks_do_not_fit(is_short_of_room):
     model = Model()
     zero = {"stage3_prefetch_bucket_size": 1, "stage3_max_live_parameters": 2 * model.block_size - is_short_of_room}
     lines = []
     handler = logging.Handler()
     handler.emit = lambda record: lines.append(record.getMessage())
     logging.getLogger("zero3_ckpt").addHandler(handler)
-    with engine_for(model, zero) as engine:
+    with checked_steps(None), engine_for(model, zero) as engine:
         take_steps(engine)
     logging.getLogger("zero3_ckpt").removeHandler(handler)
-    expected = ["is patched", *[f"raise it to {2 * model.block_size:,}"] * is_short_of_room] * (engine.global_rank == 0)
+    advice = [f"raise it to {2 * model.block_size:,}"] * is_short_of_room
+    expected = ["is patched", *advice, "self-check of Model passed"] * (engine.global_rank == 0)
     assert all(part in line for part, line in zip(expected, lines, strict=True))
 
 

@@ -128,6 +128,26 @@ def test_a_fault_in_the_backward_through_a_frozen_engine_stops_the_one_that_trai
     Job(False, ZERO).run(program)
 
 
+@pytest.mark.parametrize("value", [None, "all"])
+@on_ranks
+def test_an_engine_that_runs_backwards_and_never_steps(value):
+    def program(job):
+        with checked_steps(value):
+            sound, faulty = job.engine(stack()), job.engine(stack())
+
+        def differentiate(engine):
+            for step in range(8):
+                engine.backward(engine(job.batch(step)).sum())
+
+        with mock.patch.object(checker, "MOST_BACKWARDS", 3):
+            differentiate(sound)
+            assert sound._zero3_ckpt.runtime.self_check.weights.is_on == (value == "all")
+            with spoiling("reduce", faults.halve), stopped([faulty], BAD_GRADIENT):
+                differentiate(faulty)
+
+    Job(False, ZERO).run(program)
+
+
 # These three take back a fix for a fault that a release had.
 
 

@@ -20,6 +20,7 @@ from zero3_ckpt._weights import Weight
 INTERVAL = 1000  # After the first ones, one step in this many is checked.
 # An evaluation or a generation may go on for ever. After this many calls in a row, one in `INTERVAL` is checked.
 MOST_CALLS_IN_A_ROW = 32
+MOST_BACKWARDS = 256  # An engine may also run backwards and never step. After this many, their results are read.
 
 
 class SelfCheck:
@@ -44,13 +45,19 @@ class SelfCheck:
         self._projector = Projector(weights, block_size)
         self.weights = WeightCheck(weights, self._projector, streams, digest, quantizes)
         self.gradients = None if optimizer is None else GradientCheck(optimizer, self._projector, streams, digest)
-        self._own_steps = self._calls_in_a_row = 0
+        self._own_steps = 0
+        self._calls_in_a_row = 0
+        self._backwards = 0  # Those that have begun since this engine's last step.
         self._steps_of_others_at_start = digest.ledger.steps
         self._is_verified = True  # Nothing has been recorded since the host last read the results.
         self._has_logged = False
         self._turn_on_or_off()
 
     def backward_began(self) -> None:
+        if self._backwards and self._backwards % MOST_BACKWARDS == 0 and not self._digest.has_failed():
+            self._verify_weights()
+            self._verify_gradients()
+        self._backwards += 1
         self._calls_in_a_row = 0
         self._turn_on_or_off()
 
@@ -72,25 +79,34 @@ class SelfCheck:
         """Raises on every rank if a fault was found. `is_own` is False for another engine's step on these ranks."""
         if self._digest.has_failed():
             return  # That has been reported, and must not stop an engine that was made afterwards.
-        if not self._is_verified:
-            (fault,) = self._digest.highest(int(self.weights.exchange()))
-            if fault:
-                self._fail(self.weights.describe(fault))
-            self._is_verified = True
-            if self.gradients is None:
-                self._log_success()
+        self._verify_weights()
         if is_own and self.gradients is not None:
             # A step that overflows shows little, and with fp16 the first few usually do. So it does not count.
-            self._own_steps += not self.gradients.is_on or self._verify_gradients(self.gradients)
+            if self._verify_gradients():
+                self._own_steps += 1
+            self.gradients.cleared()
+            self._backwards = 0
         self._calls_in_a_row = 0
         self._turn_on_or_off()
 
-    def _verify_gradients(self, gradients: GradientCheck) -> bool:
-        """Returns whether they were all finite."""
-        own_fault, is_finite = gradients.verify()
+    def _verify_weights(self) -> None:
+        if self._is_verified:
+            return
+        (fault,) = self._digest.highest(int(self.weights.exchange()))
+        if fault:
+            self._fail(self.weights.describe(fault))
+        self._is_verified = True
+        if self.gradients is None:
+            self._log_success()
+
+    def _verify_gradients(self) -> bool:
+        """Returns False if some of them have overflowed."""
+        if self.gradients is None or not self.gradients.is_on:
+            return True
+        own_fault, is_finite = self.gradients.verify()
         (fault,) = self._digest.highest(own_fault)
         if fault:
-            self._fail(gradients.describe(fault))
+            self._fail(self.gradients.describe(fault))
         if is_finite:
             self._log_success()
         return is_finite
@@ -100,6 +116,8 @@ class SelfCheck:
         if self.gradients is None:
             steps = self._digest.ledger.steps - self._steps_of_others_at_start
         checks_step = self._is_due(steps, self._first_steps)
+        if self._backwards > MOST_BACKWARDS and self._first_steps != math.inf:
+            checks_step = False
         self.weights.turn(checks_step and self._is_due(self._calls_in_a_row, MOST_CALLS_IN_A_ROW))
         if self.weights.is_on:
             self._is_verified = False

@@ -117,7 +117,6 @@ class GradientCheck(GradientObserver):
         """Waits for the device. Returns this rank's worst fault or zero, and whether all gradients were finite."""
         backwards, self._backwards = self._backwards, []
         changed, self._changed_in_place = self._changed_in_place, None
-        self.cleared()
         fault, is_finite = 0, True
         most, fewest_negated = self._digest.highest(len(backwards), -len(backwards))
         if backwards and most == -fewest_negated:

@@ -99,6 +99,8 @@ class WeightCheck(WeightObserver):
         parameter = weight.parameter
         if weight not in self._places or parameter.ds_status is not AVAILABLE or parameter.numel() != weight.size:
             return False
+        if weight.ranks == 1 and parameter.data_ptr() == parameter.ds_tensor.data_ptr():
+            return False  # A lone rank reads the shard itself.
         is_the_users = parameter.ds_persist or parameter.is_external_param or weight.gathered_by_user
         return not is_the_users and parameter._version == weight.version
 
@@ -119,6 +121,7 @@ class WeightCheck(WeightObserver):
         else:
             of_shard = torch.zeros_like(of_copy)
         self._streams.check_written()
+        self._streams.shards_written()  # It was only read, but a write on another stream has to wait for that too.
         return torch.stack([of_copy, of_shard])
 
     @_torch.housekeeping

@@ -37,10 +37,12 @@ class PatchedEngine:
         streams = Streams(optimizer and optimizer.reduce_and_partition_stream)
         self._digest = digest = Digest(engines.process_group(engine))
         is_sequential = legacy.gathers_sequentially(engine)
-        # Uneven ranks would keep different weights, and a quantized copy cannot be compared with its shards.
-        may_keep = exchange is None and not offload.zero_quantized_weights
+        prefetch = 0 if is_sequential else int(engine.zero_prefetch_bucket_size())
+        # Uneven ranks would keep different weights, and a quantized copy cannot be compared with its shards. Without
+        # prefetch, a forward can rely on each weight being read from its shards only when its module is called.
+        may_keep = exchange is None and not offload.zero_quantized_weights and prefetch > 0
         limits = Limits(
-            prefetch=0 if is_sequential else int(engine.zero_prefetch_bucket_size()),
+            prefetch=prefetch,
             live=int(engine.zero_max_live_parameters()),
             reuse_distance=int(engine.zero_max_reuse_distance()) if may_keep else 0,
         )
@@ -222,7 +224,7 @@ class PatchedEngine:
                 self._digest.note(Collective.DISCARD)  # The others may have taken the step.
                 runtime.explain(error)
                 raise
-        masters.forget_old_values(step.optimizer)
+        masters.forget_edits(step.optimizer)
         runtime.streams.synchronize()
         runtime.thread.release()
         return result
@@ -250,7 +252,7 @@ class PatchedEngine:
             return load(*args, **kwargs)
         finally:
             self._forget_writes()
-            masters.forget_old_values(self._engine.optimizer)
+            masters.forget_edits(self._engine.optimizer)
             self.runtime.streams.synchronize()
 
     def _load_module(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -267,6 +269,7 @@ class PatchedEngine:
     def _release_all(self, release_all: Callable[[], None]) -> None:
         if not self.runtime.release_all():
             release_all()
+        masters.follow_shards(self._engine.optimizer)  # DeepSpeed releases all before it steps or saves.
 
     def _register_hooks(self, register: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
         result = register(module, *args, **kwargs)

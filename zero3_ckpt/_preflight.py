@@ -73,6 +73,7 @@ _REQUIRED: dict[Package, dict[str, int | None]] = {
         "torch:_foreach_copy_": None,
         "torch:_C._autograd.SavedTensor": None,
         "torch.distributed.distributed_c10d:_get_default_store": 0,
+        "torch.distributed.distributed_c10d:_new_group_with_tag": None,
         "torch:Tensor._base": None,
         "torch:Tensor._use_count": None,
         "torch:Tensor._backward_hooks": None,

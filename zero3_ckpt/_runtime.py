@@ -18,6 +18,7 @@ from zero3_ckpt._lifetime.edits import Edits
 from zero3_ckpt._lifetime.forward import ForwardCalls
 from zero3_ckpt._lifetime.records import Call
 from zero3_ckpt._lifetime.tails import Tails
+from zero3_ckpt._readers import Readers
 from zero3_ckpt._schedule.blocks import larger_than
 from zero3_ckpt._schedule.gathers import Limits, Schedule
 from zero3_ckpt._schedule.history import BACKWARD
@@ -73,6 +74,7 @@ class Runtime:
         if step is not None:
             step.notice_backward, step.batch_ended = self.backward.current_task, self._batch_ended
         self.thread = OneThread()
+        self.readers = Readers()
         self.called_at = next(_clock)
         self._modules = dict.fromkeys(model.modules())
         current_stream = self.streams.current if self.streams.exist else None
@@ -117,7 +119,9 @@ class Runtime:
             return
         calls, running = self._calls, self.running
         if not running:
+            self.readers.call_began()
             self._forward_began(module)
+        self.readers.module_called()
         if running and module in running[-1].parts:
             block: Call | None = running[-1]
         else:

@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-import threading
 from collections import OrderedDict
 from contextlib import ExitStack
 from typing import Any
@@ -23,8 +22,7 @@ _item_of = OrderedDict.__getitem__
 class Table(ZeROOrderedDict):
     """A module's `_parameters`. Whichever engine is running hears of each read.
 
-    Only a read by the thread that runs the model counts. Another thread, such as a data loader's that asks for the
-    model's device, reads at a different moment on each rank, and so must not start or finish a gather.
+    A read by a background thread is left alone. `_readers.py` says why.
     """
 
     generation = 0  # This changes whenever any table does.
@@ -40,7 +38,7 @@ class Table(ZeROOrderedDict):
             for runtime in weight.runtimes[::-1]:
                 for call in runtime.running[-1:]:
                     needs_gather = weight not in call.readable or parameter.ds_status is NOT_AVAILABLE
-                    if needs_gather and call.thread == threading.get_ident():
+                    if needs_gather and runtime.readers.include_this_thread():
                         runtime.read(weight)
                     return parameter
         return super().__getitem__(key) if self._in_forward else parameter

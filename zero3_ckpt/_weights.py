@@ -46,12 +46,14 @@ class Weight:
         self.version: int = parameter._version  # As of the last change in place that the patch knows of.
         self.is_edited: bool | None = None  # Whether a forward changes it. None until a first call has shown that.
         self.has_unstored_edit = False  # It is persistent, and its gathered copy is newer than its shard.
+        self.slice_before_edits: torch.Tensor | None = None  # If it is persistent, this rank's part as it was gathered.
 
     def forget_earlier_copy(self) -> None:
         """Call this when the weight is about to be gathered anew."""
         self.cached = None
         self.checksums = None
         self.may_be_stale = False
+        self.slice_before_edits = None
 
     def __repr__(self) -> str:
         return f"<{self.name}>"

@@ -111,3 +111,79 @@ def test_loading_the_best_checkpoint_at_the_end_loses_no_write(tmp_path):
     with our_warnings() as messages:
         Job(False, ROOMY).run(program)
     assert messages == []
+
+
+@on_ranks(fresh=True)
+def test_a_perturbation_that_is_subtracted_again_costs_the_masters_nothing():
+    def program(job):
+        engine = job.engine(model := stack(), slow_adam)
+        job.train(engine, 3)
+        before = training.weights_of(model)
+        terms = [0.05 * torch.randn(p.ds_shape).to(training.device(), p.dtype) for p in model.parameters()]
+        for sign in (1, -1):
+            with job.gathered(model.parameters(), modifier_rank=0):
+                for parameter, term in zip(model.parameters(), terms, strict=True):
+                    parameter.data.add_(term, alpha=sign)
+        torch.testing.assert_close(training.weights_of(model), before, atol=0, rtol=0)
+        with job.gathered(model.parameters()), torch.no_grad():
+            for parameter, term in zip(model.parameters(), terms, strict=True):
+                parameter.add_(term).sub_(term)
+
+    with our_warnings() as messages:
+        Job(False, ROOMY, **BF16).run(program)
+    assert messages == []
+
+
+@on_ranks
+def test_an_edit_that_is_taken_back_through_the_shards():
+    def masters_after_training(validates):
+        def program(job):
+            engine = job.engine(model := stack(), slow_adam)
+            job.train(engine, 2)
+            if validates:
+                saved = [parameter.ds_tensor.clone() for parameter in model.parameters()]
+                with job.gathered(model.parameters(), modifier_rank=0):
+                    for parameter in model.parameters():
+                        parameter.data.mul_(0.5)
+                for parameter, shard in zip(model.parameters(), saved, strict=True):
+                    parameter.ds_tensor.copy_(shard)
+            job.train(engine, 1)
+            return training.weights_of(model)
+
+        return Job(False, ROOMY, **BF16).run(program)
+
+    torch.testing.assert_close(masters_after_training(True), masters_after_training(False), atol=0, rtol=0)
+
+
+@on_ranks
+def test_a_clamp_of_a_persistent_weight_does_not_undo_a_later_write_to_its_shard():
+    def program(job):
+        engine = job.engine(stack().requires_grad_(False))
+        bias = engine.module[0][0].bias
+        evaluate(job, engine)
+        bias.clamp_(-10, 10)
+        evaluate(job, engine)
+        getattr(bias, "ds_tensor", bias).data.add_(1)
+        if not job.is_plain:
+            engine.empty_partition_cache()
+        return evaluate(job, engine), weights(engine)
+
+    assert_like_plain(program, ROOMY)
+
+
+@on_ranks(fresh=True)
+def test_a_gather_whose_first_parameter_has_no_engine():
+    def program(job):
+        with job.init():
+            average, model = stack(), stack()
+        engine = job.engine(model)
+        job.train(engine, 1)
+        with job.gathered([*average.parameters(), *model.parameters()], modifier_rank=0), torch.no_grad():
+            for target, source in zip(model.parameters(), average.parameters(), strict=True):
+                target.copy_(source)
+        job.train(engine, 1)
+        return weights(engine)
+
+    with our_warnings() as messages:
+        assert_like_plain(program, {**ROOMY, **OFFLOAD})
+    assert messages == []

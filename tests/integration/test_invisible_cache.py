@@ -143,3 +143,21 @@ def test_engines_that_share_a_trunk_share_what_is_kept_of_it():
         assert meter.traffic <= MATRIX
 
     Job(False, ROOMY).run(program)
+
+
+@pytest.mark.parametrize("write", [through_the_shards_data, gathering_only_what_is_missing])
+@on_ranks
+def test_without_prefetch_a_write_in_the_middle_of_a_forward_is_seen(write):
+    def program(job):
+        model = nn.Sequential(stack(1), matrices().requires_grad_(False))
+
+        def update_the_second_tower(*_):
+            for parameter in model[1].parameters():
+                write(job, parameter)
+
+        engine = job.engine(model, micro_batches=2)
+        model[0].register_forward_hook(update_the_second_tower)
+        job.train(engine, 4)
+        return weights(engine)
+
+    assert_like_plain(program, {**ROOMY, "stage3_prefetch_bucket_size": 0})

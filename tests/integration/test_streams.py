@@ -13,6 +13,7 @@ from deepspeed.utils import set_z3_leaf_modules
 
 import zero3_ckpt
 from tests.support import models, ranks
+from tests.support.faults import checked_steps
 from tests.support.models import Block, Model, features
 from tests.support.ranks import on_ranks, release, slow
 from tests.support.training import batch, engine_for, make_config, sgd
@@ -133,7 +134,8 @@ CASES = [
 CASES += slow(*(case for case in itertools.product(SETTINGS, PATTERNS) if case not in CASES and (case[1] != "by_rank")))
 
 
-def unordered_accesses(setting, pattern):
+def unordered_accesses(setting, pattern, self_check="0"):
+    """The self-check has waits of its own, which could hide a missing one."""
     from tests.support.fake_gpu import device
     from tests.support.fake_gpu.checker import CHECKER
     from tests.support.fake_gpu.streams import AUTOGRAD
@@ -142,7 +144,7 @@ def unordered_accesses(setting, pattern):
     if "leaves" in setting:
         set_z3_leaf_modules(model, [Block])
     switch = mock.patch.dict(os.environ, ZERO3_CKPT_UNEVEN_RANKS=str(int(setting == "uneven")))
-    with switch, device.fake_gpu(), engine_for(model, {**ZERO, **zero}, **config) as engine:
+    with switch, checked_steps(self_check), device.fake_gpu(), engine_for(model, {**ZERO, **zero}, **config) as engine:
         device.mark_what_is_offloaded(engine.optimizer)
         deepspeed.get_accelerator().synchronize()
         CHECKER.reports, CHECKER.busy_streams = set(), set()
@@ -164,6 +166,16 @@ def unordered_accesses(setting, pattern):
 @on_ranks
 def test_nothing_is_unordered(setting, pattern):
     reports = unordered_accesses(setting, pattern)
+    assert not reports, reports
+
+
+@pytest.mark.parametrize(
+    ("setting", "pattern"),
+    [("keep_all", "side_tower"), ("fp32", "side_layer"), ("offload", "skipping"), *slow(("uneven", "by_rank"))],
+)
+@on_ranks
+def test_nothing_is_unordered_in_a_checked_step(setting, pattern):
+    reports = unordered_accesses(setting, pattern, "all")
     assert not reports, reports
 
 

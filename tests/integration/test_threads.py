@@ -1,6 +1,7 @@
 """Graphs with a CPU part and a device part, on a real autograd device thread, and the user's own threads."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -87,9 +88,24 @@ def test_another_thread_that_asks_for_the_device_starts_and_finishes_no_gather()
             assert {parameter.device for parameter in model.parameters()} == {model[-1][0].weight.device}
             assert [block[0]._parameters.get("weight").numel() for block in model] == before
 
-        if dist.get_rank() == 0:
-            model[0][1].register_forward_pre_hook(lambda *_: loops.on_thread(ask))
-        job.train(engine)
+        with ThreadPoolExecutor(1) as background:
+            background.submit(int).result()  # This starts its thread.
+            if dist.get_rank() == 0:
+                model[0][1].register_forward_pre_hook(lambda *_: background.submit(ask).result())
+            job.train(engine)
         return weights(engine)
+
+    assert_like_plain(program, PREFETCH)
+
+
+@pytest.mark.core
+@on_ranks(timeout=60)
+def test_a_worker_that_a_forward_has_started_gets_the_weights_that_it_reads():
+    def program(job):
+        model = stack()
+        with ThreadPoolExecutor(1) as worker:
+            model.forward = lambda x: model[0](x) * worker.submit(lambda: model[2][0].weight.detach().norm()).result()
+            job.train(job.engine(model))
+        return weights(model)
 
     assert_like_plain(program, PREFETCH)

@@ -118,6 +118,8 @@ def test_a_rank_that_reads_weights_alone_gets_their_values(logger):
             model.append(nn.Linear(WIDTH, WIDTH))
             log(model[-1])
             dist.barrier()
+            log(model[0])
+            dist.destroy_process_group(dist.new_group(backend="gloo"))
             if logger == 0:
                 log(model)  # The other rank is about to write, and rank 0's values count.
             for parameter in model.parameters():
@@ -150,6 +152,13 @@ def test_from_pretrained_inside_the_scripts_own_block(tmp_path):
         return dict(model.named_buffers()), weights(engine)
 
     assert_like_plain(program)
+
+
+@on_ranks
+def test_any_other_model_on_the_meta_device_gets_real_shards_as_on_stock():
+    with Job().init(), torch.device("meta"):
+        model = stack()
+    assert all(parameter.ds_tensor.device.type == training.device().type for parameter in model.parameters())
 
 
 @on_ranks

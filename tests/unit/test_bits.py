@@ -20,5 +20,7 @@ EDITS = {
 def test_it_notices_values_that_only_move(width, dtype, edit):
     matrix = torch.randn(width, width, generator=torch.Generator().manual_seed(0)).to(dtype)
     before = bits.checksum([matrix.flatten()])
-    assert torch.equal(before, bits.checksum(matrix.clone().unbind()))
-    assert not torch.equal(before, bits.checksum([EDITS[edit](matrix).flatten()]))
+    assert torch.equal(before, bits.checksum([matrix.clone().flatten()]))
+    edited = EDITS[edit](matrix).contiguous()
+    assert not torch.equal(before, bits.checksum([edited.flatten()]))
+    assert not torch.equal(bits.checksum(matrix.unbind()), bits.checksum(edited.unbind()))

@@ -7,7 +7,7 @@ from tests.support.commands import ROOT
 # A module may import from its own layer and from those before it.
 LAYERS = [
     {"_errors", "_weights", "_wrapping", "_switches", "_torch", "_checkpoints", "_log"},
-    {"_comm", "_threads", "_preflight"},
+    {"_comm", "_threads", "_readers", "_preflight"},
     {"_schedule"},
     {"_deepspeed"},
     {"_step", "_self_check"},

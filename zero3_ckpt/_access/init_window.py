@@ -8,7 +8,7 @@ parameters that DeepSpeed broadcasts.
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -19,6 +19,7 @@ from zero3_ckpt._access.window import Window
 from zero3_ckpt._comm import meetings
 from zero3_ckpt._comm.digest import MODULUS
 from zero3_ckpt._weights import Weight
+from zero3_ckpt._wrapping import wrap
 
 PARAMETERS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # All sharded ones, by index.
 _FLUSH = -1  # In a request, this asks for everything to be stored and released.
@@ -32,6 +33,7 @@ class InitWindow(Window):
         self._thread = threading.get_ident()
         self._is_serving = False
         meetings.listen(undo, self._before_collective)
+        wrap(undo, dist.distributed_c10d, "_new_group_with_tag", self._new_group)
 
     def hold(self, weights: Sequence[Weight]) -> None:
         if self._not_held(weights):
@@ -53,6 +55,12 @@ class InitWindow(Window):
     def _before_collective(self, group: int, ranks: list[int], name: str) -> None:
         if not self._is_serving and len(ranks) == dist.get_world_size() and threading.get_ident() == self._thread:
             self._answer_others()
+
+    def _new_group(self, new_group: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Making a group waits for the other ranks too."""
+        if not kwargs.get("use_local_synchronization") and threading.get_ident() == self._thread:
+            self._answer_others()
+        return new_group(*args, **kwargs)
 
     def _answer_others(self) -> None:
         while self._failure is None and self._request([]):

@@ -1,6 +1,8 @@
-"""Lets constructors under `zero.Init` see real weights, and leaves alone what is built on the meta device."""
+"""Lets constructors under `zero.Init` see real weights, and keeps out of the way of `from_pretrained`."""
 
 import functools
+import sys
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -67,12 +69,14 @@ def _unpatch(unpatch: Callable[[], None], _: Any) -> None:
 
 
 def _is_building_on_meta() -> bool:
-    """A loader such as `from_pretrained` builds a model there, and then fills in what it expects to be missing.
+    """Whether `from_pretrained` is building a model on the meta device, as it does if it does not know of ZeRO-3.
 
-    DeepSpeed would make real tensors all the same. The loader would then take buffers for initialised, after it
-    has replaced them with empty memory. Such a model is sharded by `deepspeed.initialize`.
+    DeepSpeed would make real tensors all the same, which other code relies on. But this loader would then take the
+    buffers for initialised, after it has replaced them with empty memory. Its model is sharded by `initialize`.
     """
-    return torch.empty_strided((), ()).is_meta  # DeepSpeed does not wrap this constructor.
+    if not torch.empty_strided((), ()).is_meta:  # DeepSpeed does not wrap this constructor.
+        return False
+    return any(frame.f_code.co_name == "from_pretrained" for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def _unless_on_meta(make_wrapper: Callable[..., Any], constructor: Any, *args: Any, **kwargs: Any) -> Any:

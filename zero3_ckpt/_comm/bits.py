@@ -4,6 +4,7 @@ Packed 4-bit weights are stored as floats, and many of their words spell NaN. A 
 into one pattern, as CUDA's `_foreach_copy_` does, and a float comparison finds each unequal to itself.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # This is a prime, so that the rows of a weight do not line up with those of its checksum's table.
-_TABLE_WIDTH = 1021
+_TABLE_WIDTH = 251
 
 
 def as_integers(tensor: Tensor) -> Tensor:
@@ -35,19 +36,21 @@ def checksum(vectors: Sequence[Tensor]) -> Tensor:
     the words that fill no row. A word that moves leaves its row or its column.
     """
     words = _as_words(vectors)
-    in_rows = len(words) - len(words) % _TABLE_WIDTH
-    if not in_rows:
-        return words.clone()
-    table = words[:in_rows].view(-1, _TABLE_WIDTH)
-    return torch.cat([table.sum(0), table.sum(1), words[in_rows:]])
+    rest = len(words) % _TABLE_WIDTH
+    table = words[: len(words) - rest].view(-1, _TABLE_WIDTH)
+    sums = [table.sum(0), table.sum(1)]
+    return torch.cat([*sums, words[-rest:]] if rest else sums)
 
 
 def _as_words(vectors: Sequence[Tensor]) -> Tensor:
-    """Joins the vectors, and pads them with zeros to a multiple of eight bytes."""
-    pieces = [vector.view(torch.uint8) for vector in vectors]
-    size = sum([piece.shape[0] for piece in pieces])
-    if len(pieces) == 1 and size % 8 == 0 and pieces[0].storage_offset() % 8 == 0:
-        return pieces[0].view(torch.int64)
-    words = pieces[0].new_zeros((size + 7) // 8, dtype=torch.int64)
-    torch.cat(pieces, out=words.view(torch.uint8)[:size])
+    """A single vector is read where it lies, if it can be. Others are joined, and padded with zeros to whole rows."""
+    if len({vector.dtype for vector in vectors}) > 1:
+        vectors = [vector.view(torch.uint8) for vector in vectors]
+    first = vectors[0]
+    size = sum([vector.shape[0] for vector in vectors])
+    if len(vectors) == 1 and first.nbytes % 8 == 0 and first.storage_offset() * first.itemsize % 8 == 0:
+        return first.view(torch.int64)
+    rows = math.ceil(size * first.itemsize / (8 * _TABLE_WIDTH))
+    words = first.new_zeros(rows * _TABLE_WIDTH, dtype=torch.int64)
+    torch.cat(list(vectors), out=words.view(first.dtype)[:size])
     return words

@@ -67,6 +67,11 @@ class _AllGather:
         rows, parts = self._rows, [self._rows]
         if self._streams.current() != self._allocated_on:
             self._streams.mark_in_use([rows])
+        first = self.weights[0]
+        if first.parameter.ds_persist and first.ranks > 1:
+            slices = rows[first.rank].clone().split_with_sizes(self._sizes)
+            for weight, own in zip(self.weights, slices, strict=True):
+                weight.slice_before_edits = own
         if len(self.weights) > 1:
             # Each weight gets memory of its own, so that a view which the user keeps holds nothing else.
             parts = [rows.new_empty((rows.shape[0], size)) for size in self._sizes]

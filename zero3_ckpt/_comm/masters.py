@@ -3,20 +3,30 @@
 [Note: master copies]
 A float32 master holds progress that is too small to show in a 16-bit weight, and an edit must not cost that.
 So only the elements that changed are written. A loop may also swap an average in for validation and then out again,
-which changes every element twice. So a master's values from before its first edit stay on the host until the next
-step, and an element that is edited back gets its old value again.
+or add a perturbation and subtract it, which changes every element twice. So a master's values from before its first
+edit stay on the host until the next step, and an element that is edited back gets its old value again.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from zero3_ckpt import _torch
-from zero3_ckpt._comm import bits
+from zero3_ckpt._comm import bits, nvme
 from zero3_ckpt._weights import Weight
 
-_BEFORE_EDITS = "_zero3_ckpt_masters_before_edits"  # The optimizer's attribute that has them, by the weight's index.
+_EDITED = "_zero3_ckpt_edited_masters"  # The optimizer's attribute that has an `_Edited` for each weight's index.
+
+
+@dataclass
+class _Edited:
+    """What is known of a master that has been edited since the last step."""
+
+    weight: Weight
+    old_values: Tensor | None  # This is None if they were no finer than the weight's, so that nothing can be lost.
+    checksum: Tensor  # That of the values which went to the shard last.
 
 
 def optimizers_of(weight: Weight) -> list[Any]:
@@ -29,6 +39,8 @@ def optimizers_of(weight: Weight) -> list[Any]:
 @_torch.housekeeping
 def write(weight: Weight, values: Tensor, is_changed: Tensor | None = None) -> None:
     """`values` is this rank's slice. Without `is_changed`, an element has changed if its master rounds to another."""
+    if not weight.own_size:
+        return
     parameter = weight.parameter
     requires_grad = parameter.requires_grad
     parameter.requires_grad = True  # DeepSpeed passes over a parameter that is frozen for the moment.
@@ -39,9 +51,20 @@ def write(weight: Weight, values: Tensor, is_changed: Tensor | None = None) -> N
         parameter.requires_grad = requires_grad
 
 
-def forget_old_values(optimizer: Any) -> None:
+@_torch.housekeeping
+def follow_shards(optimizer: Any) -> None:
+    """A loop may take an edit back by copying into the shard itself. Call this before the masters are used."""
+    for edited in list(vars(optimizer).get(_EDITED, {}).values()):
+        weight = edited.weight
+        if not nvme.is_on_nvme(weight.parameter):
+            shard = weight.parameter.ds_tensor[: weight.own_size]
+            if not torch.equal(_checksum(shard), edited.checksum):
+                write(weight, shard)
+
+
+def forget_edits(optimizer: Any) -> None:
     """Call this when the optimizer replaces its masters, by a step or from a checkpoint."""
-    vars(optimizer).pop(_BEFORE_EDITS, None)
+    vars(optimizer).pop(_EDITED, None)
 
 
 def _write_one(optimizer: Any, weight: Weight, values: Tensor, is_changed: Tensor | None) -> None:
@@ -52,12 +75,30 @@ def _write_one(optimizer: Any, weight: Weight, values: Tensor, is_changed: Tenso
     if is_changed is None:
         is_changed = bits.as_integers(rounded) != bits.as_integers(values)
 
-    before_edits = vars(optimizer).setdefault(_BEFORE_EDITS, {})
-    if weight.index in before_edits:
-        old = before_edits[weight.index].to(master.device)
-        values = torch.where(old.to(values.dtype) == values, old, values)
-    elif not torch.equal(rounded.to(master.dtype), master):
-        before_edits[weight.index] = master.to("cpu", copy=True)
+    records = vars(optimizer).setdefault(_EDITED, {})
+    if weight.index in records:
+        old_values = records[weight.index].old_values
+    elif torch.equal(rounded.to(master.dtype), master):
+        old_values = None
+    else:
+        old_values = master.to("cpu", copy=True)
+    records[weight.index] = _Edited(weight, old_values, _checksum(values))
 
+    if old_values is not None:
+        old_values = old_values.to(master.device)
+        values = torch.where(_is_back(old_values, master, values), old_values, values)
     master.copy_(torch.where(is_changed.to(master.device), values, master))
     optimizer.set_local_hp_param(padded, weight.parameter)
+
+
+def _is_back(old: Tensor, current: Tensor, new: Tensor) -> Tensor:
+    """Whether an edit from `current` to `new` returns to `old`, to within the rounding of the way there and back."""
+    start = old.to(new.dtype).float()
+    away = current.to(new.dtype).float()
+    distance = (new - start).abs()
+    rounding = torch.finfo(new.dtype).eps * torch.maximum(away.abs(), start.abs())
+    return (distance <= rounding) & (distance < (away - start).abs())
+
+
+def _checksum(values: Tensor) -> Tensor:
+    return bits.checksum([values.clone()]).cpu()

@@ -79,6 +79,26 @@ def store(weight: Weight) -> None:
         parameter.data, parameter.ds_status, weight.version = data, AVAILABLE, parameter._version
         weight.has_unstored_edit = False
         weight.checksums = None
+        weight.slice_before_edits = None
+
+
+@_torch.housekeeping
+def store_edited_elements(weight: Weight) -> None:
+    """Like `store`, for a copy that has stayed gathered for long. Its shard may have been written meanwhile."""
+    parameter, before = weight.parameter, weight.slice_before_edits
+    if before is None:
+        store(weight)
+        return
+    data, values = parameter.data, own_slice(weight).clone()
+    is_edited = bits.as_integers(values) != bits.as_integers(before[: weight.own_size])
+    merged = torch.where(is_edited, bits.as_integers(values), bits.as_integers(own_shard(weight).to(data.device)))
+    parameter.data = data.clone(memory_format=torch.contiguous_format)
+    try:
+        bits.as_integers(own_slice(weight)).copy_(merged)
+        store(weight)
+    finally:
+        parameter.data = data
+    weight.slice_before_edits = values
 
 
 @_torch.housekeeping
@@ -96,10 +116,16 @@ def update_masters(weight: Weight) -> None:
 
 @_torch.housekeeping
 def differs_from_shard(weight: Weight) -> bool:
-    """Whether this rank's slice of a gathered weight has changed. Where that cannot be told, it may have."""
+    """Whether this rank's slice has changed by more than adding and subtracting a term would. If in doubt, it has."""
     if not is_exact(weight) or weight.parameter.numel() != weight.size:
         return True
-    return bool(bits.differ(own_slice(weight), own_shard(weight).to(weight.parameter.device)))
+    values, shard = own_slice(weight), own_shard(weight).to(weight.parameter.device)
+    if not bits.differ(values, shard):
+        return False
+    if not shard.is_floating_point():
+        return True
+    rounding = 2 * torch.finfo(shard.dtype).eps * shard.float().abs().max()
+    return not bool((values.float() - shard.float()).abs().max() <= rounding)
 
 
 def warn_of_lost_writes(weights: Iterable[Weight], how: str) -> None:

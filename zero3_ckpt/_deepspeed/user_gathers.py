@@ -9,10 +9,13 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from deepspeed.runtime.zero.partition_parameters import GatheredParameters
+
 from zero3_ckpt import _torch
 from zero3_ckpt._comm import nvme, shards
 from zero3_ckpt._deepspeed.patches import Patch
 from zero3_ckpt._weights import AVAILABLE, RECORD, STORED_VERSION, Weight
+from zero3_ckpt._wrapping import Shared, wrap_in_class
 
 _WITHOUT_MODIFIER = "inside a GatheredParameters that has no modifier_rank"
 
@@ -33,8 +36,29 @@ def adopt(undo: ExitStack, weight: Weight, runtime: Any, is_late: bool = False) 
     undo.callback(leave)
     if len(weight.runtimes) == 1:
         weight.version = weight.parameter.__dict__.pop(STORED_VERSION, weight.parameter._version)
-        Patch.GATHER.apply(weight.unwrap, weight.parameter, partial(_gather, weight))
-        Patch.PARTITION.apply(weight.unwrap, weight.parameter, partial(_partition, weight))
+        _wrap_methods(weight.unwrap, weight.parameter)
+        _MIXED_LISTS.share(weight.unwrap)
+
+
+def _wrap_methods(undo: ExitStack, parameter: Any) -> None:
+    Patch.GATHER.apply(undo, parameter, partial(_gather, parameter))
+    Patch.PARTITION.apply(undo, parameter, partial(_partition, parameter))
+
+
+def _through_first_parameter(method: Callable[..., Any], context: Any, *args: Any) -> Any:
+    """GatheredParameters uses its first parameter's methods for all. That one may belong to no patched model."""
+    with ExitStack() as undo:
+        if context.enabled and not _by_runtime(context.params[:1]) and _by_runtime(context.params):
+            _wrap_methods(undo, context.params[0])
+        return method(*args)
+
+
+def _wrap_gathered_parameters(undo: ExitStack) -> None:
+    for name in ("__enter__", "__exit__"):
+        wrap_in_class(undo, GatheredParameters, name, _through_first_parameter)
+
+
+_MIXED_LISTS = Shared(_wrap_gathered_parameters)
 
 
 def _by_runtime(parameters: list[Any]) -> dict[Any, list[Weight]]:
@@ -47,8 +71,8 @@ def _by_runtime(parameters: list[Any]) -> dict[Any, list[Weight]]:
 
 
 @_torch.housekeeping
-def _gather(owner: Weight, gather: Callable[..., Any], param_list: Any = None, *args: Any, **kwargs: Any) -> Any:
-    parameters = [owner.parameter] if param_list is None else list(param_list)
+def _gather(owner: Any, gather: Callable[..., Any], param_list: Any = None, *args: Any, **kwargs: Any) -> Any:
+    parameters = [owner] if param_list is None else list(param_list)
     for runtime, weights in _by_runtime(parameters).items():
         if param_list is runtime.persistent_parameters:
             runtime.gatherer.gather_exactly(weights)  # This follows each step. Stock spends a collective on each.
@@ -59,7 +83,7 @@ def _gather(owner: Weight, gather: Callable[..., Any], param_list: Any = None, *
 
 @_torch.housekeeping
 def _partition(
-    owner: Weight,
+    owner: Any,
     partition: Callable[..., Any],
     param_list: Any = None,
     hierarchy: int = 0,
@@ -67,7 +91,7 @@ def _partition(
     **kwargs: Any,
 ) -> None:
     """Leaves gathered what a running call needs. Stock refuses to partition that."""
-    parameters = [owner.parameter] if param_list is None else list(param_list)
+    parameters = [owner] if param_list is None else list(param_list)
     runtimes, needed, released = _by_runtime(parameters), set(), []
     for runtime, weights in runtimes.items():
         runtime.gatherer.wait(weights)

@@ -160,7 +160,7 @@ class Edits:
     def _store(self, weight: Weight) -> None:
         parameter = weight.parameter
         if shards.is_exact(weight) and parameter.shape == parameter.ds_shape:
-            shards.store(weight)
+            shards.store_edited_elements(weight)
             self._streams.shards_written()
             return
         weight.version = parameter._version

@@ -1,7 +1,6 @@
 """Holds each call's weights while its forward runs, and records what its backward will need."""
 
 import sys
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,7 +39,6 @@ class ForwardCalls:
         running = self.running
         call = Call(module, _torch.next_sequence_number(), running[-1] if running else None)
         call.inputs, call.handled_error = inputs, sys.exc_info()[1]
-        call.thread = threading.get_ident()
         running.append(call)
         return call
 

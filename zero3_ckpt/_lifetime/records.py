@@ -56,7 +56,6 @@ class Call:
     other_streams: Collection[Any] = ()  # Those that its parts ran on.
 
     # The rest matters only while its forward runs.
-    thread: int = 0
     inputs: Any = None
     handled_error: BaseException | None = None  # The `except` block that it was called from, if any.
     recomputed: bool = False  # A non-reentrant checkpoint repeats it, and drops the nodes that it makes.

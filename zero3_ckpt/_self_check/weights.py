@@ -25,7 +25,8 @@ from zero3_ckpt._weights import AVAILABLE, Weight
 _FAULTS = (
     "a call read a gathered copy of {} that is older than its shard. If your code writes to `ds_tensor` inside a "
     "forward, or between a forward and its backward, make that write before the forward",
-    "the gathered copy of {} changed between its all-gather and a call that read it",
+    "the gathered copy of {} changed between its all-gather and a call that read it. If a forward of yours edits "
+    "another module's weights, make that edit inside `with zero3_ckpt.whole_weights():`",
     "an all-gather of {} did not give the bits that its shards hold",
 )
 _SHARD_CHANGED, _COPY_CHANGED, _GATHERED_WRONGLY = range(3)

@@ -70,7 +70,6 @@ _REQUIRED: dict[Package, dict[str, int | None]] = {
         "torch:_C._pop_torch_function_stack": None,
         "torch:_C._storage_Use_Count": None,
         "torch:_chunk_cat": None,
-        "torch:_foreach_copy_": None,
         "torch:_C._autograd.SavedTensor": None,
         "torch.distributed.distributed_c10d:_get_default_store": 0,
         "torch.distributed.distributed_c10d:_new_group_with_tag": None,

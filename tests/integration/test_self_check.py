@@ -179,9 +179,12 @@ class Packed(nn.Module):
 
 @on_ranks(on_second_device=True)
 def test_it_catches_packed_weights_that_are_copied_as_floats():
+    def as_floats(vectors, out):
+        torch._foreach_copy_(out.split_with_sizes([len(vector) for vector in vectors]), vectors)
+
     def program(job):
         engine = job.engine(nn.Sequential(*stack(), Packed()))
-        with mock.patch.object(bits, "copy", torch._foreach_copy_), stopped([engine], r"all-gather of 3\.words"):
+        with mock.patch.object(bits, "join", as_floats), stopped([engine], r"all-gather of 3\.words"):
             job.train(engine, 1)
 
     Job(False, ZERO, **BF16).run(program)

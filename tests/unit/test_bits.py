@@ -19,8 +19,8 @@ EDITS = {
 @pytest.mark.parametrize("width", [7, 256])
 def test_it_notices_values_that_only_move(width, dtype, edit):
     matrix = torch.randn(width, width, generator=torch.Generator().manual_seed(0)).to(dtype)
-    before = bits.checksum([matrix.flatten()])
-    assert torch.equal(before, bits.checksum([matrix.clone().flatten()]))
+    before = bits.checksum(matrix.flatten())
+    assert torch.equal(before, bits.checksum(torch.cat([matrix[0], matrix.flatten()])[width:]))
     edited = EDITS[edit](matrix).contiguous()
-    assert not torch.equal(before, bits.checksum([edited.flatten()]))
-    assert not torch.equal(bits.checksum(matrix.unbind()), bits.checksum(edited.unbind()))
+    assert not torch.equal(before, bits.checksum(edited.flatten()))
+    assert bits.differ(bits.snapshot(matrix.unbind()), bits.snapshot(edited.unbind()))

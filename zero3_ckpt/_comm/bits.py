@@ -1,13 +1,15 @@
 """Copies and compares tensors by their bits.
 
 Packed 4-bit weights are stored as floats, and many of their words spell NaN. A float kernel may turn all of those
-into one pattern, as CUDA's `_foreach_copy_` does, and a float comparison finds each unequal to itself.
+into one pattern, as CUDA's `_foreach_copy_` does, and a float comparison finds each unequal to itself. Joining,
+splitting and a plain `copy_` within one dtype only move bytes, so weights are copied with those.
 """
 
-import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
+from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -19,9 +21,27 @@ def as_integers(tensor: Tensor) -> Tensor:
     return tensor.view(_INTEGERS[min(tensor.itemsize, 8)])
 
 
-def copy(targets: Sequence[Tensor], sources: Sequence[Tensor], non_blocking: bool = False) -> None:
-    """Copies each source to the target in the same place, which has its dtype."""
-    torch._foreach_copy_(list(map(as_integers, targets)), list(map(as_integers, sources)), non_blocking=non_blocking)
+def join(vectors: Sequence[Tensor], out: Tensor) -> None:
+    """Copies vectors of one dtype end to end. Those on the host are uploaded without a wait."""
+    if len({vector.device for vector in vectors}) == 1 and get_accelerator().on_accelerator(vectors[0]):
+        torch.cat(list(vectors), out=out)
+        return
+    for part, vector in zip(out.split_with_sizes([len(vector) for vector in vectors]), vectors, strict=True):
+        part.copy_(vector, non_blocking=True)
+
+
+def copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copies each vector to its target, which has its dtype and device. That takes two kernels for each dtype."""
+    by_dtype = defaultdict(list)
+    for target, source in zip(targets, sources, strict=True):
+        by_dtype[source.dtype].append((target, source))
+    for pairs in by_dtype.values():
+        alike_targets, alike_sources = zip(*pairs, strict=True)
+        if len(pairs) == 1:
+            alike_targets[0].copy_(alike_sources[0])
+        else:
+            sizes = [source.shape[0] for source in alike_sources]
+            torch.split_with_sizes_copy(torch.cat(alike_sources), sizes, out=alike_targets)
 
 
 def differ(first: Tensor, second: Tensor) -> Tensor:
@@ -29,28 +49,27 @@ def differ(first: Tensor, second: Tensor) -> Tensor:
     return (as_integers(first) != as_integers(second)).any()
 
 
-def checksum(vectors: Sequence[Tensor]) -> Tensor:
-    """A short vector that changes when the vectors' values do, or their order.
+def snapshot(vectors: Sequence[Tensor]) -> Tensor:
+    """Something that differs after any change to the vectors. It is their copy, or a checksum if there is only one.
 
-    Their bytes are laid out as a table of 64-bit words. The result has the sum of each row and of each column, and
-    the words that fill no row. A word that moves leaves its row or its column.
+    A copy of a block's slices is the quickest for the host to issue. A single weight can be far larger than a block.
     """
-    words = _as_words(vectors)
-    rest = len(words) % _TABLE_WIDTH
-    table = words[: len(words) - rest].view(-1, _TABLE_WIDTH)
-    sums = [table.sum(0), table.sum(1)]
-    return torch.cat([*sums, words[-rest:]] if rest else sums)
-
-
-def _as_words(vectors: Sequence[Tensor]) -> Tensor:
-    """A single vector is read where it lies, if it can be. Others are joined, and padded with zeros to whole rows."""
+    if len(vectors) == 1:
+        return checksum(vectors[0])
     if len({vector.dtype for vector in vectors}) > 1:
-        vectors = [vector.view(torch.uint8) for vector in vectors]
-    first = vectors[0]
-    size = sum([vector.shape[0] for vector in vectors])
-    if len(vectors) == 1 and first.nbytes % 8 == 0 and first.storage_offset() * first.itemsize % 8 == 0:
-        return first.view(torch.int64)
-    rows = math.ceil(size * first.itemsize / (8 * _TABLE_WIDTH))
-    words = first.new_zeros(rows * _TABLE_WIDTH, dtype=torch.int64)
-    torch.cat(list(vectors), out=words.view(first.dtype)[:size])
-    return words
+        return torch.cat([vector.view(torch.uint8) for vector in vectors])
+    return torch.cat(list(vectors))
+
+
+def checksum(vector: Tensor) -> Tensor:
+    """A short vector that changes when the given one's values do, or their order.
+
+    Its bytes are laid out as a table of 64-bit words. The result has the sum of each row and of each column, and the
+    bytes that fill no row. A word that moves leaves its row or its column.
+    """
+    data = vector.view(torch.uint8)
+    if data.storage_offset() % 8:
+        data = data.clone()
+    in_rows = len(data) - len(data) % (8 * _TABLE_WIDTH)
+    table = data[:in_rows].view(torch.int64).view(-1, _TABLE_WIDTH)
+    return torch.cat([table.sum(0), table.sum(1), data[in_rows:].long()])

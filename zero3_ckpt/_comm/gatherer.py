@@ -52,8 +52,7 @@ class _AllGather:
     def _send(self) -> None:
         first, streams = self.weights[0], self._streams
         row = self._rows[first.rank]
-        own = [weight.parameter.ds_tensor for weight in self.weights]
-        bits.copy(row.split_with_sizes(self._sizes), own, non_blocking=True)
+        bits.join([weight.parameter.ds_tensor for weight in self.weights], row)
         if first.ranks > 1:
             # On a GPU a synchronous collective holds up only its stream. An asynchronous one would make torch 2.6
             # hold its buffer back from the allocator, for as long as the device is behind the host.

@@ -58,7 +58,7 @@ def follow_shards(optimizer: Any) -> None:
         weight = edited.weight
         if not nvme.is_on_nvme(weight.parameter):
             shard = weight.parameter.ds_tensor[: weight.own_size]
-            if not torch.equal(_checksum(shard), edited.checksum):
+            if not torch.equal(bits.checksum(shard).cpu(), edited.checksum):
                 write(weight, shard)
 
 
@@ -82,7 +82,7 @@ def _write_one(optimizer: Any, weight: Weight, values: Tensor, is_changed: Tenso
         old_values = None
     else:
         old_values = master.to("cpu", copy=True)
-    records[weight.index] = _Edited(weight, old_values, _checksum(values))
+    records[weight.index] = _Edited(weight, old_values, bits.checksum(values).cpu())
 
     if old_values is not None:
         old_values = old_values.to(master.device)
@@ -98,7 +98,3 @@ def _is_back(old: Tensor, current: Tensor, new: Tensor) -> Tensor:
     distance = (new - start).abs()
     rounding = torch.finfo(new.dtype).eps * torch.maximum(away.abs(), start.abs())
     return (distance <= rounding) & (distance < (away - start).abs())
-
-
-def _checksum(values: Tensor) -> Tensor:
-    return bits.checksum([values.clone()]).cpu()

@@ -41,7 +41,7 @@ class Snapshot:
     slices: dict[Weight, Tensor]
     copied_back: list[Weight]
     compared: list[Weight]
-    checksum: Tensor | None
+    compared_before: Tensor | None
 
 
 class Edits:
@@ -61,7 +61,7 @@ class Edits:
             if parameter._version != weight.version:
                 self._note_edit(weight)  # It was changed between calls, while it stayed gathered.
             if weight.is_edited is None:
-                whole[weight] = bits.checksum([parameter.reshape(-1)])
+                whole[weight] = bits.checksum(parameter.reshape(-1))
                 continue
             is_released = not parameter.ds_persist
             if (has_backward or not (is_released or is_token)) and weight.own_size and not weight.is_edited:
@@ -73,9 +73,9 @@ class Edits:
                 if weight.steps or self._is_in_doubt(weight) or not (is_released and is_at_hand):
                     compared += [weight]
         slices = {weight: shards.own_slice(weight) for weight in dict.fromkeys(copied_back + compared)}
-        checksum = bits.checksum([slices[weight] for weight in compared]) if compared else None
+        before = bits.snapshot([slices[weight] for weight in compared]) if compared else None
         addresses = [weight.parameter.data_ptr() for weight in weights]
-        return Snapshot(weights, addresses, whole, slices, copied_back, compared, checksum)
+        return Snapshot(weights, addresses, whole, slices, copied_back, compared, before)
 
     @_torch.housekeeping
     def after_call(self, snapshot: Snapshot) -> None:
@@ -86,13 +86,13 @@ class Edits:
             if parameter._version != weight.version or parameter.data_ptr() != address:
                 weight.is_edited = True
             elif weight.is_edited is None and weight in snapshot.whole:
-                weight.is_edited = not torch.equal(snapshot.whole[weight], bits.checksum([parameter.reshape(-1)]))
+                weight.is_edited = not torch.equal(snapshot.whole[weight], bits.checksum(parameter.reshape(-1)))
             if weight.is_edited:
                 self._note_edit(weight)
         is_changed = None
-        if snapshot.checksum is not None:
-            checksum = bits.checksum([snapshot.slices[weight] for weight in snapshot.compared])
-            is_changed = bits.differ(snapshot.checksum, checksum)
+        if snapshot.compared_before is not None:
+            after = bits.snapshot([snapshot.slices[weight] for weight in snapshot.compared])
+            is_changed = bits.differ(snapshot.compared_before, after)
             self.check_later(is_changed, partial(self._catch_up, snapshot.compared))
         if copied_back := [weight for weight in snapshot.copied_back if not weight.is_edited]:
             self._streams.wait_for_shards()  # A call on another stream may have written them too.

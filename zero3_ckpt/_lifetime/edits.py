@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
 from zero3_ckpt import _torch
@@ -176,4 +177,4 @@ class Edits:
 
 def _is_at_hand(weight: Weight) -> bool:
     """Whether its shard can be written by a plain copy on the device."""
-    return weight.parameter.ds_tensor.device == weight.parameter.device and shards.is_plain(weight)
+    return get_accelerator().on_accelerator(weight.parameter.ds_tensor) and shards.is_plain(weight)

@@ -2,6 +2,7 @@
 
 import itertools
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -150,19 +151,24 @@ class Runtime:
             return
         if has_raised:
             self.note_failure()
-            self.schedule.discard()
+            self._leave_failed_forward()
         else:
             self._return_to_user(is_training=torch.is_grad_enabled())
-            self._check_call()
+            has_backward = torch.is_grad_enabled() or self.backward.regions.is_reentrant()
+            self._check_call(is_evaluation=not (has_backward and self.step is not None and self.model.training))
 
-    def _check_call(self) -> None:
+    def _leave_failed_forward(self) -> None:
+        """The other ranks may have finished this call, and then this one has to go on from the same state."""
+        self.schedule.pause_after_failure()
+        if self.lookout is not None:
+            self.lookout.catch_up_later(partial(self._check_call, is_evaluation=False))
+
+    def _check_call(self, is_evaluation: bool) -> None:
         """A call that needed no other rank leaves no trace, so one rank may make it alone."""
         ledger = self.gatherer.digest.ledger
         count, gathers = self._ledger_at_call_start
         if ledger.count != count:
-            has_backward = torch.is_grad_enabled() or self.backward.regions.is_reentrant()
-            leads_to_a_step = has_backward and self.step is not None and self.model.training
-            self.self_check.call_ended(has_gathered=ledger.gathers != gathers, is_evaluation=not leads_to_a_step)
+            self.self_check.call_ended(has_gathered=ledger.gathers != gathers, is_evaluation=is_evaluation)
 
     def read(self, weight: Weight) -> None:
         """The running module reads a parameter. If that is another module's, the reader holds it too."""

@@ -146,7 +146,10 @@ class UnevenRuntime(Runtime):
         if not self._is_in_backward and not all(weight.parameter.ds_persist for weight in self.weights):
             self.exchange.serve_until(Point.TRAINING_CALL_ENDED if is_training else Point.CALL_ENDED)
 
-    def _check_call(self) -> None:
+    def _leave_failed_forward(self) -> None:
+        self.schedule.discard()
+
+    def _check_call(self, is_evaluation: bool) -> None:
         """Ranks end their calls at different times, so the exchange chooses the moment for this."""
 
     def expect_gradients(self, phase: Phase) -> None:

@@ -391,3 +391,15 @@ def test_a_checked_step_needs_less_than_one_more_block():
 
     unchecked, checked = (Job(False, ZERO, **BF16).run(functools.partial(peak, value=value)) for value in ("0", "all"))
     assert unchecked < checked <= unchecked + 2 * width**2
+
+
+@on_ranks
+def test_a_long_recurrence_in_bf16_raises_no_alarm():
+    def program(job):
+        model = nn.Sequential(nn.Linear(WIDTH, WIDTH))
+        model.forward = lambda x: sum(model[0](x).float() for _ in range(600))
+        engine = job.engine(model)
+        job.train(engine, 1, lambda step: engine(job.batch(step).bfloat16()).mean())
+        assert engine.global_steps == 1
+
+    Job(False, ROOMY, **BF16).run(program)

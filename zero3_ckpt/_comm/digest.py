@@ -89,8 +89,10 @@ class Digest:
 
     @_torch.housekeeping
     def compare_after_call(self, fault: torch.Tensor | None, waits: bool) -> int:
-        """Like `compare`, for outputs that no step may follow. Without `waits`, this rank leaves the result unread."""
-        self.note(Collective.CALL_CHECK)
+        """Like `compare`, for outputs that no step may follow. Without `waits`, this rank leaves the result unread.
+
+        The caller has noted `CALL_CHECK`.
+        """
         if len(self.ranks) == 1:
             return int(fault) if waits and fault is not None else 0
         extremes = torch.tensor([self.ledger.total, -self.ledger.total, 0], device="cpu")

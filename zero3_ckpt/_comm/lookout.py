@@ -12,10 +12,12 @@ import json
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 import torch.distributed as dist
 
+from zero3_ckpt._comm import meetings
 from zero3_ckpt._comm.digest import Collective, Digest
 from zero3_ckpt._comm.roll_call import RollCall
 from zero3_ckpt._errors import UNEVEN_RANKS_REMEDY, RankMismatchError
@@ -48,11 +50,28 @@ class Lookout:
         self._ledger, self._ranks = digest.ledger, digest.ranks
         self.thread = Shared(self._start)
         self.verdict: str | None = None
+        self._listening = ExitStack()
         self._answered, self._has_spoken = digest.ledger.count, False
 
     def call_failed(self) -> None:
         """This only takes a note, because the program may well end here."""
         self._ledger.before_next = self._ask
+
+    def catch_up_later(self, finish_call: Callable[[], None]) -> None:
+        """Has `finish_call` run first if this rank's next collective is one of the program's own.
+
+        A forward may raise on one rank after its last gather, as when the loss runs out of memory. A loop then tells
+        all ranks to skip the batch, while the others still wait for this one in the check that ends their call.
+        """
+        thread = threading.get_ident()
+
+        def before_collective(group: int, ranks: list[int], name: str) -> None:
+            if threading.get_ident() == thread and set(ranks).issuperset(self._ranks):
+                self._listening.close()
+                finish_call()
+
+        self._listening.close()
+        meetings.listen(self._listening, before_collective)
 
     def explain(self, error: BaseException) -> None:
         """A rank that was stuck gets a broken connection when the one that failed has exited."""
@@ -65,6 +84,7 @@ class Lookout:
 
     def _ask(self) -> None:
         """If some rank gives no answer in time, the collective goes ahead."""
+        self._listening.close()
         count, total, deadline = self._ledger.count, self._ledger.total, time.monotonic() + LONG_WAIT
         with suppress(dist.DistError):
             roll_call, totals = self._roll_call(), dict[int, int]()
@@ -89,6 +109,7 @@ class Lookout:
 
         thread.start()
         undo.callback(_lookouts.pop, self._ranks)
+        undo.callback(self._listening.close)
         undo.callback(setattr, self._ledger, "before_next", None)
         undo.callback(atexit.unregister, atexit.register(stop))
         undo.callback(stop)

@@ -77,6 +77,16 @@ class Schedule:
         if kept := [w for w in _idle(self._live) if w.parameter.ds_status is AVAILABLE]:
             self._gatherer.hide([weight for weight in kept if not weight.parameter.is_external_param])
 
+    def pause_after_failure(self) -> None:
+        """Frees everything, unless the forward had got all of its weights. Other ranks may then have finished it."""
+        if self._plan is None:
+            has_all_weights = self._sharded <= self._live.keys()
+        else:
+            has_all_weights = self._plan.uses[self._cursor : self._cursor + 1] in ([], [RETURN])
+        self.pause()
+        if not has_all_weights:
+            self.release_all()
+
     def acquire(self, holder: object, weights: Sequence[Weight]) -> None:
         sharded = [weight for weight in weights if not weight.parameter.ds_persist]
         holders = {holder}

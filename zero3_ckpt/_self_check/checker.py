@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from zero3_ckpt import _log
-from zero3_ckpt._comm.digest import Digest
+from zero3_ckpt._comm.digest import Collective, Digest
 from zero3_ckpt._comm.streams import Streams
 from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._self_check.gradients import GradientCheck
@@ -67,6 +67,7 @@ class SelfCheck:
         Ranks may differ in `is_evaluation`, so it decides only whether this rank waits for the results.
         """
         if has_gathered or self.weights.is_on:
+            self._digest.note(Collective.CALL_CHECK)
             own_fault = self.weights.exchange() if self.weights.is_on else None
             if fault := self._digest.compare_after_call(own_fault, waits=is_evaluation):
                 self._fail(self.weights.describe(fault))

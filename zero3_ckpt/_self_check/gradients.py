@@ -28,7 +28,8 @@ from zero3_ckpt._weights import Weight
 
 _FAULTS = (
     "the optimizer did not get the average of the gradients that autograd computed for {}. Either its reduction is "
-    "wrong, or the gradient was changed in place after autograd had handed it over",
+    "wrong, or the gradient was changed in place after autograd had handed it over. If a hook of yours changes "
+    "another weight's `.grad.data`, have it change `.grad` itself",
     "the reduction changed the gradient of {} in place, whose memory is autograd's",
 )
 _NOT_THE_AVERAGE, _CHANGED_IN_PLACE = range(2)
@@ -45,14 +46,6 @@ class _Arrival:
     sketch: Tensor
 
 
-@dataclass
-class _Backward:
-    """For each weight, the sketches of its gradients, and of its shard before and after. Those come in that order."""
-
-    sketches: Tensor
-    reductions: list[int]
-
-
 class GradientCheck(GradientObserver):
     """Collects sketches on the device for one optimizer. A fault is a number, which `describe` puts into words."""
 
@@ -67,12 +60,13 @@ class GradientCheck(GradientObserver):
         self.not_compared = len(self._trained) - len(self.compared)
         self._arrivals: dict[Weight, _Arrival] = {}
         self._shares: dict[Weight, list[Tensor]] = defaultdict(list)
-        # These three are about the backward that is running.
+        # These two are about the backward that is running.
         self._sent: dict[Weight, list[Tensor]] = defaultdict(list)
-        self._reductions: dict[Weight, int] = defaultdict(int)
         self._shards_before: dict[Weight, Tensor] = {}
         self._written: set[Weight] = set()  # The shards of the others still hold the last step's gradient.
-        self._backwards: list[_Backward] = []
+        # Each backward has four rows for a weight: the sketches of its gradients, of its shard before and of its shard
+        # after, and the number of gradients that were added up.
+        self._backwards: list[Tensor] = []
         self._changed_in_place: Weight | None = None
 
     def arriving(self, weight: Weight) -> None:
@@ -109,7 +103,7 @@ class GradientCheck(GradientObserver):
         self._shares.clear()
 
     def cleared(self) -> None:
-        for records in (self._sent, self._reductions, self._shards_before, self._written):
+        for records in (self._sent, self._shards_before, self._written):
             records.clear()
 
     @_torch.housekeeping
@@ -120,14 +114,14 @@ class GradientCheck(GradientObserver):
         fault, is_finite = 0, True
         most, fewest_negated = self._digest.highest(len(backwards), -len(backwards))
         if backwards and most == -fewest_negated:
-            self._streams.wait_for_checks([backward.sketches for backward in backwards])
-            sketches = torch.stack([backward.sketches for backward in backwards])
+            self._streams.wait_for_checks(backwards)
+            sketches = torch.stack(backwards)
             if len(self._digest.ranks) > 1:
                 dist.all_reduce(sketches, group=self._digest.group)
             is_finite = bool(sketches.isfinite().all())
-            for backward, by_weight in zip(backwards, sketches.tolist(), strict=True):
-                for weight, reductions, found in zip(self.compared, backward.reductions, by_weight, strict=True):
-                    if not self._adds_up(weight, reductions, *found):
+            for by_weight in sketches.tolist():
+                for weight, (sent, before, after, counts) in zip(self.compared, by_weight, strict=True):
+                    if not self._adds_up(weight, sent, before, after, counts[0] / weight.ranks):
                         fault = self._fault(_NOT_THE_AVERAGE, weight)
         return (fault if changed is None else self._fault(_CHANGED_IN_PLACE, changed)), is_finite
 
@@ -148,9 +142,8 @@ class GradientCheck(GradientObserver):
             self._arrivals[weight] = _Arrival(gradient, gradient._version, self._sketch(weight, gradient))
 
     def _note_sent(self, weight: Weight) -> None:
-        if weight in self._written and weight not in self._reductions:
+        if weight in self._written and weight not in self._sent:
             self._shards_before[weight] = self._sketch_shard(weight, engines.gradient_shard(self._optimizer, weight))
-        self._reductions[weight] += 1
         self._sent[weight] += self._shares.pop(weight, [])
         arrival, gradient = self._arrivals.pop(weight, None), weight.parameter.grad
         if arrival is not None and arrival.gradient is gradient and arrival.version == gradient._version:
@@ -169,14 +162,14 @@ class GradientCheck(GradientObserver):
         for weight in self.compared:
             after = zeros
             # After a step's last backward, a weight that got no gradient has to have zeros.
-            if weight in self._reductions or (is_last and weight not in self._written):
+            if weight in self._sent or (is_last and weight not in self._written):
                 after = self._sketch_shard(weight, engines.gradient_shard(optimizer, weight, for_the_step=is_last))
                 self._written.add(weight)
-            rows += [sum(self._sent.get(weight, []), zeros), self._shards_before.get(weight, zeros), after]
-        reductions = [self._reductions.get(weight, 0) for weight in self.compared]
-        self._backwards.append(_Backward(torch.stack(rows).view(len(self.compared), 3, -1), reductions))
+            own = self._sent.get(weight, [])
+            rows += [sum(own, zeros), self._shards_before.get(weight, zeros), after, zeros + len(own)]
+        self._backwards.append(torch.stack(rows).view(len(self.compared), 4, -1))
         self._streams.check_written()
-        for records in (self._sent, self._reductions, self._shards_before):
+        for records in (self._sent, self._shards_before):
             records.clear()
 
     @_torch.housekeeping
@@ -190,9 +183,9 @@ class GradientCheck(GradientObserver):
         return self._projector.sketch(weight, shard[: weight.own_size], weight.own_start)
 
     def _adds_up(
-        self, weight: Weight, reductions: int, sent: list[float], before: list[float], after: list[float]
+        self, weight: Weight, sent: list[float], before: list[float], after: list[float], additions: float
     ) -> bool:
-        """Each sketch is a sum over the ranks, and ends in a squared norm."""
+        """Each sketch is a sum over the ranks, and ends in a squared norm. `additions` is the average for one rank."""
         dtypes = [weight.parameter.dtype, self.compared[weight], self._optimizer.gradient_accumulation_dtype]
         formats = [torch.finfo(dtype) for dtype in dtypes if dtype is not None]
         if not all(map(math.isfinite, sent + before)):
@@ -203,7 +196,7 @@ class GradientCheck(GradientObserver):
         error = math.hypot(*[after[index] - before[index] - sent[index] / ranks for index in range(SKETCH_SIZE)])
         size = math.sqrt(sent[-1] / ranks**2 + before[-1] + after[-1])
         # Each addition rounds. Those errors mostly cancel, except where many small gradients meet one large sum.
-        roundings = 3 * math.sqrt(ranks + reductions + 2) + reductions
+        roundings = 3 * math.sqrt(ranks + additions + 2) + additions
         relative = max(_FINEST_ROUNDING, *[info.eps / 2 for info in formats])
         absolute = max(_SMALLEST_ELEMENT, *[info.smallest_normal * info.eps for info in formats])
         return error <= roundings * (relative * size + absolute * math.sqrt(weight.size))

@@ -1,0 +1,39 @@
+"""A forward fails on one rank after its last gather, and the loop has all ranks skip that batch."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.support.faults import checked_steps
+from tests.support.jobs import PREFETCH, ROOMY, assert_like_plain, stack, weights
+from tests.support.ranks import on_ranks, slow
+from tests.support.training import device
+
+SETTINGS = {"lean": {}, "fits": ROOMY, "keeps_the_last": {**PREFETCH, "stage3_max_reuse_distance": 100}}
+
+
+@pytest.mark.parametrize(
+    ("setting", "bad_step", "self_check"),
+    [("fits", 0, "all"), ("keeps_the_last", 2, "0"), *slow(("lean", 1, "all"), ("keeps_the_last", 0, "all"))],
+)
+@on_ranks(timeout=60)
+def test_the_job_goes_on_to_the_right_weights(setting, bad_step, self_check):
+    def program(job):
+        model = stack(4)
+        blocks = model.forward
+        model.forward = lambda x, divisor: blocks(x).pow(2).mean() * (1 / divisor)
+        with checked_steps(self_check):
+            engine = job.engine(model)
+        for step in range(4):
+            has_failed = torch.zeros((), device=device())
+            try:
+                loss = engine(job.batch(step), 0 if (step, dist.get_rank()) == (bad_step, 1) else 1)
+            except ZeroDivisionError:
+                has_failed += 1
+            dist.all_reduce(has_failed)
+            if not has_failed:
+                engine.backward(loss)
+                engine.step()
+        return weights(engine)
+
+    assert_like_plain(program, SETTINGS[setting])

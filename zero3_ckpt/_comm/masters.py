@@ -25,7 +25,7 @@ class _Edited:
     """What is known of a master that has been edited since the last step."""
 
     weight: Weight
-    old_values: Tensor | None  # This is None if they were no finer than the weight's, so that nothing can be lost.
+    old_values: Tensor | None  # This is None if they have the weight's dtype, so that nothing can be lost.
     checksum: Tensor  # That of the values which went to the shard last.
 
 
@@ -76,18 +76,14 @@ def _write_one(optimizer: Any, weight: Weight, values: Tensor, is_changed: Tenso
         is_changed = bits.as_integers(rounded) != bits.as_integers(values)
 
     records = vars(optimizer).setdefault(_EDITED, {})
-    if weight.index in records:
-        old_values = records[weight.index].old_values
-    elif torch.equal(rounded.to(master.dtype), master):
-        old_values = None
-    else:
-        old_values = master.to("cpu", copy=True)
+    edited = torch.where(is_changed.to(master.device), values, master)
+    if weight.index not in records:
+        old_values = None if master.dtype == values.dtype else master.to("cpu", copy=True)
+    elif (old_values := records[weight.index].old_values) is not None:
+        old = old_values.to(master.device)
+        edited = torch.where(_is_back(old, master, values), old, edited)
     records[weight.index] = _Edited(weight, old_values, bits.checksum(values).cpu())
-
-    if old_values is not None:
-        old_values = old_values.to(master.device)
-        values = torch.where(_is_back(old_values, master, values), old_values, values)
-    master.copy_(torch.where(is_changed.to(master.device), values, master))
+    master.copy_(edited)
     optimizer.set_local_hp_param(padded, weight.parameter)
 
 
@@ -95,6 +91,4 @@ def _is_back(old: Tensor, current: Tensor, new: Tensor) -> Tensor:
     """Whether an edit from `current` to `new` returns to `old`, to within the rounding of the way there and back."""
     start = old.to(new.dtype).float()
     away = current.to(new.dtype).float()
-    distance = (new - start).abs()
-    rounding = torch.finfo(new.dtype).eps * torch.maximum(away.abs(), start.abs())
-    return (distance <= rounding) & (distance < (away - start).abs())
+    return (new - start).abs() <= torch.finfo(new.dtype).eps * torch.maximum(away.abs(), start.abs())

@@ -25,7 +25,7 @@ from zero3_ckpt._comm import bits, cache
 from zero3_ckpt._comm.reducer import Reducer
 from zero3_ckpt._self_check import checker
 
-pytestmark = [pytest.mark.core, pytest.mark.second_device]
+pytestmark = pytest.mark.core
 ZERO = {**PREFETCH, "reduce_bucket_size": WIDTH * WIDTH}
 BF16 = {"bf16": {"enabled": True}}
 FP16 = {"fp16": {"enabled": True, "initial_scale_power": 4}}
@@ -65,6 +65,7 @@ def log_lines():
     lines[:] = [line for line in lines if "self-check" in line]
 
 
+@pytest.mark.second_device
 @pytest.mark.parametrize(("fault", "setup"), spread(FAULTS, SETUPS))
 @on_ranks
 def test_a_fault_stops_the_step_on_every_rank_by_default(fault, setup):

@@ -57,6 +57,9 @@ class Window:
             )
         self._store_lent()
 
+    def close(self, has_raised: bool) -> None:
+        self.flush(has_raised)
+
     @_torch.housekeeping
     def _store_lent(self) -> None:
         while self._lent:

@@ -14,6 +14,7 @@ from torch import nn
 
 from zero3_ckpt._access import init_window, unclaimed
 from zero3_ckpt._access.mode import GatherOnTouch
+from zero3_ckpt._access.window import Window
 from zero3_ckpt._weights import STORED_VERSION
 from zero3_ckpt._wrapping import wrap, wrap_in_class
 
@@ -44,7 +45,8 @@ def _enter(enter: Callable[[], Any], init: Any) -> Any:
     result = enter()
     if _is_plain(init) and not _open:
         undo = _open[init] = ExitStack()
-        window = init_window.InitWindow(undo)
+        # A block that the loader opens holds none of the script's code, and is spared the ranks' extra all-reduces.
+        window = Window() if _is_in_from_pretrained() else init_window.InitWindow(undo)
         GatherOnTouch(undo, window, is_implicit=True)
         # A deep copy runs no constructor, so DeepSpeed would leave it whole.
         wrap_in_class(undo, nn.Module, "__setstate__", shard_copy)
@@ -74,8 +76,11 @@ def _is_building_on_meta() -> bool:
     DeepSpeed would make real tensors all the same, which other code relies on. But this loader would then take the
     buffers for initialised, after it has replaced them with empty memory. Its model is sharded by `initialize`.
     """
-    if not torch.empty_strided((), ()).is_meta:  # DeepSpeed does not wrap this constructor.
-        return False
+    # DeepSpeed does not wrap this constructor.
+    return torch.empty_strided((), ()).is_meta and _is_in_from_pretrained()
+
+
+def _is_in_from_pretrained() -> bool:
     return any(frame.f_code.co_name == "from_pretrained" for frame, _ in traceback.walk_stack(sys._getframe()))
 
 

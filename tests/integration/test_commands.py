@@ -50,6 +50,7 @@ def watch_reference_job(folder, ending):
     return commands.zero3_ckpt(*words, RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_SIZE="1")
 
 
+@pytest.mark.slow
 def test_run_watches_a_reference_engine_that_has_no_optimizer(tmp_path):
     code, output = watch_reference_job(tmp_path, "finishes")
     assert code == 0, output

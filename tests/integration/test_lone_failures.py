@@ -84,6 +84,7 @@ def test_without_the_option_a_lone_retry_stops_every_rank():
         assert "finished step 0" in output and "finished step 1" not in output, output
 
 
+@pytest.mark.slow
 def test_a_long_wait_is_explained_once():
     waiting, other = run_job("diverges")
     assert waiting.count("rank 0 has waited 1 s for rank 1") == 1 and "has waited" not in other, waiting + other
@@ -96,7 +97,7 @@ def test_ranks_that_pause_together_are_left_in_peace():
         assert "finished\n" in output and "has waited" not in output, output
 
 
-@pytest.mark.parametrize("option", ["1", *ranks.slow("0")], ids=["uneven_ranks", "guard"])
+@pytest.mark.parametrize("option", ranks.slow("1", "0"), ids=["uneven_ranks", "guard"])
 def test_a_timeout_on_a_file_store_names_the_rank(option, tmp_path):
     output, _ = run_job("stalls", tmp_path / "store", ZERO3_CKPT_UNEVEN_RANKS=option)
     assert "RankMismatchError" in output and "  rank 1 " in output and "finished step 1" not in output, output

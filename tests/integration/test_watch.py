@@ -96,7 +96,8 @@ def test_watching_changes_no_result_and_leaves_nothing_behind(patched):
 
 @on_ranks
 def test_what_settings_keep_is_told_apart():
-    reuse = watched(Model(), {"stage3_max_reuse_distance": 10**9, "stage3_param_persistence_threshold": 16})[0]
+    keeping = {"stage3_max_reuse_distance": 10**9, "stage3_prefetch_bucket_size": 1}  # Reuse needs prefetch on.
+    reuse = watched(Model(), {**keeping, "stage3_param_persistence_threshold": 16})[0]
     assert reuse.backward_peak_share == 1 and reuse.leaked_bytes == 0
     assert reuse.kept_bytes["stage3_param_persistence_threshold"] == 4 * (16 + 4 * 32)
     assert reuse.kept_bytes["stage3_max_reuse_distance"] > reuse.model_bytes / 2

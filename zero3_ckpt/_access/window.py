@@ -92,8 +92,8 @@ class Window:
         intact = [
             w for w in weights if w.parameter.ds_status is AVAILABLE and w.parameter.shape == w.parameter.ds_shape
         ]
-        checksums = [tuple(bits.checksum(w.parameter.reshape(-1)).tolist()) for w in intact if w.size]
-        values = hash(tuple(checksums)) % MODULUS
+        hashes = [bits.hash_of(w.parameter.reshape(-1)) for w in intact if w.size]
+        values = hash(tuple(hashes)) % MODULUS
         wish = hash((*intent, *[weight.index for weight in intact])) % MODULUS
         highest_wish, lowest_wish, highest_values, lowest_values = self._digest.highest(wish, -wish, values, -values)
         if highest_wish != -lowest_wish:

@@ -73,3 +73,8 @@ def checksum(vector: Tensor) -> Tensor:
     in_rows = len(data) - len(data) % (8 * _TABLE_WIDTH)
     table = data[:in_rows].view(torch.int64).view(-1, _TABLE_WIDTH)
     return torch.cat([table.sum(0), table.sum(1), data[in_rows:].long()])
+
+
+def hash_of(vector: Tensor) -> int:
+    """The checksum as one number, which is the same in every process. The host waits for it."""
+    return hash(tuple(checksum(vector).tolist()))

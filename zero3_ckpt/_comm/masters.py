@@ -26,7 +26,7 @@ class _Edited:
 
     weight: Weight
     old_values: Tensor | None  # This is None if they have the weight's dtype, so that nothing can be lost.
-    checksum: Tensor  # That of the values which went to the shard last.
+    shard_hash: int  # That of the values which went to the shard last.
 
 
 def optimizers_of(weight: Weight) -> list[Any]:
@@ -58,7 +58,7 @@ def follow_shards(optimizer: Any) -> None:
         weight = edited.weight
         if not nvme.is_on_nvme(weight.parameter):
             shard = weight.parameter.ds_tensor[: weight.own_size]
-            if not torch.equal(bits.checksum(shard).cpu(), edited.checksum):
+            if bits.hash_of(shard) != edited.shard_hash:
                 write(weight, shard)
 
 
@@ -82,7 +82,7 @@ def _write_one(optimizer: Any, weight: Weight, values: Tensor, is_changed: Tenso
     elif (old_values := records[weight.index].old_values) is not None:
         old = old_values.to(master.device)
         edited = torch.where(_is_back(old, master, values), old, edited)
-    records[weight.index] = _Edited(weight, old_values, bits.checksum(values).cpu())
+    records[weight.index] = _Edited(weight, old_values, bits.hash_of(values))
     master.copy_(edited)
     optimizer.set_local_hp_param(padded, weight.parameter)
 

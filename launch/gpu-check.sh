@@ -64,7 +64,7 @@ stage "lagging streams" 110 100 "${pytest[@]}" tests/integration/test_gpu.py --b
 on_device=("${pytest[@]}" -m second_device --backend nccl)
 first=(tests/integration/test_{libraries,options,gradients}.py)
 stage "packed weights, offload and gradients" 130 80 "${on_device[@]}" "${first[@]}"
-stage "edits, keeping and zero.Init" 130 80 "${on_device[@]}" tests/integration --ignore=$basics "${first[@]/#/--ignore=}"
+stage "edits, the cache and zero.Init" 130 80 "${on_device[@]}" tests/integration --ignore=$basics "${first[@]/#/--ignore=}"
 has "peaks and step times" transformers peft &&
   stage "peaks and step times" 300 0 python benchmarks/compare.py --depths 8 --width "${WIDTH:-512}" --steps 3
 exit $status

@@ -16,7 +16,8 @@ def checked_steps(value):
 
 
 def flip_one_bit(output):
-    output.view(torch.uint8)[-1] ^= 1
+    last_byte = output.view(torch.uint8)[-1:]
+    last_byte ^= torch.ones_like(last_byte)
 
 
 def swap_halves(output):

@@ -11,7 +11,6 @@ SECOND_DEVICE_CORE = (
     "test_forward_edits.py::test_an_e",
     "test_forward_edits.py::test_a_late_edit_in_bf16",
     "test_forward_edits.py::test_a_late_edit_of_a_kept_weight",
-    "test_keeping.py",
     "test_options.py::test_options_match_plain_pytorch[parameter_offload",
     "test_options.py::test_options_match_plain_pytorch[optimizer_offload",
     "test_options.py::test_options_match_plain_pytorch[overlap_comm",

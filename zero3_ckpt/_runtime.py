@@ -62,10 +62,8 @@ class Runtime:
         self.lookout: Lookout | None = None
         sharded = [weight for weight in self.weights if not weight.parameter.ds_persist]
         self.schedule = Schedule(gatherer, limits, block_size, sharded)
-        self.units, self.edits = (
-            Units(model, blocks, step.by_call if step else ()),
-            Edits(self.streams, gatherer.observer),
-        )
+        self.units = Units(model, blocks, step.by_call if step else ())
+        self.edits = Edits(self.streams, gatherer.observer)
         self.backward = BackwardCalls(
             self.schedule, self.streams, step, block_size, self._backward_began, self._backward_ended
         )

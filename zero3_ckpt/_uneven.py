@@ -3,7 +3,7 @@
 See [Note: uneven ranks]. The schedule runs on each rank as ever. Its gathers and reductions become requests here.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -21,7 +21,7 @@ from zero3_ckpt._runtime import Runtime
 from zero3_ckpt._self_check.checker import SelfCheck
 from zero3_ckpt._step import Phase
 from zero3_ckpt._switches import UNEVEN_RANKS
-from zero3_ckpt._weights import AVAILABLE, NOT_AVAILABLE, Weight, missing, size_of
+from zero3_ckpt._weights import AVAILABLE, NOT_AVAILABLE, Weight, in_batches, missing, size_of
 
 _exchanges: dict[tuple[int, ...], Exchange] = {}
 
@@ -77,7 +77,8 @@ class UnevenTransport(Gatherer):
             for weight in reduce:
                 self.to_reduce.pop(weight, None)
             self.reducer.reduce(reduce)
-        for batch in self._batches(gather):
+        # Many ranks may each want another block, and only one block's worth should be here at a time.
+        for batch in in_batches(gather, self._block_size):
             self._gather_batch(batch)
             self._has_served = True
 
@@ -88,19 +89,6 @@ class UnevenTransport(Gatherer):
             self.wait_for_all()
             # The rounds have made every rank gather the same weights, so the ranks' hashes need no comparing.
             self._self_check.call_ended(has_gathered=False, is_evaluation=True)
-
-    def _batches(self, weights: list[Weight]) -> Iterator[list[Weight]]:
-        """Many ranks may each want another block, and only one block's worth should be here at a time."""
-        batch: list[Weight] = []
-        size = 0
-        for weight in weights:
-            if batch and size + weight.size > self._block_size:
-                yield batch
-                batch, size = [], 0
-            batch.append(weight)
-            size += weight.size
-        if batch:
-            yield batch
 
     def _gather_batch(self, batch: list[Weight]) -> None:
         for_others = [weight for weight in batch if weight not in self._wanted]

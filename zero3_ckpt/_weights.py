@@ -1,6 +1,6 @@
 """The one record that the patch keeps for each parameter, whichever engines use it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -87,3 +87,18 @@ def missing(weights: Iterable[Weight]) -> list[Weight]:
 
 def size_of(weights: Iterable[Weight]) -> int:
     return sum([weight.size for weight in weights])
+
+
+def in_batches(weights: Iterable[Weight], most_elements: int) -> Iterator[list[Weight]]:
+    """Cuts the weights into runs of at most this size. A larger weight is a run by itself."""
+    batch: list[Weight] = []
+    size = 0
+    for weight in weights:
+        if batch and size + weight.size > most_elements:
+            yield batch
+            batch = []
+            size = 0
+        batch.append(weight)
+        size += weight.size
+    if batch:
+        yield batch

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from zero3_ckpt import _torch
 from zero3_ckpt._comm import bits, nvme, shards
-from zero3_ckpt._weights import AVAILABLE, NOT_AVAILABLE, Weight, missing
+from zero3_ckpt._weights import AVAILABLE, NOT_AVAILABLE, Weight, in_batches, missing
 
 
 @_torch.housekeeping
@@ -63,16 +63,7 @@ def _batches(weights: Iterable[Weight], batch_size: int) -> Iterator[list[Weight
         shard = weight.parameter.ds_tensor
         by_kind[shard.device, shard.dtype, shards.dtype_in_transit(weight)].append(weight)
     for alike in by_kind.values():
-        batch: list[Weight] = []
-        size = 0
-        for weight in alike:
-            if batch and size + weight.size > batch_size:
-                yield batch
-                batch = []
-                size = 0
-            batch.append(weight)
-            size += weight.size
-        yield batch
+        yield from in_batches(alike, batch_size)
 
 
 def _differs_from_shards(batch: list[Weight]) -> Tensor:

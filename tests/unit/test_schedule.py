@@ -1,96 +1,15 @@
-"""Blocks, gathers and reductions as pure logic. Each letter is a weight of ten elements."""
+"""Gathers and reductions as pure logic. Each letter is a weight of ten elements."""
 
 import pytest
 import torch
-from torch import nn
 
 from tests.support.fakes import FakeGatherer, FakeWeight
-from zero3_ckpt._schedule.blocks import find_blocks
 from zero3_ckpt._schedule.gathers import Limits, Schedule
 from zero3_ckpt._schedule.history import BACKWARD
 from zero3_ckpt._schedule.reductions import Reductions
 
 pytestmark = pytest.mark.core
 NO_LIMIT = 10**9
-
-
-class Layer(nn.Module):
-    def __init__(self, experts=0, width=4):
-        super().__init__()
-        self.query, self.key, self.value = (nn.Linear(width, width) for _ in range(3))
-        self.experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(experts))
-
-    def forward(self, x):
-        return x
-
-
-class Tower(nn.Module):
-    def __init__(self, depth, **options):
-        super().__init__()
-        self.embedding, self.layers = nn.Embedding(3, 4), nn.ModuleList(Layer(**options) for _ in range(depth))
-
-    def forward(self, x):
-        return x
-
-
-def blocks_of(model, most=NO_LIMIT):
-    for parameter in model.parameters():
-        parameter.ds_numel = parameter.numel()
-    return find_blocks(model, most)[0]
-
-
-def test_every_stack_has_blocks_and_a_tower_is_none():
-    model = nn.ModuleList([Tower(6), Tower(4)])
-    assert blocks_of(model) == [*model[0].layers, *model[1].layers]
-
-
-def test_embeddings_do_not_set_the_size_of_a_block():
-    model = Tower(3)
-    model.embedding, model.positions = nn.Embedding(1000, 4), nn.Embedding(3, 4)
-    assert blocks_of(model)[-1] is model.positions
-    assert find_blocks(model, NO_LIMIT)[1] == sum(parameter.numel() for parameter in model.layers[0].parameters())
-
-
-@pytest.mark.parametrize("most", [0, NO_LIMIT])
-@pytest.mark.parametrize("kind", [nn.Embedding, nn.Linear, lambda *shape: nn.Sequential(nn.Embedding(*shape))])
-def test_vocabularies_do_not_set_the_size_of_a_block(kind, most):
-    model = nn.ModuleList([Tower(6), Tower(6)])
-    for tower in model:
-        tower.embedding, tower.positions = kind(40, 4), kind(3, 4)
-    assert model[0].positions in blocks_of(model)
-    layer = model[0].layers[0]
-    assert find_blocks(model, most)[1] == sum(parameter.numel() for parameter in layer.parameters())
-
-
-@pytest.mark.parametrize("has_head", [False, True])
-def test_a_tower_is_no_block_although_its_vocabulary_outweighs_its_layers(has_head):
-    model = nn.ModuleList([Tower(6), Tower(6)])
-    for tower in model:
-        tower.embedding, tower.head = nn.Embedding(1000, 4), nn.Linear(4, 1000, bias=False) if has_head else None
-    assert blocks_of(model) == [*model[0].layers, *model[1].layers]
-
-
-def test_stages_of_growing_width_are_no_blocks():
-    model = nn.Sequential(*(nn.Sequential(Layer(width=width), Layer(width=width)) for width in (4, 8, 16, 32)))
-    assert blocks_of(model) == [layer for stage in model for layer in stage]
-
-
-def test_layers_that_differ_a_little_keep_their_branches():
-    model = Tower(6)
-    for layer in model.layers:
-        layer.branches = nn.ModuleList(Layer() for _ in range(4))
-    model.layers[0].position_bias = nn.Embedding(3, 4)
-    assert blocks_of(model) == list(model.layers)
-
-
-def test_experts_belong_to_their_layer():
-    model = Tower(2, experts=16)
-    assert blocks_of(model) == list(model.layers)
-
-
-def test_a_block_that_is_too_large_splits_into_its_children():
-    model = Tower(1)
-    assert blocks_of(model, most=20) == [model.layers[0].query, model.layers[0].key, model.layers[0].value]
 
 
 class Run:

@@ -1,106 +1,144 @@
 """Finds a model's blocks: the modules whose weights are gathered and reduced together.
 
-A *stack* is the children of a container such as nn.ModuleList, or sibling modules of one class. Its members are the
-layers, unless a member consists mostly of stacks that repeat more often than it does itself. That tells a layer
-from one of two towers, and from a UNet's stage, which has no sibling of its size.
+The search goes down from the root, and stops at each *layer*:
+
+1. A module that the model declares is a layer. It is one of DeepSpeed's leaf modules, or its class is listed in the
+   `_no_split_modules` of a module around it, as transformers and diffusers do.
+2. Otherwise, the members of the outermost lists are the layers. A list is a container such as nn.ModuleList, or many
+   sibling modules of one class.
+
+The search goes on inside a tower or a UNet's stage, which has few copies beside it and holds layers of its own.
+A layer is one block, unless it is too large or has no forward. Then its children are the blocks.
 """
 
-import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-_ALIKE = 1.1  # Layers of one stack may differ by this factor, as when the first has a position bias.
+# Twelve layers of 64 experts have the same structure as two towers of 64 layers. Only the outer count tells them apart.
+_MOST_TOWERS = 3
+# Attention has four projections of one class, so only more siblings than that make a list without a container.
+_MOST_PROJECTIONS = 4
 
 
 def find_blocks(model: nn.Module, most_elements: int) -> tuple[list[nn.Module], int]:
     """Returns the blocks, and the size of a large layer, whether or not that is too large for one block."""
-    sizes = {module: _size(module) for module in model.modules()}
-    stacks = list(_layers_by_parent(model, sizes))
-    blocks = [block for layers in stacks for layer in layers for block in _split(layer, sizes, most_elements)]
-    # A layer's size repeats in its stack. A vocabulary, which can outweigh many layers, is larger than its siblings.
-    repeated = [min(heapq.nlargest(2, [sizes[layer] for layer in layers])) for layers in stacks]
-    return list(dict.fromkeys(blocks)), max(repeated, default=0) or max(_size(m, recurse=False) for m in sizes)
+    layers_by_parent = list(_find_layers(model, _declared_modules(model)))
+    blocks: list[nn.Module] = []
+    for layers in layers_by_parent:
+        for layer in layers:
+            blocks.extend(_split(layer, most_elements))
+    return list(dict.fromkeys(blocks)), _layer_size(model, layers_by_parent)
+
+
+def describe_blocks(blocks: Iterable[nn.Module]) -> str:
+    """Counts the blocks of each class for the log, as in "32 LlamaDecoderLayer, 24 CLIPEncoderLayer"."""
+    counts = Counter(type(block).__name__ for block in blocks)
+    return ", ".join(f"{count} {name}" for name, count in counts.most_common()) or "none"
 
 
 def larger_than(model: nn.Module, elements: int) -> list[nn.Module]:
     return [module for module in model.modules() if _size(module) > elements]
 
 
-def _size(module: nn.Module, recurse: bool = True) -> int:
-    return sum([getattr(parameter, "ds_numel", 0) for parameter in module.parameters(recurse)])
+def _declared_modules(model: nn.Module) -> set[nn.Module]:
+    """The modules whose class is in the `_no_split_modules` of a module around them."""
+    declared: set[nn.Module] = set()
+    for owner in model.modules():
+        if names := getattr(owner, "_no_split_modules", None):
+            declared.update(inner for inner in owner.modules() if inner is not owner and type(inner).__name__ in names)
+    return declared
 
 
-def _is_callable(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
-
-
-def _layers_by_parent(
-    module: nn.Module, sizes: dict[nn.Module, int], is_layer: bool = False
-) -> Iterator[list[nn.Module]]:
-    """A layer without a forward only holds its children, which are the layers in its place."""
-    repeats = {member: count for stack in _stacks(module, sizes) for member, count in _repeats(stack, sizes)}
+def _find_layers(parent: nn.Module, declared: set[nn.Module]) -> Iterator[list[nn.Module]]:
+    """Yields the layers below this module, in one list for each module that has some among its children."""
     layers = []
-    for child in filter(sizes.get, module.children()):
-        counts = is_layer or (child in repeats and not _is_made_of_layers(child, repeats[child], sizes))
-        if counts and _is_callable(child):
-            layers.append(child)
-        else:
-            yield from _layers_by_parent(child, sizes, counts)
+    for siblings in _children_by_class(parent):
+        # The most common size counts for all, because a first layer often differs from the others.
+        copies = max(Counter(_size(sibling) for sibling in siblings).values())
+        for child in siblings:
+            if _is_leaf(child):
+                is_layer = True
+            elif child in declared:
+                # `_no_split_modules` was made to place modules on devices, and some models list a whole tower in it.
+                is_layer = copies > 1 or not _holds_layers(child, copies, declared)
+            elif not _is_list(parent, siblings):
+                is_layer = False
+            elif copies > _MOST_TOWERS:
+                # Other models list only their attention, which is too small a part of a layer to take its place.
+                is_layer = 2 * _declared_size(child, declared) <= _size(child)
+            else:
+                is_layer = not _holds_layers(child, copies, declared)
+            if is_layer:
+                layers.append(child)
+            else:
+                yield from _find_layers(child, declared)
     if layers:
         yield layers
 
 
-def _split(layer: nn.Module, sizes: dict[nn.Module, int], most_elements: int) -> list[nn.Module]:
-    if _is_callable(layer) and sizes[layer] <= most_elements:
-        return [layer]
-    return [block for child in layer.children() for block in _split(child, sizes, most_elements)]
+def _is_list(parent: nn.Module, siblings: list[nn.Module]) -> bool:
+    return isinstance(parent, _CONTAINERS) or len(siblings) > _MOST_PROJECTIONS
 
 
-def _stacks(module: nn.Module, sizes: dict[nn.Module, int]) -> Iterator[list[nn.Module]]:
-    children = [child for child in module.children() if sizes[child]]
-    if isinstance(module, _CONTAINERS):
-        yield children
-        return
+def _holds_layers(module: nn.Module, copies: int, declared: set[nn.Module]) -> bool:
+    """Whether the module holds declared modules, or a list that has more members than the module has copies."""
+    return _declared_size(module, declared) > 0 or _longest_list(module) > copies
+
+
+def _declared_size(module: nn.Module, declared: set[nn.Module]) -> int:
+    return sum(_size(child) if child in declared else _declared_size(child, declared) for child in _children(module))
+
+
+def _longest_list(module: nn.Module) -> int:
+    longest = 0
+    for siblings in _children_by_class(module):
+        # A pair of childless modules is a part of one layer, as in nn.Sequential(Linear, GELU, Linear).
+        if _is_list(module, siblings) and (len(siblings) > 2 or _children(siblings[0])):
+            longest = max(longest, len(siblings))
+        for child in siblings:
+            longest = max(longest, _longest_list(child))
+    return longest
+
+
+def _split(layer: nn.Module, most_elements: int) -> Iterator[nn.Module]:
+    has_forward = type(layer).forward is not nn.Module.forward
+    if has_forward and _size(layer) <= most_elements:
+        yield layer
+    else:
+        for child in _children(layer):
+            yield from _split(child, most_elements)
+
+
+def _layer_size(model: nn.Module, layers_by_parent: list[list[nn.Module]]) -> int:
+    """Leaves out the largest of each set of siblings, which may be an embedding that outweighs many layers."""
+    sizes = [sorted(_size(layer) for layer in layers) for layers in layers_by_parent]
+    if repeated := [siblings[-2] for siblings in sizes if len(siblings) > 1]:
+        return max(repeated)
+    if sizes:
+        return max(siblings[0] for siblings in sizes)
+    return max(_size(module, recurse=False) for module in model.modules())
+
+
+def _children_by_class(module: nn.Module) -> list[list[nn.Module]]:
     by_class = defaultdict(list)
-    for child in children:
-        if not isinstance(child, (nn.ModuleList, nn.ModuleDict)):
-            by_class[type(child)].append(child)
-    yield from (siblings for siblings in by_class.values() if len(siblings) > 1)
+    for child in _children(module):
+        by_class[type(child)].append(child)
+    return list(by_class.values())
 
 
-def _repeats(stack: list[nn.Module], sizes: dict[nn.Module, int]) -> list[tuple[nn.Module, int]]:
-    """Each member, with the number of members that have about its size."""
-    counts = Counter(sizes[member] for member in stack)
-    alike = {size: sum(counts[other] for other in counts if 1 / _ALIKE <= other / size <= _ALIKE) for size in counts}
-    return [(member, alike[sizes[member]]) for member in stack]
+def _children(module: nn.Module) -> list[nn.Module]:
+    """The children that have weights. A leaf module shows none, because DeepSpeed puts no hooks inside it."""
+    if _is_leaf(module):
+        return []
+    return [child for child in module.children() if _size(child) > 0]
 
 
-def _is_made_of_layers(module: nn.Module, repeats: int, sizes: dict[nn.Module, int]) -> bool:
-    # An embedding and a head can outweigh all of a tower's layers, so no weight counts for more than the third largest.
-    largest = heapq.nlargest(3, [getattr(parameter, "ds_numel", 0) for parameter in module.parameters()])
-    excess = sum(size - largest[-1] for size in largest)
-    return 2 * _size_in_stacks(module, repeats, sizes) > sizes[module] - excess
+def _is_leaf(module: nn.Module) -> bool:
+    return bool(vars(module).get("_z3_leaf"))
 
 
-def _most_parts(parent: nn.Module, stack: list[nn.Module]) -> int:
-    """A layer's own projections and sublayers are siblings too. Up to this many are not taken for layers."""
-    if not isinstance(parent, _CONTAINERS):
-        return 4  # Attention has this many projections.
-    is_one_layer_repeated = len({type(member) for member in stack}) == 1 and bool(stack[0]._modules)
-    return 1 if is_one_layer_repeated else 2
-
-
-def _size_in_stacks(module: nn.Module, length: int, sizes: dict[nn.Module, int]) -> int:
-    """The elements inside the module that are in stacks of more than this length. Experts are not run in turn."""
-    if "expert" in type(module).__name__.lower():
-        return 0
-    longer = [stack for stack in _stacks(module, sizes) if len(stack) > max(length, _most_parts(module, stack))]
-    members = {member for stack in longer for member in stack}
-    return sum(
-        sizes[child] if child in members else _size_in_stacks(child, length, sizes)
-        for name, child in module.named_children()
-        if "expert" not in name.lower()
-    )
+def _size(module: nn.Module, recurse: bool = True) -> int:
+    return sum(getattr(parameter, "ds_numel", 0) for parameter in module.parameters(recurse))

@@ -53,8 +53,8 @@ def test_the_cached_ranking_loss(tmp_path):
     torch.testing.assert_close(weights_in(tmp_path / "patched"), weights_in(tmp_path / "ddp"), atol=1e-5, rtol=0)
 
 
-def test_the_siamese_embedder_at_its_older_path(tmp_path):
-    losses = logged(launch("launch/siamese_embedder.py", "--output", tmp_path))
+def test_the_siamese_embedder(tmp_path):
+    losses = logged(launch("examples/siamese_embedder.py", "--output", tmp_path))
     assert losses[-1] < losses[0] and (tmp_path / "pytorch_model.bin").exists()
 
 

@@ -1,1 +1,0 @@
-../examples/dpo_lora.py

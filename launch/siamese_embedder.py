@@ -1,1 +1,0 @@
-../examples/siamese_embedder.py

@@ -14,7 +14,7 @@ import torch
 import transformers
 from torch import nn
 
-from zero3_ckpt._schedule.blocks import describe_blocks, find_blocks
+from zero3_ckpt._core.blocks import describe_blocks, find_blocks
 
 TRANSFORMERS = [
     *("llama", "gpt2", "gemma3_text", "mamba", "bert", "xlm-roberta", "modernbert", "albert", "t5", "mt5"),

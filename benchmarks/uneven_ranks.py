@@ -12,7 +12,7 @@ from compare import WARM_UP, join_ranks, spawn
 from measure import Run
 from workloads import Llama
 
-from zero3_ckpt._comm.exchange import Exchange
+from zero3_ckpt._uneven.negotiation import Negotiation
 
 
 @dataclass(frozen=True)
@@ -34,19 +34,19 @@ def run_rank(rank: int, ranks: int, steps: int) -> None:
         "uneven": Run(LlamaWithSkips(**size), "uneven-ranks", torch.float32),
     }
 
-    def without_meetings(name: str):
-        """With the option on in this process, the engine without it would stop at meetings too."""
-        return runs["even"].model._zero3_ckpt.exchange.lockstep() if "off" in name else nullcontext()
+    def without_barriers(name: str):
+        """With the option on in this process, the engine without it would stop at barriers too."""
+        return runs["even"].model._zero3_ckpt.context.negotiator.lockstep() if "off" in name else nullcontext()
 
     def timed(name: str) -> float:
-        with without_meetings(name):
+        with without_barriers(name):
             return runs[name].time_a_step()
 
     rounds = [{name: timed(name) for name in runs} for _ in range(WARM_UP + steps)][WARM_UP:]
     for name, run in runs.items():
         with (
-            mock.patch.object(Exchange, "_round", autospec=True, side_effect=Exchange._round) as exchanges,
-            without_meetings(name),
+            mock.patch.object(Negotiation, "_round", autospec=True, side_effect=Negotiation._round) as exchanges,
+            without_barriers(name),
         ):
             found = run.measure_and_close()
         ms = [1000 * times[name] for times in rounds]

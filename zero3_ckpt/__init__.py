@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from zero3_ckpt._errors import LateImportWarning, RankMismatchError, Zero3CkptError, Zero3CkptWarning
-from zero3_ckpt._install import install, is_installed, uninstall
+from zero3_ckpt._patching.install import install, is_installed, uninstall
 from zero3_ckpt._whole_weights import whole_weights
 
 if TYPE_CHECKING:

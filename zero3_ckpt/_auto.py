@@ -12,6 +12,8 @@ from zero3_ckpt._switches import AUTO, is_on
 
 
 class _DeepSpeedFinder:
+    """An import hook that waits for the first import of DeepSpeed, and then removes itself."""
+
     def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
         if name != "deepspeed":
             return None

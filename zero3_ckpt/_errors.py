@@ -1,5 +1,7 @@
 """The package's errors and warnings."""
 
+from collections.abc import Sequence
+
 UNEVEN_RANKS_REMEDY = (
     "If ranks are meant to call different modules, set ZERO3_CKPT_UNEVEN_RANKS=1 on all of them, or start the job "
     "with `zero3-ckpt run --uneven-ranks`."
@@ -23,10 +25,15 @@ class LateImportWarning(Zero3CkptWarning):
     """An engine was created before the patch was imported, and stays stock."""
 
 
+def abbreviate(items: Sequence[object], most: int = 3) -> str:
+    """Lists the items for a message, as in "a, b, c and 2 more"."""
+    shown = ", ".join(map(str, items[:most]))
+    return f"{shown} and {len(items) - most} more" if len(items) > most else shown
+
+
 def ungathered_use(names: list[str]) -> Zero3CkptError:
-    shown = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
     return Zero3CkptError(
-        f"The loss uses {shown} where ZeRO-3 had not gathered it, as a penalty over model.parameters() does, so it "
-        "saw an empty tensor. Compute that term inside `with zero3_ckpt.whole_weights():`. For an L2 penalty, the "
-        "optimizer's weight_decay is cheaper."
+        f"The loss uses {abbreviate(names)} where ZeRO-3 had not gathered it, as a penalty over model.parameters() "
+        "does, so it saw an empty tensor. Compute that term inside `with zero3_ckpt.whole_weights():`. For an L2 "
+        "penalty, the optimizer's weight_decay is cheaper."
     )

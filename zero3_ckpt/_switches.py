@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from zero3_ckpt._errors import Zero3CkptError
 
-AUTO, UNEVEN_RANKS = "ZERO3_CKPT_AUTO", "ZERO3_CKPT_UNEVEN_RANKS"
+AUTO = "ZERO3_CKPT_AUTO"
+UNEVEN_RANKS = "ZERO3_CKPT_UNEVEN_RANKS"
 SELF_CHECK = "ZERO3_CKPT_SELF_CHECK"
 _FIRST_CHECKED_STEPS = 2  # The first step gathers on demand, and the second is the first with prefetch.
 

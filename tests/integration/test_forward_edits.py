@@ -11,7 +11,7 @@ from tests.support.jobs import OFFLOAD, SETTINGS, WIDTH, Job, assert_like_plain,
 from tests.support.models import checkpointed
 from tests.support.ranks import on_ranks, spread
 from tests.support.training import device
-from zero3_ckpt._torch import CAN_INSPECT_SAVED_TENSORS
+from zero3_ckpt._compat.torch_internals import CAN_INSPECT_SAVED_TENSORS
 
 pytestmark = pytest.mark.core
 

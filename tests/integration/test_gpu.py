@@ -46,7 +46,7 @@ def compute_lags(engine):
 
 def gather_lags(engine, cycles=LAG_CYCLES):
     """The stall comes on the gather's stream, before the shards are read."""
-    streams = engine._zero3_ckpt.runtime.streams
+    streams = engine._zero3_ckpt.state.streams
     gathering = streams.gathering
 
     @contextlib.contextmanager
@@ -59,7 +59,7 @@ def gather_lags(engine, cycles=LAG_CYCLES):
 
 
 def reduction_lags(engine):
-    streams = engine._zero3_ckpt.runtime.streams
+    streams = engine._zero3_ckpt.state.streams
     reducing = streams.reducing
 
     @contextlib.contextmanager

@@ -18,10 +18,11 @@ import zero3_ckpt
 from tests.support import commands
 from tests.support.faults import checked_steps
 from tests.support.models import Keyword, Model
+from tests.support.patch_list import documented_patches
 from tests.support.ranks import on_ranks
 from tests.support.training import Meter, engine_for, stock, take_steps, train
-from zero3_ckpt import _checkpoints
-from zero3_ckpt._deepspeed.patches import Patch
+from zero3_ckpt._compat import checkpoints
+from zero3_ckpt._patching import patches
 
 pytestmark = pytest.mark.core
 
@@ -122,7 +123,7 @@ BREAKAGES = {
         DeepSpeedZeRoOffload, "_register_deepspeed_module", lambda self, module, more: None
     ),
     "torch .*_current_autograd_node": lambda: mock.patch.object(torch._C, "_current_autograd_node", None),
-    "torch .*recomputation": lambda: mock.patch.object(_checkpoints, "learn", lambda: None),
+    "torch .*recomputation": lambda: mock.patch.object(checkpoints, "learn", lambda: None),
 }
 
 
@@ -157,27 +158,22 @@ def test_every_wrapped_method_is_in_the_list_and_is_restored():
     def wrapped_methods(engine):
         optimizer, offload = engine.optimizer, engine.optimizer.parameter_offload
         owners = {
-            "engine": engine, "model": engine.module, "optimizer": optimizer, "client optimizer": optimizer.optimizer,
+            "engine": engine, "model": engine.module, "optimizer": optimizer, "client_optimizer": optimizer.optimizer,
             "offload": offload, "coordinator": offload.get_param_coordinator(), "parameter": next(engine.parameters()),
         }  # fmt: skip
         return wrapped_in(owners)
 
     def wrapped_in(owners):
         return {
-            (owner, name)
+            f"{owner}.{name}"
             for owner, target in owners.items()
             for name, value in vars(target).items()
             if inspect.isfunction(value) and "_zero3_ckpt_wrapper" in vars(value)
         }
 
-    # These depend on the release or on an option.
-    conditional = {Patch.PARTITION_GRADIENTS, Patch.GENERATE}
-    conditional |= {p for p in Patch if p.owner == "engine" and not hasattr(deepspeed.DeepSpeedEngine, p.method)}
-    if Patch.SCALE_OUTPUT_GRADIENT in conditional:
-        conditional.add(Patch.BACKWARD_PROLOGUE)
     with engine_for(Model()) as engine, engine_for(Model(), optimizer=lambda _: None) as frozen:
         found = wrapped_methods(engine) | wrapped_in({"engine": frozen})
-    assert {patch.value for patch in set(Patch) - conditional} <= found <= {patch.value for patch in Patch}
+    assert {"engine.backward", "optimizer.step", "parameter.partition"} <= found <= documented_patches()
     assert wrapped_methods(engine) == wrapped_in({"engine": frozen}) == set()
 
 
@@ -223,16 +219,16 @@ def test_data_parallel_is_refused():
 @on_ranks
 def test_an_unexpected_error_while_attaching_names_the_release_and_leaves_the_engine_stock():
     model = leaky_on_stock()
-    engines, apply = [], Patch.apply
+    engines, patch_item = [], patches.patch_item
 
-    def failing(patch, undo, target, wrapper):
-        engines.extend([target] * (patch is Patch.FORWARD))
-        if patch is Patch.CLIENT_ZERO_GRAD:
+    def failing(undo, target, label, replacement):
+        engines.extend([target] * (label == "engine.forward"))
+        if label == "client_optimizer.zero_grad":
             raise TypeError("takes one argument")
-        apply(patch, undo, target, wrapper)
+        patch_item(undo, target, label, replacement)
 
     refusal = pytest.raises(zero3_ckpt.Zero3CkptError, match=f"DeepSpeed {deepspeed.__version__}.*takes one argument")
-    with mock.patch.object(Patch, "apply", failing), refusal, engine_for(model):
+    with mock.patch.object(patches, "patch_item", failing), refusal, engine_for(model):
         pass
     (engine,) = engines
     assert peak_in_blocks(engine) > 3

@@ -9,6 +9,7 @@ from tests.support.jobs import PREFETCH, ROOMY, WIDTH, Job, assert_like_plain, s
 from tests.support.models import checkpointed
 from tests.support.ranks import on_ranks
 from tests.support.training import Meter
+from zero3_ckpt._patching.parameters import states_of
 
 pytestmark = pytest.mark.core
 
@@ -117,4 +118,4 @@ def test_a_destroyed_engine_leaves_nothing_on_what_was_attached():
         return engine.module.late[0][0]
 
     layer = Job(False, PREFETCH).run(program)
-    assert type(layer._parameters) is ZeROOrderedDict and not layer.weight._zero3_ckpt.runtimes
+    assert type(layer._parameters) is ZeROOrderedDict and not states_of(layer.weight)

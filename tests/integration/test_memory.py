@@ -12,7 +12,7 @@ from tests.support import models, ranks
 from tests.support.models import Block, Model, checkpointed
 from tests.support.ranks import on_ranks
 from tests.support.training import batch, engine_for, peak_bytes, stock, take_steps, torch_linear, train
-from zero3_ckpt._torch import CAN_INSPECT_SAVED_TENSORS
+from zero3_ckpt._compat.torch_internals import CAN_INSPECT_SAVED_TENSORS
 
 needs_inspection = pytest.mark.skipif(not CAN_INSPECT_SAVED_TENSORS, reason="needs torch 2.8")
 WIDTH, SHALLOW, DEEP = 256, 2, 8

@@ -11,7 +11,7 @@ from tests.support.jobs import PREFETCH, assert_like_plain, stack, weights
 from tests.support.models import MODES, Block, Model, features
 from tests.support.ranks import on_ranks
 from tests.support.training import batch, device, engine_for, take_steps, train
-from zero3_ckpt._torch import CAN_INSPECT_SAVED_TENSORS
+from zero3_ckpt._compat.torch_internals import CAN_INSPECT_SAVED_TENSORS
 
 pytestmark = pytest.mark.core
 

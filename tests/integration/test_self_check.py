@@ -20,10 +20,11 @@ from tests.support.faults import checked_steps, spoiling
 from tests.support.jobs import OFFLOAD, PREFETCH, ROOMY, WIDTH, Job, assert_like_plain, stack, weights
 from tests.support.ranks import on_ranks, spread
 from tests.support.training import device, peak_bytes, uneven_ranks
-from zero3_ckpt import _torch
-from zero3_ckpt._comm import bits, cache
-from zero3_ckpt._comm.reducer import Reducer
-from zero3_ckpt._self_check import checker
+from zero3_ckpt._compat import torch_internals
+from zero3_ckpt._core import bits
+from zero3_ckpt._core.gathers import cache
+from zero3_ckpt._core.gradients.reducer import Reducer
+from zero3_ckpt._core.self_check import checker
 
 pytestmark = pytest.mark.core
 ZERO = {**PREFETCH, "reduce_bucket_size": WIDTH * WIDTH}
@@ -42,7 +43,10 @@ BAD_GRADIENT = r"did not get the average of the gradients that autograd computed
 FAULTS = {
     "one_bit": (lambda: spoiling("gather", faults.flip_one_bit, nth=2), BAD_GATHER),
     "swapped_in_forward": (lambda: spoiling("gather", faults.swap_halves, nth=2), BAD_GATHER),
-    "swapped_in_backward": (lambda: spoiling("gather", faults.swap_halves, when=_torch.in_backward), BAD_GATHER),
+    "swapped_in_backward": (
+        lambda: spoiling("gather", faults.swap_halves, when=torch_internals.in_backward),
+        BAD_GATHER,
+    ),
     "never_reduced": (lambda: spoiling("reduce", nn.init.zeros_), BAD_GRADIENT),
     "halved": (lambda: spoiling("reduce", faults.halve, nth=2), BAD_GRADIENT),
     "reduced_to_the_wrong_places": (lambda: spoiling("reduce", faults.swap_halves), BAD_GRADIENT),
@@ -123,7 +127,7 @@ def test_a_model_that_never_steps_returns_no_wrong_output(kind):
 def test_a_fault_in_the_backward_through_a_frozen_engine_stops_the_one_that_trains():
     def program(job):
         engine, critic = job.engine(stack(), zero=ROOMY), job.engine(stack().requires_grad_(False))
-        with spoiling("gather", faults.flip_one_bit, when=_torch.in_backward), stopped([engine], BAD_GATHER):
+        with spoiling("gather", faults.flip_one_bit, when=torch_internals.in_backward), stopped([engine], BAD_GATHER):
             job.train(engine, 1, lambda step: critic(engine(job.batch(step))).sum())
 
     Job(False, ZERO).run(program)
@@ -142,7 +146,7 @@ def test_an_engine_that_runs_backwards_and_never_steps(value):
 
         with mock.patch.object(checker, "MOST_BACKWARDS", 3):
             differentiate(sound)
-            assert sound._zero3_ckpt.runtime.self_check.weights.is_on == (value == "all")
+            assert sound._zero3_ckpt.state.collectives.self_check.weights.is_on == (value == "all")
             with spoiling("reduce", faults.halve), stopped([faulty], BAD_GRADIENT):
                 differentiate(faulty)
 
@@ -331,7 +335,7 @@ def test_the_variable_sets_the_steps(value, checked):
     def program(job):
         with checked_steps(value):
             engine = job.engine(stack(1))
-        check, found = engine._zero3_ckpt.runtime.self_check, []
+        check, found = engine._zero3_ckpt.state.collectives.self_check, []
         with mock.patch.object(checker, "INTERVAL", 5), log_lines() as lines:
             for step in range(10):
                 found += [step] * (check.weights.is_on and check.gradients.is_on)
@@ -348,7 +352,7 @@ def test_a_long_evaluation_is_checked_at_first_and_then_now_and_again():
     def program(job):
         with checked_steps(None):
             engine = job.engine(stack(1).requires_grad_(False))
-        check, found = engine._zero3_ckpt.runtime.self_check, []
+        check, found = engine._zero3_ckpt.state.collectives.self_check, []
         with mock.patch.multiple(checker, INTERVAL=5, MOST_CALLS_IN_A_ROW=2), log_lines() as lines:
             for call in range(10):
                 found += [call] * check.weights.is_on

@@ -194,7 +194,7 @@ NEEDED_FOR = {
 
 
 def without(wait):
-    from zero3_ckpt._comm.streams import Streams
+    from zero3_ckpt._core.streams import Streams
 
     def unordered(streams):
         return deepspeed.get_accelerator().stream(streams._gather_stream)
@@ -275,12 +275,12 @@ def test_reading_and_editing_whole_weights(setting):
 def test_a_swap_buffer_on_the_gpu_is_recycled_only_after_its_gather():
     """GPUDirect Storage needs a GPU, so a mock stands in for the swapper."""
     from tests.support.fake_gpu import device
-    from zero3_ckpt._comm.nvme import SwapBuffers
+    from zero3_ckpt._core.gathers.swap_buffers import SwapBuffers
 
-    parameter, events = mock.Mock(ds_tensor=mock.Mock(final_location="nvme")), mock.Mock(use_gds=True)
+    weight, events = mock.Mock(is_on_nvme=lambda: True), mock.Mock(use_gds=True)
     with (
         device.fake_gpu(),
         mock.patch.object(type(deepspeed.get_accelerator().current_stream()), "synchronize", events.wait),
     ):
-        SwapBuffers(events).release([parameter])
+        SwapBuffers(events).release([weight])
     assert [name for name, *_ in events.method_calls] == ["wait", "remove_partition_and_release_buffers"]

@@ -81,7 +81,7 @@ def test_a_checkpoint_function_that_overrides_use_reentrant():
 import torch.utils.checkpoint
 original = torch.utils.checkpoint.checkpoint
 torch.utils.checkpoint.checkpoint = lambda *args, use_reentrant=None, **kw: original(*args, use_reentrant=True, **kw)
-from zero3_ckpt import _checkpoints
-assert _checkpoints.learn() is not None
+from zero3_ckpt._compat import checkpoints
+assert checkpoints.learn() is not None
 """)
     assert code == 0, output

@@ -25,8 +25,9 @@ from tests.support.training import (
     trainable,
     uneven_ranks,
 )
-from zero3_ckpt._comm.links import Links
-from zero3_ckpt._comm.roll_call import RollCall
+from zero3_ckpt._core.context import CommContext
+from zero3_ckpt._core.ranks.roll_call import RollCall
+from zero3_ckpt._uneven.host_group import HostGroup
 
 PREFETCH = {"stage3_prefetch_bucket_size": 600, "stage3_max_reuse_distance": 10**9}
 CPU = {"device": "cpu"}
@@ -122,11 +123,11 @@ def test_unequal_sampling_with_the_loops_own_collectives():
 @on_ranks
 @uneven_ranks()
 def test_an_even_job_exchanges_about_once_for_each_gather():
-    from zero3_ckpt._comm.exchange import Exchange
+    from zero3_ckpt._uneven.negotiation import Negotiation
 
     with engine_for(Model(depth=8), PREFETCH) as engine:
         take_steps(engine)
-        with mock.patch.object(Exchange, "_round", autospec=True, side_effect=Exchange._round) as rounds:
+        with mock.patch.object(Negotiation, "_round", autospec=True, side_effect=Negotiation._round) as rounds:
             take_steps(engine)
     assert rounds.call_count <= 4 * (8 + 1) + 8
 
@@ -160,31 +161,40 @@ def test_the_option_on_one_rank_only():
     if dist.get_rank() == 1:
         with engine_for(Model()):
             return
-    impatient = mock.patch("zero3_ckpt._comm.exchange._SETUP_TIMEOUT", 1)
+    impatient = mock.patch("zero3_ckpt._uneven.negotiation._SETUP_TIMEOUT", 1)
     refusal = pytest.raises(zero3_ckpt.RankMismatchError, match="set on rank 0, but rank 1 runs without")
     with uneven_ranks(), impatient, refusal, engine_for(Model()):
         pass
 
 
-def pass_bits_until_rank_0_leaves():
+def pass_bits(name):
     rank, size = dist.get_rank(), dist.get_world_size()
-    links = Links(RollCall(f"test/{size}", list(range(size))), 20)
-    assert links.bitwise_or(1 << 8000 * rank, 1000 * size, 20) == sum(1 << 8000 * other for other in range(size))
-    if rank == 0:
-        links.close()
-    with pytest.raises(OSError) as caught:
-        links.bitwise_or(1, 1, 20)
-    assert not isinstance(caught.value, TimeoutError)
+    group = HostGroup(RollCall(f"{name}/{size}", list(range(size))), 20)
+    assert group.bitwise_or(1 << 8000 * rank, 8000 * size) == sum(1 << 8000 * other for other in range(size))
+    dist.barrier()
+    return group
+
+
+def pass_bits_once():
+    pass_bits("once")
 
 
 @pytest.mark.parametrize("size", [2, *ranks.slow(3, 5)])
-def test_bits_reach_every_rank_and_so_does_the_news_that_one_has_left(size):
-    ranks.run(pass_bits_until_rank_0_leaves, size=size)
+def test_bits_reach_every_rank(size):
+    ranks.run(pass_bits_once, size=size)
+
+
+@on_ranks
+def test_a_rank_hears_at_once_that_the_other_has_left():
+    group = pass_bits("leaving")
+    if dist.get_rank() == 1:
+        with pytest.raises(RuntimeError, match="closed|reset|Broken"):
+            group.bitwise_or(1, 1)
 
 
 @on_ranks
 def test_an_address_that_the_others_cannot_reach_names_the_variable():
-    refusing = mock.patch("socket.create_connection", side_effect=ConnectionRefusedError)
-    anew = mock.patch.dict("zero3_ckpt._uneven._exchanges", clear=True)
+    refusing = mock.patch.object(dist, "ProcessGroupGloo", side_effect=RuntimeError("connection refused"))
+    anew = mock.patch.object(CommContext.of(dist.group.WORLD), "negotiator", None)
     with uneven_ranks(), refusing, anew, pytest.raises(zero3_ckpt.Zero3CkptError, match="set GLOO_SOCKET_IFNAME"):
         train(Model())

@@ -3,8 +3,8 @@
 import itertools
 from types import SimpleNamespace
 
-from zero3_ckpt._comm.observers import WeightObserver
-from zero3_ckpt._weights import AVAILABLE, NOT_AVAILABLE
+from zero3_ckpt._core.observers import WeightObserver
+from zero3_ckpt._core.param import AVAILABLE, NOT_AVAILABLE
 
 _indices = itertools.count()
 
@@ -20,13 +20,17 @@ class FakeWeight:
         self.parameter.is_external_param = False
 
 
+def fake_collectives(gatherer):
+    return SimpleNamespace(gatherer=gatherer, start_gather=gatherer.start, ranks_call_alike=True)
+
+
 class FakeGatherer:
     """`log` gets the names in each all-gather, and `peak` the most elements that were gathered at once."""
 
     def __init__(self):
         self.log, self.gathered, self.peak = [], set(), 0
         self.observer = WeightObserver()
-        self.digest = SimpleNamespace(highest=lambda *values: values)
+        self.rank_check = SimpleNamespace(is_true_anywhere=bool)
 
     def start(self, weights):
         self.log.append("".join(weight.name for weight in weights))

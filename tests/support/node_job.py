@@ -13,8 +13,8 @@ import zero3_ckpt
 from tests.integration.test_own_collectives import Paths, contrastive_loss
 from tests.support.jobs import PREFETCH, Job, assert_like_plain, weights
 from tests.support.nodes import LINK
-from zero3_ckpt._comm.links import Links
-from zero3_ckpt._comm.roll_call import RollCall
+from zero3_ckpt._core.ranks.roll_call import RollCall
+from zero3_ckpt._uneven.host_group import HostGroup
 
 scenario, *folder = [word for word in sys.argv[1:] if not word.startswith("--local_rank")]
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -44,9 +44,8 @@ def connect_without_gloos_variable():
     others = {name: value for name, value in os.environ.items() if not name.endswith("_SOCKET_IFNAME")}
     for index, variables in enumerate([{"NCCL_SOCKET_IFNAME": "link"}, {"NCCL_SOCKET_IFNAME": "^docker"}, {}]):
         with mock.patch.dict(os.environ, {**others, **variables}, clear=True):
-            links = Links(RollCall(f"test/{index}", [0, 1, 2, 3]), 20)
-        assert links.bitwise_or(1 << rank, 1, 20) == 0b1111
-        links.close()
+            group = HostGroup(RollCall(f"test/{index}", [0, 1, 2, 3]), 20)
+        assert group.bitwise_or(1 << rank, 4) == 0b1111
 
 
 try:

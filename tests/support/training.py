@@ -15,8 +15,9 @@ from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
 
 import zero3_ckpt
 from tests.support.ranks import release
-from zero3_ckpt._comm.gatherer import Gatherer
-from zero3_ckpt._comm.reducer import Reducer
+from zero3_ckpt._core.gathers.gatherer import Gatherer
+from zero3_ckpt._core.gradients.reducer import Reducer
+from zero3_ckpt._patching.parameters import states_of
 from zero3_ckpt.diagnostics import _probes
 
 LEARNING_RATE = 0.1
@@ -163,7 +164,7 @@ def observe(model, kind, callback):
         return run
 
     first = next(model.parameters())
-    if getattr(getattr(first, "_zero3_ckpt", None), "runtimes", None):
+    if states_of(first):
         for parameter in model.parameters():
             vars(parameter).setdefault(f"{kind}_observers", []).append(callback)
     elif kind == "gather":

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from zero3_ckpt._comm import bits
+from zero3_ckpt._core import bits
 
 EDITS = {
     "rolled rows": lambda matrix: matrix.roll(1, 0),

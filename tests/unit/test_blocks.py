@@ -3,7 +3,7 @@
 import pytest
 from torch import nn
 
-from zero3_ckpt._schedule.blocks import describe_blocks, find_blocks
+from zero3_ckpt._core.blocks import describe_blocks, find_blocks
 
 pytestmark = pytest.mark.core
 NO_LIMIT = 10**9

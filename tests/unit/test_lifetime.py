@@ -3,6 +3,8 @@
 import functools
 import gc
 import weakref
+from collections import Counter
+from contextlib import ExitStack
 from unittest import mock
 
 import pytest
@@ -12,9 +14,11 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.support.fakes import FakeWeight
 from tests.support.loops import on_thread
-from zero3_ckpt._lifetime.backward import BackwardCalls
-from zero3_ckpt._lifetime.forward import ForwardCalls
-from zero3_ckpt._lifetime.tensors import find_tensors
+from zero3_ckpt._core.calls.backward import BackwardCalls
+from zero3_ckpt._core.calls.forward import ForwardCalls
+from zero3_ckpt._core.calls.tensors import find_tensors
+from zero3_ckpt._core.gradients.grad_sync import GradSync
+from zero3_ckpt._core.sizes import Sizes
 
 pytestmark = pytest.mark.core
 
@@ -32,17 +36,16 @@ class Layer(nn.Module):
 class Shelf:
     """All that the lifetime talks to. `log` gets +name for each gather in backward and -name for each release."""
 
-    counts_calls = keeps_all = False
-
     def __init__(self, *layers, split=False):
-        backward = BackwardCalls(self, self, self, 18, lambda: self.outcomes.append("began"), self.ended)
-        self.calls, self.split = ForwardCalls(self, self, self, backward, edits=mock.Mock(), tails=mock.Mock()), split
+        self.split, self.trained, self.call_counts, self.reducer = split, [], Counter(), self
+        running, sizes = [], Sizes.choose(18, 1, 10**9, 0)
+        backward = BackwardCalls(ExitStack(), running, self, self, self, self, sizes)
+        self.calls = ForwardCalls(running, backward, self, self, self, edits=mock.Mock(), tails=mock.Mock())
         self.data = {layer.weight: layer.weight.data for layer in layers}
-        self.log, self.delivered, self.outcomes, self.holds, self.by_call = [], [], [], {}, set()
+        self.log, self.delivered, self.outcomes, self.holds = [], [], [], {}
         for layer in layers:
             weight = FakeWeight(layer.name, 9, parameter=layer.weight)
             self.holds[layer.weight] = weight.holders
-            self.by_call.add(weight)
             layer.weight.data, layer.ds_grads_remaining = torch.empty(0), 0
             layer.register_forward_pre_hook(functools.partial(self.enter, weight))
             layer.register_forward_hook(self.leave, always_call=True)
@@ -78,22 +81,32 @@ class Shelf:
         if torch._C._current_graph_task_id() != -1:
             self.log.append(event)
 
-    def may_divert(self, weight):
-        return self.split
+    def call_returned(self, weights):
+        self.call_counts.update(weights)
+        return [weight for weight in weights if weight.parameter.requires_grad]
 
-    def claimed(self, weights):
-        return weights
+    def claims(self, weight):
+        return True
 
-    def add_share(self, weight, share):
-        self.delivered.append(share)
+    def shared_among(self, weights, counts):
+        return {id(weight.parameter): weight for weight in weights if self.split and counts[weight] > 1}
 
-    def ended(self, has_raised):
+    take_partial_gradients = GradSync.take_partial_gradients
+    _node_ran = GradSync._node_ran
+
+    def add_partial(self, weight, gradient):
+        self.delivered.append(gradient)
+
+    def backward_began(self, inside_forward):
+        self.outcomes.append("began")
+
+    def backward_ended(self, has_raised, inside_forward):
         self.outcomes.append("failed" if has_raised else "ended")
 
-    def opening(self, *_):
+    def call_began(self, *_):
         pass
 
-    region_opening = closed = opening
+    call_opening = region_opening = call_closed = call_began
 
 
 def data():

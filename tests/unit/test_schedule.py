@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from tests.support.fakes import FakeGatherer, FakeWeight
-from zero3_ckpt._schedule.gathers import Limits, Schedule
-from zero3_ckpt._schedule.history import BACKWARD
-from zero3_ckpt._schedule.reductions import Reductions
+from tests.support.fakes import FakeGatherer, FakeWeight, fake_collectives
+from zero3_ckpt._core.gathers.history import BACKWARD
+from zero3_ckpt._core.gathers.prefetcher import Prefetcher
+from zero3_ckpt._core.gradients.pending import PendingReductions
+from zero3_ckpt._core.sizes import Sizes
 
 pytestmark = pytest.mark.core
 NO_LIMIT = 10**9
@@ -15,17 +16,18 @@ NO_LIMIT = 10**9
 class Run:
     def __init__(self, prefetch=1, live=NO_LIMIT, reuse=0):
         self.weights, self.gatherer = {name: FakeWeight(name) for name in "abcdef"}, FakeGatherer()
-        self.schedule = Schedule(self.gatherer, Limits(prefetch, live, reuse), 10, self.weights.values())
+        sizes = Sizes.choose(10, prefetch, live, reuse)
+        self.prefetcher = Prefetcher(fake_collectives(self.gatherer), sizes, self.weights.values(), peers=())
 
     def call(self, order="abcdef", kind="model", has_gradients=False):
         """Returns what it gathered."""
         self.gatherer.log = []
         with torch.set_grad_enabled(has_gradients):
-            self.schedule.begin(kind)
+            self.prefetcher.begin(kind)
             for name in order:
-                self.schedule.acquire("call", [self.weights[name]])
-                self.schedule.release("call", [self.weights[name]])
-            self.schedule.pause()
+                self.prefetcher.acquire("call", [self.weights[name]])
+                self.prefetcher.release("call", [self.weights[name]])
+            self.prefetcher.pause()
         return "".join(self.gatherer.log)
 
     def step(self, order="abcdef"):
@@ -44,11 +46,11 @@ def test_a_part_of_the_next_block_is_gathered_ahead_if_two_do_not_fit():
     blocks = [[run.weights[name] for name in names] for names in ("ab", "cd", "ef")]
     for _ in range(2):
         run.gatherer.log = []
-        run.schedule.begin("model")
+        run.prefetcher.begin("model")
         for block in blocks:
-            run.schedule.acquire("call", block)
-            run.schedule.release("call", block)
-        run.schedule.pause()
+            run.prefetcher.acquire("call", block)
+            run.prefetcher.release("call", block)
+        run.prefetcher.pause()
     assert run.gatherer.log == ["ab", "c", "d", "e", "f"]
     assert run.gatherer.peak == 30 and not run.gatherer.gathered
 
@@ -56,7 +58,7 @@ def test_a_part_of_the_next_block_is_gathered_ahead_if_two_do_not_fit():
 def test_a_model_that_fits_stays_until_it_is_released():
     run = Run(reuse=60)
     assert [run.step(), run.call(), run.step()] == ["abcdef|", "", "|"]
-    run.schedule.release_all()
+    run.prefetcher.release_all()
     assert not run.gatherer.gathered
 
 
@@ -90,12 +92,12 @@ def test_generation_keeps_what_the_limits_allow_and_training_gets_the_room_back(
 
 def reductions_of(order, bucket=1):
     weights, log = {name: FakeWeight(name) for name in sorted(set(order))}, []
-    reductions = Reductions(lambda sent: log.append("".join(w.name for w in sent)), [*weights.values()], 10, bucket)
+    pending = PendingReductions([*weights.values()], Sizes.choose(10, 1, NO_LIMIT, 0, bucket))
     for name in order:
-        reductions.opening([weights[name]])
-        reductions.closed([weights[name]], [weights[name]])
-    reductions.finish()
-    return log
+        log.append(pending.call_opening([weights[name]]))
+        pending.call_closed([weights[name]], [weights[name]])
+    log.append(pending.backward_ended())
+    return ["".join(weight.name for weight in reduced) for reduced in log if reduced]
 
 
 @pytest.mark.parametrize(

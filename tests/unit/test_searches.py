@@ -5,7 +5,7 @@ import sys
 import torch
 from torch import nn
 
-from zero3_ckpt._lifetime.tensors import find_side_results
+from zero3_ckpt._core.calls.tensors import find_side_results
 
 
 def test_a_large_attribute_is_not_searched_through():

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from zero3_ckpt._wrapping import Shared, wrap_in_class
+from zero3_ckpt._patching.patches import Shared, patch
 
 _ENGINES_ATTRIBUTES = {
     "_external_params", "_original_parameters", "applied_pre_backward_ref_cnt", "ds_external_parameters",
@@ -33,7 +33,7 @@ def _is_an_engines(hook: Any) -> bool:
 
 
 def _apply(undo: ExitStack) -> None:
-    wrap_in_class(undo, nn.Module, "__getstate__", _plain_state)
+    patch(undo, nn.Module, "Module.__getstate__", _plain_state)
 
 
 WITHOUT_ENGINE = Shared(_apply)

@@ -14,12 +14,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from zero3_ckpt import _torch
 from zero3_ckpt._access.window import Window
-from zero3_ckpt._comm import meetings
-from zero3_ckpt._comm.digest import MODULUS
-from zero3_ckpt._weights import Weight
-from zero3_ckpt._wrapping import wrap
+from zero3_ckpt._compat import process_groups, torch_internals
+from zero3_ckpt._core.param import ShardedParam
+from zero3_ckpt._core.ranks.log import MODULUS
+from zero3_ckpt._patching.patches import patch
 
 PARAMETERS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # All sharded ones, by index.
 _FLUSH = -1  # In a request, this asks for everything to be stored and released.
@@ -32,10 +31,10 @@ class InitWindow(Window):
         super().__init__()
         self._thread = threading.get_ident()
         self._is_serving = False
-        meetings.listen(undo, self._before_collective)
-        wrap(undo, dist.distributed_c10d, "_new_group_with_tag", self._new_group)
+        process_groups.listen(undo, self._before_collective)
+        patch(undo, dist.distributed_c10d, "distributed_c10d._new_group_with_tag", self._new_group)
 
-    def hold(self, weights: Sequence[Weight]) -> None:
+    def hold(self, weights: Sequence[ShardedParam]) -> None:
         if self._not_held(weights):
             PARAMETERS.update({weight.index: weight.parameter for weight in weights})
             self._request([weight.index for weight in weights])
@@ -66,7 +65,7 @@ class InitWindow(Window):
         while self._failure is None and self._request([]):
             pass
 
-    @_torch.housekeeping
+    @torch_internals.outside_modes
     def _request(self, own: list[int]) -> bool:
         """Carries out the requests of all ranks, and returns whether there were any."""
         self._is_serving = True
@@ -83,7 +82,7 @@ class InitWindow(Window):
 
     def _requests_of_all(self, own: list[int]) -> list[int]:
         summary = hash(tuple(own)) % MODULUS
-        highest, lowest_negated = self._digest.highest(summary, -summary)
+        highest, lowest_negated = self._rank_check.highest(summary, -summary)
         if highest == -lowest_negated:
             return own
         requests: list[Any] = [None] * dist.get_world_size()

@@ -15,13 +15,15 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from zero3_ckpt import _torch
 from zero3_ckpt._access import copies
 from zero3_ckpt._access.window import Window
-from zero3_ckpt._deepspeed import linear
-from zero3_ckpt._lifetime.tensors import find_tensors
-from zero3_ckpt._weights import AVAILABLE, OnTouch, Weight, is_sharded
-from zero3_ckpt._wrapping import wrap_in_class
+from zero3_ckpt._compat import torch_internals
+from zero3_ckpt._core.calls.tensors import find_tensors
+from zero3_ckpt._core.on_touch import OnTouch
+from zero3_ckpt._core.param import AVAILABLE, ShardedParam, is_sharded
+from zero3_ckpt._patching import linear
+from zero3_ckpt._patching.parameters import states_of
+from zero3_ckpt._patching.patches import patch
 
 _SHAPE = {"shape", "size", "numel", "nelement", "nbytes", "dim", "ndim", "ndimension", "__len__", "is_contiguous"}
 _PROPERTIES_WITH_VALUES = {"data", "T", "mT", "H", "mH", "real", "imag"}
@@ -36,6 +38,8 @@ _PASSES_CALLS_ON = ("torch.", "copy.", "deepspeed.runtime.zero.linear.", f"{line
 
 
 class GatherOnTouch(TorchFunctionMode):
+    """Gathers the weights of each operation that the user's code runs."""
+
     def __init__(self, undo: ExitStack, window: Window, is_implicit: bool) -> None:
         """It works until `undo` is closed. An implicit one was not asked for, so it lets a rank log or save alone."""
         super().__init__()
@@ -50,14 +54,14 @@ class GatherOnTouch(TorchFunctionMode):
         linear.TORCH_LINEAR.share(undo)
         copies.WITHOUT_ENGINE.share(undo)
         for name in _ENGINE_METHODS:
-            wrap_in_class(undo, DeepSpeedEngine, name, self._in_engine)
-        wrap_in_class(undo, nn.Parameter, "__reduce_ex__", self._pickle)
-        wrap_in_class(undo, GatheredParameters, "__enter__", self._user_gather_begins)
-        wrap_in_class(undo, GatheredParameters, "__exit__", self._user_gather_ends)
+            patch(undo, DeepSpeedEngine, f"DeepSpeedEngine.{name}", self._in_engine)
+        patch(undo, nn.Parameter, "Parameter.__reduce_ex__", self._pickle)
+        patch(undo, GatheredParameters, "GatheredParameters.__enter__", self._user_gather_begins)
+        patch(undo, GatheredParameters, "GatheredParameters.__exit__", self._user_gather_ends)
         undo.enter_context(register_module_forward_pre_hook(lambda module, _: self._count_call(module, +1)))
         undo.enter_context(register_module_forward_hook(lambda m, *_: self._count_call(m, -1), always_call=True))
         self.__enter__()
-        undo.callback(_torch.remove_function_mode, self)
+        undo.callback(torch_internals.remove_function_mode, self)
 
     def is_gathering(self) -> bool:
         """Under a GatheredParameters, a constructor's rank 0 may rightly work alone."""
@@ -98,14 +102,14 @@ class GatherOnTouch(TorchFunctionMode):
         if not torch.is_grad_enabled():
             return function(*args, **kwargs)
         with ExitStack() as stack:
-            if not all(weight.runtimes for weight in weights):
+            if not all(states_of(weight.parameter) for weight in weights):
                 # Nothing will gather these for backward, so autograd has to keep their data.
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
-            start = _torch.next_sequence_number()
+            start = torch_internals.next_sequence_number()
             result = function(*args, **kwargs)
-        by_runtime: dict[Any, list[Weight]] = {}
+        by_runtime: dict[Any, list[ShardedParam]] = {}
         for weight in weights:
-            for runtime in weight.runtimes[-1:]:
+            for runtime in states_of(weight.parameter)[:1]:
                 by_runtime.setdefault(runtime, []).append(weight)
         for runtime, used in by_runtime.items():
             runtime.record_operation(start, used, find_tensors(result))
@@ -141,7 +145,7 @@ class GatherOnTouch(TorchFunctionMode):
             self._engine_calls -= 1
 
     def _count_call(self, module: nn.Module, change: int) -> None:
-        if isinstance(module._parameters, ZeROOrderedDict) and _torch.forward_hooks(module)[0]:
+        if isinstance(module._parameters, ZeROOrderedDict) and torch_internals.forward_hooks(module)[0]:
             self._engine_calls += change
             self.window.flush()
 

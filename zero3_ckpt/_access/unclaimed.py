@@ -1,7 +1,7 @@
 """Runs a model that was built under `zero.Init` and has no engine, such as a teacher or a text encoder.
 
 Each such module gets a hook that does nothing until the module is called with empty weights. The first that is
-gets a `Runtime` for itself and everything inside it. An engine that takes the model later removes all of this.
+gets a `ModelState` for itself and everything inside it. An engine that takes the model later removes all of this.
 """
 
 from contextlib import ExitStack
@@ -11,24 +11,19 @@ import torch
 from deepspeed.runtime.zero.partition_parameters import _init_external_params
 from torch import nn
 
-from zero3_ckpt import _torch
-from zero3_ckpt._comm.digest import Digest
-from zero3_ckpt._comm.gatherer import Gatherer
-from zero3_ckpt._comm.streams import Streams
-from zero3_ckpt._runtime import Runtime, weights_in
-from zero3_ckpt._schedule.blocks import find_blocks
-from zero3_ckpt._schedule.gathers import Limits
-from zero3_ckpt._self_check.checker import SelfCheck
-from zero3_ckpt._switches import first_checked_steps
-from zero3_ckpt._weights import AVAILABLE, NOT_AVAILABLE, OnTouch, is_sharded
+from zero3_ckpt._compat import torch_internals
+from zero3_ckpt._core.on_touch import OnTouch
+from zero3_ckpt._core.param import AVAILABLE, NOT_AVAILABLE, is_sharded
+from zero3_ckpt._patching import build, hooks
 
-# The block in use and the next one are gathered, within DeepSpeed's default for live parameters.
-_LIMITS = Limits(prefetch=1, live=10**9, reuse_distance=0)
 _END = "_zero3_ckpt_end"  # Each module of such a runtime has the function that ends it under this name.
 
 
 def mark(module: nn.Module) -> None:
-    if any(map(is_sharded, module.parameters())) and _first_call not in _torch.forward_hooks(module)[0].values():
+    if (
+        any(map(is_sharded, module.parameters()))
+        and _first_call not in torch_internals.forward_hooks(module)[0].values()
+    ):
         module.register_forward_pre_hook(_first_call, prepend=True, with_kwargs=True)
 
 
@@ -40,9 +35,9 @@ def hand_over(model: nn.Module) -> None:
 
 
 def _unmark(module: nn.Module) -> None:
-    hooks = _torch.forward_hooks(module)[0]
-    for key in [key for key, hook in hooks.items() if hook is _first_call]:
-        del hooks[key]
+    table = torch_internals.forward_hooks(module)[0]
+    for key in [key for key, hook in table.items() if hook is _first_call]:
+        del table[key]
 
 
 def _end_runtimes(model: nn.Module) -> None:
@@ -61,31 +56,25 @@ def _first_call(module: nn.Module, args: Any, kwargs: Any) -> None:
     is_served = any(p.ds_status is AVAILABLE and not p.ds_persist for p in sharded)
     candidates = module.parameters(recurse=False) if is_served else sharded
     if any(getattr(parameter, "ds_status", None) is NOT_AVAILABLE for parameter in candidates):
-        _start_runtime(module).hooks[0](module, args, kwargs)
+        _start_runtime(module)(module, args, kwargs)
 
 
-def _start_runtime(model: nn.Module) -> Runtime:
+def _start_runtime(model: nn.Module) -> hooks.Hook:
     _end_runtimes(model)
     for module in model.modules():
         _init_external_params(module)
-    weights = weights_in(model)
-    blocks, block_size = find_blocks(model, _LIMITS.live)
-    streams, digest = Streams(), Digest(weights[0].group)
-    check = SelfCheck(first_checked_steps(), model, weights, block_size, streams, digest)
-    gatherer = Gatherer(streams, digest, check.weights, weights[0].parameter.nvme_swapper)
-    streams.synchronize()
     with ExitStack() as undo:
-        runtime = Runtime(undo, model, gatherer, check, _LIMITS, blocks, block_size)
-        runtime.units.allows_plain_parameters = True
-        before, after = runtime.hooks
-        for weight in weights:
+        state = build.state_without_engine(undo, model)
+        state.streams.synchronize()
+        before, after = hooks.connect(undo, state)
+        for weight in state.weights:
             weight.gathered_by_user = weight.parameter.ds_status is AVAILABLE and not weight.parameter.ds_persist
         for module in model.modules():
             undo.enter_context(module.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
             undo.enter_context(module.register_forward_hook(after, always_call=True))
             undo.callback(vars(module).pop, _END, None)
-        undo.callback(runtime.abandon)
+        undo.callback(state.abandon)
         ending = undo.pop_all()
     for module in model.modules():
         vars(module)[_END] = lambda: ending.close()  # A deep copy would copy a bound method's object.
-    return runtime
+    return before

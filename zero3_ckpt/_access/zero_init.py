@@ -15,19 +15,19 @@ from torch import nn
 from zero3_ckpt._access import init_window, unclaimed
 from zero3_ckpt._access.mode import GatherOnTouch
 from zero3_ckpt._access.window import Window
-from zero3_ckpt._weights import STORED_VERSION
-from zero3_ckpt._wrapping import wrap, wrap_in_class
+from zero3_ckpt._core.param import STORED_VERSION
+from zero3_ckpt._patching.patches import patch
 
 _open: dict[Any, ExitStack] = {}  # The outermost `zero.Init`, with what ends its mode.
 
 
-def patch(undo: ExitStack) -> None:
-    wrap_in_class(undo, Init, "__enter__", _enter)
-    wrap_in_class(undo, Init, "__exit__", _exit)
-    wrap_in_class(undo, Init, "unpatch_init_and_builtins", _unpatch)
-    wrap_in_class(undo, Init, "_post_init_method", _module_built)
-    wrap_in_class(undo, Init, "_partition", _partition)
-    wrap(undo, partition_parameters, "zero_wrapper_for_fp_tensor_constructor", _unless_on_meta)
+def install(undo: ExitStack) -> None:
+    patch(undo, Init, "Init.__enter__", _enter)
+    patch(undo, Init, "Init.__exit__", _exit)
+    patch(undo, Init, "Init.unpatch_init_and_builtins", _unpatch)
+    patch(undo, Init, "Init._post_init_method", _module_built)
+    patch(undo, Init, "Init._partition", _partition)
+    patch(undo, partition_parameters, "partition_parameters.zero_wrapper_for_fp_tensor_constructor", _unless_on_meta)
 
 
 def _is_plain(init: Any) -> bool:
@@ -49,7 +49,7 @@ def _enter(enter: Callable[[], Any], init: Any) -> Any:
         window = Window() if _is_in_from_pretrained() else init_window.InitWindow(undo)
         GatherOnTouch(undo, window, is_implicit=True)
         # A deep copy runs no constructor, so DeepSpeed would leave it whole.
-        wrap_in_class(undo, nn.Module, "__setstate__", shard_copy)
+        patch(undo, nn.Module, "Module.__setstate__", shard_copy)
         undo.push(lambda kind, *_: window.close(has_raised=kind is not None))
     return result
 

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from zero3_ckpt._errors import Zero3CkptError
-from zero3_ckpt._install import on_new_engine
+from zero3_ckpt._patching.install import on_new_engine
 
-WATCH, CHECK_RANKS = "ZERO3_CKPT_WATCH", "ZERO3_CKPT_CHECK_RANKS"
+WATCH = "ZERO3_CKPT_WATCH"
+CHECK_RANKS = "ZERO3_CKPT_CHECK_RANKS"
 NO_ENGINE_YET = "ZERO3_CKPT_NO_ENGINE_YET"  # This names a file, which the first ZeRO-3 engine removes.
 _SECONDS_BETWEEN_SAVES = 2
 _PROMPT_SAVES = 9  # A report is saved at its start and twice a step, so these cover the first four steps.
@@ -25,7 +26,8 @@ def activate() -> None:
     """Runs once the process has imported DeepSpeed."""
     import zero3_ckpt.patch
 
-    folder, timeout = os.environ.get(WATCH), os.environ.get(CHECK_RANKS)
+    folder = os.environ.get(WATCH)
+    timeout = os.environ.get(CHECK_RANKS)
     try:
         seconds = float(timeout or 0)
     except ValueError:
@@ -48,7 +50,8 @@ def _watch_into(folder: Path, engine: Any) -> None:
 
     index = next(_engines)
     path = folder / f"rank{engine.global_rank}{f'-engine{index}' if index else ''}.json"
-    saved_at, process = 0.0, os.getpid()
+    saved_at = 0.0
+    process = os.getpid()
     saves = itertools.count()
 
     has_failed = False
@@ -70,13 +73,15 @@ def _watch_into(folder: Path, engine: Any) -> None:
             saved_at = time.monotonic()
 
     watcher = Watcher(engine, save_now_and_then)
-    watcher.report.engine, watcher.report.completed = index, False
+    watcher.report.engine = index
+    watcher.report.completed = False
     watcher.publish()
-    report, watching = watcher.report, weakref.ref(watcher)  # a destroyed engine's model must not live until exit
+    report = watcher.report
+    watching = weakref.ref(watcher)  # A destroyed engine's model must not live until exit.
     _reports.append(report)
 
     def save_at_exit() -> None:
-        if os.getpid() == process:  # not a forked data loader
+        if os.getpid() == process:  # A forked data loader must not save.
             report.error = _last_error()
             report.completed = not report.error and not any(map(_stopped_before_its_step, _reports))
             if (alive := watching()) is not None:

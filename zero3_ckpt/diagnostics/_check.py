@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import zero3_ckpt
-from zero3_ckpt import _preflight
 from zero3_ckpt._errors import Zero3CkptError
+from zero3_ckpt._patching import preflight
 
 TIMEOUT = 600
 
@@ -24,12 +24,12 @@ def check() -> int:
     try:
         print(f"DeepSpeed {metadata.version('deepspeed')}, torch {metadata.version('torch')}", flush=True)
     except metadata.PackageNotFoundError as error:
-        raise Zero3CkptError(f"{error.name} is not installed. Install {_preflight.SUPPORTED}.") from None
+        raise Zero3CkptError(f"{error.name} is not installed. Install {preflight.SUPPORTED}.") from None
     for name in sorted(name for name in os.environ if name.startswith("ZERO3_CKPT")):
         print(f"{name}={os.environ[name]} is set here, and ignored by this check")
-    tested = _preflight.check()
+    tested = preflight.check()
     verdict = "Supported" if tested else "Newer than tested, with the same internals"
-    print(f"{verdict}: {_preflight.SUPPORTED}", flush=True)
+    print(f"{verdict}: {preflight.SUPPORTED}", flush=True)
     found = _train()
     print(f"Trained on two ranks: {found['accelerator']}\n\n{'fault':<44}{'stock':<32}patched")
     for fault, (stock, patched) in found["faults"].items():

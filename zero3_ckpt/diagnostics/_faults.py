@@ -19,7 +19,9 @@ from torch.utils.checkpoint import checkpoint
 import zero3_ckpt
 from zero3_ckpt.diagnostics import _probes
 
-WIDTH, DEPTH, STEPS = 16, 8, 3
+WIDTH = 16
+DEPTH = 8
+STEPS = 3
 
 
 @dataclass

@@ -11,11 +11,10 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
-from zero3_ckpt import _torch
-from zero3_ckpt._deepspeed import engines
-from zero3_ckpt._lifetime import graph
-from zero3_ckpt._schedule.blocks import find_blocks
-from zero3_ckpt._wrapping import wrap
+from zero3_ckpt._compat import engines, torch_internals
+from zero3_ckpt._core.blocks import find_blocks
+from zero3_ckpt._core.calls import graph
+from zero3_ckpt._patching.patches import patch
 from zero3_ckpt.diagnostics import _probes
 from zero3_ckpt.diagnostics._fit import Footprint
 from zero3_ckpt.diagnostics._probes import Parameter
@@ -28,10 +27,13 @@ class _Heap:
     """torch keeps no count of a CPU's tensors. So they are counted once, and then followed through glibc's malloc."""
 
     class _Counters(ctypes.Structure):
+        """glibc's `struct mallinfo2`."""
+
         _fields_ = [("values", ctypes.c_size_t * 10)]
 
     def __init__(self) -> None:
-        self._mallinfo, self._not_tensors = getattr(ctypes.CDLL(None), "mallinfo2", None), 0
+        self._mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None)
+        self._not_tensors = 0
         if self._mallinfo is not None:
             self._mallinfo.restype = self._Counters
 
@@ -48,16 +50,22 @@ class _Heap:
 
 
 class FootprintMeter:
+    """Owns the `Footprint` of one engine. A `Watcher` tells it when to take a sample."""
+
     def __init__(self, undo: ExitStack, engine: engines.Engine, sizes: dict[Parameter, int], report: Report) -> None:
-        self._engine, self._optimizer, self._sizes, self._report = engine, engines.optimizer_of(engine), sizes, report
+        self._engine = engine
+        self._optimizer = engines.optimizer_of(engine)
+        self._sizes = sizes
+        self._report = report
         self._is_cpu = get_accelerator().device_name() == "cpu"
         self._memory: Any = _Heap() if self._is_cpu else get_accelerator()
         self.blocks = set(find_blocks(engine.module, sys.maxsize)[0])
         self._found = _describe(engine, sizes, self.blocks, is_gpu=not self._is_cpu)
         self._states = self._peak = self._waiting_on_stock = self._unfollowed = 0
-        self._is_new_step, self._is_on = True, True
+        self._is_new_step = True
+        self._is_on = True
         undo.callback(setattr, self, "_is_on", False)
-        wrap(undo, engine, "backward", self._backward)
+        patch(undo, engine, "engine.backward", self._backward)
         self._count_states()
 
     def forward_begins(self) -> None:
@@ -68,7 +76,9 @@ class FootprintMeter:
             if self._report.steps == 1:
                 # The first step's heap also grew by libraries' caches.
                 self._found.busiest = self._found.between_blocks = 0
-        self._is_new_step, self._waiting_on_stock, self._peak = False, 0, self._memory.max_memory_allocated()
+        self._is_new_step = False
+        self._waiting_on_stock = 0
+        self._peak = self._memory.max_memory_allocated()
         self._found.idle = max(0, self._rest(self._memory.memory_allocated()))
 
     def stepped(self) -> None:
@@ -82,7 +92,8 @@ class FootprintMeter:
         if in_autograd is not None and not self._report.patched:
             self._waiting_on_stock = sum(self._sizes.get(parameter, 0) for parameter in in_autograd)
         peak = self._memory.max_memory_allocated()
-        allocated, self._peak = peak if peak > self._peak else self._memory.memory_allocated(), peak
+        allocated = peak if peak > self._peak else self._memory.memory_allocated()
+        self._peak = peak
         if allocated - self._states > self._found.busiest:
             self._found.busiest = max(self._found.busiest, self._rest(allocated))
             self._report.footprint = vars(self._found).copy()
@@ -96,8 +107,9 @@ class FootprintMeter:
     def follow_backward(self, outputs: Iterable[Tensor]) -> None:
         """A loss or an attention may need the most memory inside a single node, where no module's hook runs."""
         if self._report.steps < _STEPS_IN_DETAIL:
-            start, self._unfollowed = self._unfollowed, _torch.next_sequence_number()
-            for _, node in graph.walk(graph.exits(outputs, start), start, self._unfollowed, {}):
+            start = self._unfollowed
+            self._unfollowed = torch_internals.next_sequence_number()
+            for node in graph.walk(graph.exits(outputs, start), start, self._unfollowed, set()):
                 node.register_hook(lambda *_: self.sample())
 
     def _backward(self, backward: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:
@@ -114,14 +126,15 @@ class FootprintMeter:
         return allocated - explained
 
     def _count_states(self) -> None:
-        found, optimizer = self._found, self._optimizer
+        found = self._found
+        optimizer = self._optimizer
         shards = [parameter.ds_tensor for parameter in self._sizes]
         tensors = list(shards)
         if optimizer is not None:
             masters = optimizer.fp32_partitioned_groups_flat
             states = [v for state in optimizer.optimizer.state.values() for v in state.values() if torch.is_tensor(v)]
             gradients, buckets = _probes.gradient_buffers(optimizer)
-            tensors += [*masters, *states, *gradients, *buckets]
+            tensors.extend([*masters, *states, *gradients, *buckets])
             found.gradient_bytes_each = max(gradient.itemsize for gradient in gradients)
             if _bytes_of(masters) and _bytes_of(masters + shards) == _bytes_of(shards):
                 found.master_bytes_each = 0
@@ -134,7 +147,8 @@ class FootprintMeter:
 
 def _temporary_bytes_each(optimizer: Any, found: Footprint) -> int:
     """What a step needs for each element, beside the float32 gradient."""
-    settings, home = getattr(optimizer, "defaults", {}), type(optimizer).__module__
+    settings = getattr(optimizer, "defaults", {})
+    home = type(optimizer).__module__
     if settings.get("fused") or home.startswith(("deepspeed.ops", "bitsandbytes")):
         temporaries = 0
     elif found.is_gpu and home.startswith("torch.optim") and settings.get("foreach") is not False:
@@ -148,7 +162,8 @@ def _describe(engine: engines.Engine, sizes: dict[Parameter, int], blocks: set[A
     def size(parameters: Iterable[Parameter]) -> int:
         return sum(sizes.get(parameter, 0) for parameter in parameters)
 
-    model, optimizer = engine.module, engines.optimizer_of(engine)
+    model = engine.module
+    optimizer = engines.optimizer_of(engine)
     trained = {p for group in optimizer.fp16_groups for p in group} if optimizer else set()
     in_blocks = [set(block.parameters()) for block in blocks]
     modules = list({frozenset(module.parameters(recurse=False)) for module in model.modules()})

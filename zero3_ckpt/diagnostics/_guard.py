@@ -9,9 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zero3_ckpt._comm.roll_call import RollCall
-from zero3_ckpt._deepspeed import engines
-from zero3_ckpt._errors import UNEVEN_RANKS_REMEDY, RankMismatchError, Zero3CkptError
+from zero3_ckpt._compat import engines
+from zero3_ckpt._core.ranks.roll_call import RollCall
+from zero3_ckpt._errors import UNEVEN_RANKS_REMEDY, RankMismatchError, Zero3CkptError, abbreviate
+from zero3_ckpt._patching.engine import PatchedEngine
 from zero3_ckpt.diagnostics import _probes
 
 LEAF_ADVICE = (
@@ -44,13 +45,14 @@ def check_ranks(engine: Any, timeout: float = 60.0) -> None:
     if "_zero3_ckpt_guard" in vars(engine):
         engine._zero3_ckpt_guard.timeout = timeout
         return
-    patch = _probes.patch_of(engine)
-    if patch is not None and patch.exchange is not None:
+    patched = PatchedEngine.of(engine)
+    if patched is not None and patched.options.uneven_ranks:
         # These ranks may differ, and already agree on each collective.
-        patch.exchange.set_timeout(timeout)
+        assert patched.context.negotiator is not None
+        patched.context.negotiator.set_timeout(timeout)
         return
-    setup = "stock" if patch is None else "patched"
-    if patch is not None and not patch.options.eager_reduce:
+    setup = "stock" if patched is None else "patched"
+    if patched is not None and not patched.options.eager_reduce:
         setup += ", ZERO3_CKPT_EAGER_REDUCE=0"
     guard = _Guard(engine, timeout)
     guard.agree("start an engine that is", [setup], SETUP_ADVICE)
@@ -64,12 +66,15 @@ def check_ranks(engine: Any, timeout: float = 60.0) -> None:
 
 
 class _Guard:
+    """Posts what this rank is about to do before each of one engine's collectives, and compares the ranks' notes."""
+
     def __init__(self, engine: Any, timeout: float) -> None:
         self.timeout = timeout
         self._names = {id(item): name for name, item in engine.module.named_parameters()}
         self._names.update({id(item): name or "the root module" for name, item in engine.module.named_modules()})
         ranks = dist.get_process_group_ranks(engines.process_group(engine))
-        self._roll_call, self._rank = RollCall(f"guard/{next(_serial)}", ranks), dist.get_rank()
+        self._roll_call = RollCall(f"guard/{next(_serial)}", ranks)
+        self._rank = dist.get_rank()
         self._round = 0
         self._failure: str | None = None
 
@@ -96,7 +101,8 @@ class _Guard:
 
     def _compare(self, mine: list[Any], advice: str) -> str | None:
         self._round += 1
-        ranks, notes = self._roll_call.ranks, self._roll_call.take(self._round, mine, self.timeout)
+        ranks = self._roll_call.ranks
+        notes = self._roll_call.take(self._round, mine, self.timeout)
         if len(notes) == len(ranks) and all(note == mine for note in notes.values()):
             self._roll_call.withdraw(self._round - 1)  # Every rank that is here has read it.
             return None
@@ -107,7 +113,7 @@ class _Guard:
             lines += [
                 f"  rank {rank} has gone on without the others: not here after {self.timeout:g} s" for rank in absent
             ]
-            lines += ["If a rank is only slow, raise the guard's timeout."]
+            lines.append("If a rank is only slow, raise the guard's timeout.")
         failure = "\n".join([*lines, advice])
         if absent:
             self._roll_call.post(self._round, [_GAVE_UP, failure])
@@ -120,7 +126,7 @@ def _describe(notes: dict[int, list[Any]]) -> str:
     common = set.intersection(*(set(names) for _, names in notes.values()))
     ranks_by_intent: dict[str, list[str]] = {}
     for rank, (action, names) in notes.items():
-        shown = [name for name in names if name not in common] or names
-        rest = f" and {len(names) - len(shown[:4])} more" if len(names) > len(shown[:4]) else ""
-        ranks_by_intent.setdefault(f"{action} {', '.join(shown[:4])}{rest}".strip(), []).append(str(rank))
+        unshared = [name for name in names if name not in common]
+        shown = abbreviate(unshared + [name for name in names if name in common], most=min(len(unshared) or 4, 4))
+        ranks_by_intent.setdefault(f"{action} {shown}".strip(), []).append(str(rank))
     return "\n".join(f"  rank {', '.join(ranks)} is about to {intent}" for intent, ranks in ranks_by_intent.items())

@@ -1,24 +1,23 @@
 """The private names that only the diagnostics use. They work on stock and patched engines alike."""
 
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
-from unittest import mock
 
 import torch
 from deepspeed import DeepSpeedEngine
 from deepspeed.accelerator import get_accelerator
 from torch import nn
 
-from zero3_ckpt import _torch
-from zero3_ckpt._deepspeed import engines
-from zero3_ckpt._deepspeed.patches import REDUCE_BUCKET, Patch
+from zero3_ckpt._compat import engines, torch_internals
+from zero3_ckpt._core.observers import Observer
+from zero3_ckpt._core.param import AVAILABLE, NOT_AVAILABLE, RECORD, ShardedParam, is_sharded, weight_of
 from zero3_ckpt._errors import Zero3CkptError
-from zero3_ckpt._lifetime.records import Region
-from zero3_ckpt._weights import AVAILABLE, NOT_AVAILABLE, RECORD, is_sharded, weight_of
-from zero3_ckpt._wrapping import wrap
+from zero3_ckpt._patching.engine import PatchedEngine
+from zero3_ckpt._patching.patches import patch, patch_item
 
+Announce = Callable[[str, list[Any]], None]  # It gets what is about to happen, and to which modules or parameters.
 Parameter = Any  # An nn.Parameter with DeepSpeed's attributes.
 
 
@@ -36,10 +35,6 @@ def require_zero3(engine: Any, caller: str) -> engines.Offload:
     return offload
 
 
-def patch_of(engine: engines.Engine) -> Any:
-    return vars(engine).get("_zero3_ckpt")
-
-
 def settings(engine: engines.Engine) -> dict[str, int]:
     return {
         "stage3_max_reuse_distance": int(engine.zero_max_reuse_distance()),
@@ -50,8 +45,8 @@ def settings(engine: engines.Engine) -> dict[str, int]:
 
 
 def blocks_of(engine: engines.Engine) -> Collection[nn.Module]:
-    patch = patch_of(engine)
-    return () if patch is None else patch.runtime.units.blocks
+    patched = PatchedEngine.of(engine)
+    return () if patched is None else patched.state.groups.blocks
 
 
 def fetched_with(module: Any, blocks: Collection[nn.Module] = ()) -> list[Parameter]:
@@ -60,16 +55,6 @@ def fetched_with(module: Any, blocks: Collection[nn.Module] = ()) -> list[Parame
         return []
     own = module.parameters() if module in blocks or vars(module).get("_z3_leaf") else module._parameters.values()
     return [p for p in own if p is not None] + list(module._external_params.values())
-
-
-def is_held_for_no_module(parameter: Parameter) -> bool:
-    """The patch also holds weights for a whole checkpointed region, for a single node, and for the tail of a call."""
-    items = [holder.item for holder in parameter.ds_active_sub_modules if hasattr(holder, "item")]
-    return is_held_by_a_tail(parameter) or any(isinstance(item, Region) or item.module is None for item in items)
-
-
-def is_held_by_a_tail(parameter: Parameter) -> bool:
-    return any(getattr(getattr(holder, "item", holder), "is_tail", False) for holder in parameter.ds_active_sub_modules)
 
 
 def is_gathered(parameter: Parameter) -> bool:
@@ -88,25 +73,51 @@ def _cached(parameter: Parameter) -> torch.Tensor | None:
     return None if weight is None else weight.cached
 
 
-def without_cpu_staging() -> AbstractContextManager[Any]:
+def without_cpu_staging() -> ExitStack:
     """Stock 0.20.3 and 0.20.4 lose every reduction that they move to the CPU for gloo, which hides other faults."""
-    if get_accelerator().device_name() != "cuda":  # Apple's GPUs cannot do without it.
-        return nullcontext()
-    return mock.patch.object(import_module("deepspeed.comm.torch"), "_needs_cpu_staging", lambda *_: False, create=True)
+    undo = ExitStack()
+    if get_accelerator().device_name() == "cuda":  # Apple's GPUs cannot do without it.
+        patch_item(undo, import_module("deepspeed.comm.torch"), "comm._needs_cpu_staging", lambda *_: False)
+    return undo
 
 
-def before_collectives(undo: ExitStack, engine: engines.Engine, announce: Callable[[str, list[Any]], None]) -> None:
-    """Calls `announce(action, modules or parameters)` before ZeRO-3 communicates."""
-    offload, optimizer = require_zero3(engine, "check_ranks"), engines.optimizer_of(engine)
+class _CollectiveObserver(Observer):
+    """Announces a patched engine's gathers and reductions."""
 
-    def before(target: Any, method: str, action: str, subjects: Callable[..., list[Any]] | None = None) -> None:
-        def announced(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def __init__(self, announce: Announce) -> None:
+        self._announce = announce
+
+    def before_gather(self, weights: Sequence[ShardedParam]) -> None:
+        self._announce("gather", [weight.parameter for weight in weights])
+
+    def before_reduction(self, weights: Sequence[ShardedParam]) -> None:
+        self._announce("reduce the gradients of", [weight.parameter for weight in weights])
+
+
+class _GradientObserver(Observer):
+    """Passes on each parameter of a patched engine whose gradient waits for its reduction."""
+
+    def __init__(self, note: Callable[[Parameter], None]) -> None:
+        self._note = note
+
+    def gradients_pending(self, weights: Sequence[ShardedParam]) -> None:
+        for weight in weights:
+            self._note(weight.parameter)
+
+
+def before_collectives(undo: ExitStack, engine: engines.Engine, announce: Announce) -> None:
+    """Calls `announce` before ZeRO-3 communicates."""
+    offload = require_zero3(engine, "check_ranks")
+    optimizer = engines.optimizer_of(engine)
+
+    def announcing(action: str, subjects: Callable[..., list[Any]] | None = None) -> Callable[..., Any]:
+        def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             found = subjects(*args, **kwargs) if subjects else []
             if found or not subjects:
                 announce(action, found)
             return original(*args, **kwargs)
 
-        wrap(undo, target, method, announced)
+        return wrapper
 
     def missing(owner: Parameter) -> Callable[..., list[Parameter]]:
         return lambda param_list=None, *_, **__: [p for p in param_list or [owner] if p.ds_status is NOT_AVAILABLE]
@@ -123,31 +134,30 @@ def before_collectives(undo: ExitStack, engine: engines.Engine, announce: Callab
     def announce_call(module: nn.Module, args: Any) -> None:
         # Recomputation may differ between ranks without harm, and so may generation with ZeRO's hooks off.
         last = offload.forward_hooks[-1:]  # The root gets its hooks last.
-        if last and last[0].id in _torch.forward_hooks(offload.module)[1] and not _torch.in_backward():
+        has_hooks = last and last[0].id in torch_internals.forward_hooks(offload.module)[1]
+        if has_hooks and not torch_internals.in_backward():
             announce("gather", [module])
 
-    if (patch := patch_of(engine)) is None:
-        before(offload.get_param_coordinator(), "reset_step", "call the model")
-        before(offload.get_param_coordinator(), "trace_prologue", "gather", lambda module: [module])
+    patched = PatchedEngine.of(engine)
+    if patched is None:
+        coordinator = offload.get_param_coordinator()
+        patch(undo, coordinator, "coordinator.reset_step", announcing("call the model"))
+        patch(undo, coordinator, "coordinator.trace_prologue", announcing("gather", lambda module: [module]))
+        if optimizer is not None:
+            before_reduction = announcing("reduce the gradients of", bucketed)
+            patch(undo, optimizer, f"optimizer.{engines.REDUCE_BUCKET}", before_reduction)
     else:
-        before(patch.runtime.gatherer, "start", "gather", _parameters_of)
+        patched.state.observe(undo, _CollectiveObserver(announce))
         # Ranks may differ inside a block.
         blocks = blocks_of(engine)
         parts = {part for block in blocks for part in block.modules() if part is not block}
-        for module in (m for m in offload.module.modules() if m not in parts and fetched_with(m, blocks)):
-            undo.enter_context(module.register_forward_pre_hook(announce_call, prepend=True))
+        for module in offload.module.modules():
+            if module not in parts and fetched_with(module, blocks):
+                undo.enter_context(module.register_forward_pre_hook(announce_call, prepend=True))
     for parameter in filter(is_sharded, offload.module.parameters()):
-        before(parameter, "all_gather", "gather", missing(parameter))
+        patch(undo, parameter, "parameter.all_gather", announcing("gather", missing(parameter)))
     if optimizer is not None:
-        if patch is None:
-            before(optimizer, REDUCE_BUCKET, "reduce the gradients of", bucketed)
-        else:
-            before(patch.runtime.step, "reduce", "reduce the gradients of", _parameters_of)
-        before(optimizer, "step", "take an optimizer step")
-
-
-def _parameters_of(weights: list[Any]) -> list[Parameter]:
-    return [weight.parameter for weight in weights]
+        patch(undo, optimizer, "optimizer.step", announcing("take an optimizer step"))
 
 
 def on_gradient_delivered(undo: ExitStack, engine: engines.Engine, note: Callable[[Parameter], None]) -> None:
@@ -157,21 +167,18 @@ def on_gradient_delivered(undo: ExitStack, engine: engines.Engine, note: Callabl
         note(parameter)
         original(parameter)
 
-    def closed(original: Callable[..., None], weights: Any, due: Any) -> None:
-        for weight in due:
-            note(weight.parameter)
-        original(weights, due)
-
-    if (patch := patch_of(engine)) is None:
-        wrap(undo, engine.optimizer, Patch.REDUCE.method, reduce)
+    patched = PatchedEngine.of(engine)
+    if patched is None:
+        patch(undo, engine.optimizer, "optimizer.reduce_ready_partitions_and_remove_grads", reduce)
     else:
-        wrap(undo, patch.runtime.step._reductions, "closed", closed)
+        patched.state.observe(undo, _GradientObserver(note))
 
 
 def has_full_gradient(engine: engines.Engine, parameter: Parameter) -> bool:
-    patch = patch_of(engine)
-    step = None if patch is None else patch.runtime.step  # An engine without an optimizer has no step.
-    return parameter.grad is not None or (step is not None and weight_of(parameter) in step.reducer.shares)
+    if parameter.grad is not None:
+        return True
+    patched = PatchedEngine.of(engine)
+    return patched is not None and patched.state.has_partial_gradient(weight_of(parameter))
 
 
 def when_destroyed(undo: ExitStack, offload: engines.Offload) -> None:
@@ -181,7 +188,7 @@ def when_destroyed(undo: ExitStack, offload: engines.Offload) -> None:
         undo.close()
         original()
 
-    wrap(undo, offload, "destroy", destroy)
+    patch(undo, offload, "offload.destroy", destroy)
 
 
 def gradient_buffers(optimizer: engines.Optimizer) -> tuple[list[torch.Tensor], list[torch.Tensor]]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from zero3_ckpt._wrapping import wrap
+from zero3_ckpt._patching.patches import patch
 from zero3_ckpt.diagnostics._report import Report
 from zero3_ckpt.diagnostics._watch import Watcher
 
@@ -27,7 +27,8 @@ class PeakCallback(TrainerCallback):
     """
 
     def __init__(self, trainer: Any, steps: int = 5) -> None:
-        self._trainer, self._steps = trainer, steps
+        self._trainer = trainer
+        self._steps = steps
         self._watcher: Watcher | None = None
         self._undo = ExitStack()
         self.report: Report | None = None
@@ -38,7 +39,7 @@ class PeakCallback(TrainerCallback):
         self.report = self._watcher.report
         self._undo.callback(self._watcher.stop)
         # The loggers are callbacks that run before this one, so `on_log` would be too late to reach them.
-        wrap(self._undo, self._trainer, "log", self._log)
+        patch(self._undo, self._trainer, "trainer.log", self._log)
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         if self._watcher is not None and self._watcher.report.steps >= self._steps:

@@ -16,13 +16,14 @@ from deepspeed.accelerator import get_accelerator
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from zero3_ckpt import _torch
-from zero3_ckpt._checkpoints import Checkpoints
-from zero3_ckpt._deepspeed import engines
-from zero3_ckpt._lifetime import graph
-from zero3_ckpt._lifetime.tensors import find_tensors
-from zero3_ckpt._weights import IN_FLIGHT, is_sharded
-from zero3_ckpt._wrapping import wrap
+from zero3_ckpt._compat import engines, torch_internals
+from zero3_ckpt._compat.checkpoints import Checkpoints
+from zero3_ckpt._core.calls import graph
+from zero3_ckpt._core.calls.tensors import find_tensors
+from zero3_ckpt._core.param import IN_FLIGHT, is_sharded
+from zero3_ckpt._core.state import is_held_by_a_tail, is_held_for_no_module
+from zero3_ckpt._patching.engine import PatchedEngine
+from zero3_ckpt._patching.patches import patch
 from zero3_ckpt.diagnostics import _probes
 from zero3_ckpt.diagnostics._advice import IN_USE, LEAKED, PERSISTENCE, PREFETCH, REUSE
 from zero3_ckpt.diagnostics._footprint import FootprintMeter
@@ -46,7 +47,8 @@ def watch(engine: Any) -> Iterator[Report]:
     Raises:
         Zero3CkptError: `engine` is not a ZeRO-3 engine.
     """
-    watcher, completed = Watcher(engine), False
+    watcher = Watcher(engine)
+    completed = False
     try:
         yield watcher.report
         completed = True
@@ -65,6 +67,8 @@ def describe_error(error: BaseException) -> str:
 
 
 class Watcher:
+    """Owns the hooks that sample one engine, and the `Report` that they fill in."""
+
     def __init__(self, engine: Any, on_progress: Callable[[Report], None] = lambda report: None) -> None:
         offload = _probes.require_zero3(engine, "watch")
         self._on_progress = on_progress
@@ -74,7 +78,7 @@ class Watcher:
         self._sizes: dict[Parameter, int] = {p: p.ds_numel * p.element_size() for _, p in named}
         self._owners = {p: name.rpartition(".")[0] or "(root)" for name, p in named}
         self.report = Report(
-            patched=_probes.patch_of(engine) is not None,
+            patched=PatchedEngine.of(engine) is not None,
             rank=engine.global_rank,
             model_parameters=sum(p.ds_numel for p in self._sizes),
             model_bytes=sum(self._sizes.values()),
@@ -93,7 +97,8 @@ class Watcher:
         self._reached: tuple[int, set[nn.Module]] = (-1, set())  # the running node, and whose output it made
         self._unreduced: set[Parameter] = set()
         self._bucketed: set[Parameter] = set()
-        self._timeline, self._plotted_peak = Timeline(), (False, -1)
+        self._timeline = Timeline()
+        self._plotted_peak = (False, -1)
         self._accelerator = get_accelerator() if get_accelerator().device_name() != "cpu" else None
         self._earlier_device_peak = self._accelerator.max_memory_allocated() if self._accelerator else 0
         self._stopped = False
@@ -106,12 +111,13 @@ class Watcher:
             undo.enter_context(module.register_forward_hook(after, always_call=True))
         if (optimizer := engines.optimizer_of(engine)) is not None:
             _probes.on_gradient_delivered(undo, engine, self._delivered)
-            wrap(undo, optimizer, "step", self._step)
+            patch(undo, optimizer, "optimizer.step", self._step)
         _probes.when_destroyed(undo, offload)
         undo.callback(self._finish)
 
     def _describe_model(self, engine: Any) -> None:
-        report, by_size = self.report, Counter[int]()
+        report = self.report
+        by_size = Counter[int]()
         for parameter, size in self._sizes.items():
             by_size[parameter.ds_numel] += size
             if parameter.ds_persist and parameter.ds_numel > report.settings[PERSISTENCE]:
@@ -134,7 +140,8 @@ class Watcher:
         peak = (timeline.backward_starts_at is not None, max(timeline.points, default=-1))
         if peak >= self._plotted_peak:
             self._plotted_peak = peak
-            self.report.timeline, self.report.backward_starts_at = list(timeline.points), timeline.backward_starts_at
+            self.report.timeline = list(timeline.points)
+            self.report.backward_starts_at = timeline.backward_starts_at
 
     def _finish(self) -> None:
         self._stopped = True  # a graph may outlive the watch
@@ -142,10 +149,11 @@ class Watcher:
 
     def _before_forward(self, module: nn.Module, args: Any) -> None:
         self._callers[module].update(self._running[-1:])
-        task = _torch.graph_task_id()
-        if task != _torch.NO_GRAPH_TASK:
+        task = torch_internals.graph_task_id()
+        if task != torch_internals.NO_GRAPH_TASK:
             if self._recomputed.get(task, (None,))[0] != _position():
-                self._recomputed[task], self._region = (_position(), set()), set()
+                self._recomputed[task] = (_position(), set())
+                self._region = set()
             if self._checkpoints.is_recomputing():
                 self._region.add(module)
             self._recomputed[task][1].add(module)
@@ -161,7 +169,9 @@ class Watcher:
 
     def _before_release(self, module: nn.Module, args: Any, output: Any) -> None:
         self._sample(module)
-        for parameter in self._fetched_with(module) if torch.is_grad_enabled() and not _torch.in_backward() else ():
+        if not torch.is_grad_enabled() or torch_internals.in_backward():
+            return
+        for parameter in self._fetched_with(module):
             if parameter in self._sizes and not _probes.is_its_own_shard(parameter):
                 self._gathered_data[parameter] = StorageWeakRef(parameter.untyped_storage())
 
@@ -179,10 +189,11 @@ class Watcher:
         if not self._running:
             self._count_saved_weights()
             self._footprint.follow_backward(find_tensors(output))
-            if not _torch.in_backward():
+            if not torch_internals.in_backward():
                 self._forward_ended(output)
-        for node in graph.exits(find_tensors(output), 0) if module in self._footprint.blocks else ():
-            node.register_prehook(self._footprint.sample_between_blocks)
+        if module in self._footprint.blocks:
+            for node in graph.exits(find_tensors(output), 0):
+                node.register_prehook(self._footprint.sample_between_blocks)
         if self._fetched_with(module) or not self._running:
             for node in {tensor.grad_fn for tensor in find_tensors(output)}:
                 if node is not None:
@@ -202,7 +213,7 @@ class Watcher:
         self._reached[1].add(module)
         if module not in self._region and self._fetched_with(module):
             self._region = set()  # Backward has left the region, so its weights are no longer needed.
-        if _torch.accumulates_every_gradient():
+        if torch_internals.accumulates_every_gradient():
             self._unreduced.update(p for p in self._fetched_with(module) if p.requires_grad)
         self._sample(module)
 
@@ -230,7 +241,8 @@ class Watcher:
     def _sample(self, module: nn.Module) -> None:
         if self._stopped:
             return
-        report, in_backward = self.report, _torch.in_backward()
+        report = self.report
+        in_backward = torch_internals.in_backward()
         gathered = list(filter(_probes.is_gathered, self._sizes))
         total = sum(map(self._sizes.__getitem__, gathered))
         active = self._with_callers({*self._running, *self._reached[1]})
@@ -239,13 +251,13 @@ class Watcher:
         current = self._with_callers({*self._running}) if self._running else active
         # Blocks do not count here, because low enough settings split them.
         needed = {p for other in current | self._region for p in _probes.fetched_with(other) if p in self._sizes}
-        needed.update(p for p in gathered if p.ds_active_sub_modules and _probes.is_held_by_a_tail(p))
+        needed.update(p for p in gathered if p.ds_active_sub_modules and is_held_by_a_tail(p))
         if sum(map(self._sizes.__getitem__, needed)) > sum(report.needed_at_once.values()):
             report.needed_at_once = self._by_module(needed)
         leaked = set()
         if self._fetched_with(module):  # elsewhere, a release may be pending until the next fetch
             idle = (p for p in gathered if p.ds_active_sub_modules and not p.ds_persist and p not in in_use)
-            leaked = {p for p in idle if not _probes.is_held_for_no_module(p)}
+            leaked = {p for p in idle if not is_held_for_no_module(p)}
         if sum(map(self._sizes.__getitem__, leaked)) > report.leaked_bytes:
             report.leaking_modules = self._by_module(p for p in gathered if p in leaked)
         if total > (report.backward_peak_bytes if in_backward else report.forward_peak_bytes):
@@ -302,7 +314,7 @@ class Watcher:
 
 
 def _position() -> int:
-    node = _torch.current_node()
+    node = torch_internals.current_node()
     return -1 if node is None else node._sequence_nr()
 
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tests.support.fake_gpu import streams
 from tests.support.fake_gpu.checker import CHECKER
 from tests.support.fake_gpu.streams import AUTOGRAD, HOST, NCCL, current_stream
-from zero3_ckpt._comm.streams import Streams
+from zero3_ckpt._core.streams import Streams
 
 COLLECTIVES = ["all_reduce", "broadcast", "all_gather", "all_gather_into_tensor", "reduce_scatter_tensor"]
 

@@ -1,1 +1,0 @@
-"""Moves weights and gradients between ranks. Every collective of the patch starts here."""

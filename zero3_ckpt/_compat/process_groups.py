@@ -1,0 +1,47 @@
+"""Tells listeners of each collective that goes through torch.distributed, before it is issued."""
+
+import zlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch.distributed as dist
+
+from zero3_ckpt._patching.patches import Shared, patch
+
+# Every collective of torch.distributed ends in one of these, however it was imported. Releases differ in their names.
+_METHODS = (
+    "_allgather_base", "_reduce_scatter_base", "all_gather_single", "all_gather_single_coalesced", "all_to_all_single",
+    "allgather", "allgather_coalesced", "allgather_into_tensor_coalesced", "allreduce", "allreduce_coalesced",
+    "alltoall", "alltoall_base", "barrier", "broadcast", "gather", "monitored_barrier", "reduce", "reduce_scatter",
+    "reduce_scatter_single", "reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced", "scatter",
+)  # fmt: skip
+
+Listener = Callable[[int, list[int], str], None]  # It gets the group's number, its ranks, and the collective's name.
+_listeners: list[Listener] = []
+
+
+def listen(undo: ExitStack, listener: Listener) -> None:
+    """Calls `listener` before each collective, until `undo` is closed."""
+    _listeners.append(listener)
+    undo.callback(_listeners.remove, listener)
+    _WRAPPED.share(undo)
+
+
+def _before(collective: Any, group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+    try:
+        ranks = dist.get_process_group_ranks(group)
+    except (KeyError, ValueError):
+        return collective(*args, **kwargs)  # torch does not know a group that was built by hand.
+    for listener in list(_listeners):
+        listener(zlib.crc32(group.group_name.encode()), ranks, collective.__name__)
+    return collective(*args, **kwargs)
+
+
+def _wrap(undo: ExitStack) -> None:
+    for name in _METHODS:
+        if hasattr(dist.ProcessGroup, name):
+            patch(undo, dist.ProcessGroup, f"ProcessGroup.{name}", _before)
+
+
+_WRAPPED = Shared(_wrap)

@@ -1,0 +1,220 @@
+"""The private parts of torch that the patch relies on. `preflight.py` checks them before this is imported."""
+
+import functools
+import inspect
+import math
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from types import FrameType
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+Node = Any
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+# AccumulateGrad nodes carry the highest sequence number, so they run as soon as they are ready.
+ACCUMULATE_GRAD = 2**64 - 1
+NO_GRAPH_TASK = -1
+
+next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
+graph_task_id: Callable[[], int] = torch._C._current_graph_task_id
+current_node: Callable[[], Node] = torch._C._current_autograd_node
+# This is False under autograd.grad and backward(inputs=...), which pick the gradients that they want.
+accumulates_every_gradient: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+
+# Before torch 2.8, a saved tensor cannot be looked at without unpacking it, which may start a recomputation.
+CAN_INSPECT_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook") and hasattr(
+    torch._C._autograd, "_top_saved_tensors_default_hooks"
+)
+
+_GRAD = inspect.unwrap(torch.autograd.grad).__code__
+_BACKWARD = inspect.unwrap(torch.autograd.backward).__code__
+_NOTHING = nullcontext()
+
+
+def in_backward() -> bool:
+    return graph_task_id() != NO_GRAPH_TASK
+
+
+def in_autograd_grad() -> bool:
+    """Whether the running backward is a `torch.autograd.grad`, which writes to no parameter's `.grad`."""
+    frame: FrameType | None = None if accumulates_every_gradient() else sys._getframe()
+    while frame is not None and frame.f_code is not _GRAD and frame.f_code is not _BACKWARD:
+        frame = frame.f_back
+    return frame is not None and frame.f_code is _GRAD
+
+
+def has_at_most_one_element(node: Node) -> bool:
+    """Whether the result of the node's forward was empty or a scalar."""
+    return all(math.prod(result.shape) <= 1 for result in getattr(node, "_input_metadata", ()))
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def gradient_hook_count(parameter: nn.Parameter) -> int:
+    return len(parameter._backward_hooks or ()) + len(parameter._post_accumulate_grad_hooks or ())
+
+
+def has_node_hooks(node: Node) -> bool:
+    """All Python hooks of one kind share a dictionary, which only a new hook's handle leads to."""
+    handles = [node.register_prehook(print), node.register_hook(print)]
+    found = any(len(handle.hooks_dict_ref()) > 1 for handle in handles)
+    for handle in handles:
+        handle.remove()
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_slot_names(node_class: type) -> list[str]:
+    return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
+
+
+# The attributes under which a node of this class shows what it saved, without unpacking it.
+saved_slot_names: Callable[[type], list[str]] = _saved_slot_names
+
+
+def saved_tensor_hooks() -> Any:
+    """The innermost pair of pack and unpack hooks, or None. It needs `CAN_INSPECT_SAVED_TENSORS`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def may_be_in_a_checkpoint() -> bool:
+    """False rules out a non-reentrant checkpoint, whose forward and recomputation both run under such hooks."""
+    return not CAN_INSPECT_SAVED_TENSORS or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def dispatch_modes() -> list[Any]:
+    return [torch._C._get_dispatch_stack_at(index) for index in range(torch._C._len_torch_dispatch_stack())]
+
+
+def remove_function_mode(mode: Any) -> None:
+    """Takes it off the stack, even from under others."""
+    stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    for other in reversed(stack):
+        if other is not mode:
+            torch._C._push_on_torch_function_stack(other)
+
+
+def has_other_views(tensor: Tensor) -> bool:
+    """A storage is used by its Python object, and by each tensor over it."""
+    storage = tensor.untyped_storage()  # Older torch drops that object with its last reference.
+    return torch._C._storage_Use_Count(storage._cdata) > 2
+
+
+@functools.cache
+def _uses_of_a_lone_base() -> int:
+    with torch.inference_mode(False):
+        view: Any = torch.ones(1, device="cpu")[None]
+        return view._base._use_count()
+
+
+def is_view_of_a_live_tensor(tensor: Any) -> bool:
+    """Whether it is a view whose base something else refers to, such as a node that waits for it as its gradient."""
+    return tensor._base is not None and tensor._base._use_count() > _uses_of_a_lone_base()
+
+
+def is_from_checkpoint(value: Any) -> bool:
+    return str(getattr(value, "__module__", "")).startswith("torch.utils.checkpoint")
+
+
+def profiler_range(label: str) -> AbstractContextManager[Any]:
+    return torch.profiler.record_function(label) if torch.autograd._profiler_enabled() else _NOTHING
+
+
+def outside_modes(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Runs a function that moves weights or gradients without grad, and apart from the model's torch modes."""
+
+    @functools.wraps(function)
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        had_gradients = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+        try:
+            with torch._C.DisableTorchFunction():
+                if torch._C._len_torch_dispatch_stack() or torch.is_inference_mode_enabled() or in_func_transform():
+                    with _leave_special_modes():
+                        return function(*args, **kwargs)
+                return function(*args, **kwargs)
+        finally:
+            torch._C._set_grad_enabled(had_gradients)
+
+    return run
+
+
+def _leave_special_modes() -> AbstractContextManager[Any]:
+    modes = dispatch_modes()
+    selective = [mode for mode in modes if is_from_checkpoint(mode)]
+    if not (selective or torch.is_inference_mode_enabled() or in_func_transform()):
+        return _NOTHING
+    # The special tensors of inference mode and torch.func cannot become a parameter's data.
+    stack = ExitStack()
+    stack.enter_context(torch._C._DisableFuncTorch())
+    stack.enter_context(torch.inference_mode(False))
+    stack.enter_context(torch.no_grad())
+    if selective:
+        # A selective checkpoint expects the same operators in forward and recomputation. Other modes may watch on.
+        inner = modes[modes.index(selective[0]) :]
+        for _ in inner:
+            stack.callback(torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack(None))
+        for mode in inner:
+            if mode not in selective:
+                torch._C._push_on_torch_dispatch_stack(mode)
+                stack.callback(torch._C._pop_torch_dispatch_stack, None)
+    return stack
+
+
+class _GraphTaskEnd:
+    """Autograd calls this when a backward succeeds, and drops it uncalled when one raises."""
+
+    def __init__(self, on_success: Callable[[], None], on_failure: Callable[[], None]) -> None:
+        self.on_success = on_success
+        self.on_failure = on_failure
+        self.succeeded = False
+
+    def __call__(self) -> None:
+        self.on_success()
+        self.succeeded = True
+
+    def __del__(self) -> None:
+        if not self.succeeded:
+            self.on_failure()
+
+
+def at_graph_task_end(on_success: Callable[[], None], on_failure: Callable[[], None]) -> None:
+    """`on_failure` runs in a finalizer, so it must not raise, warn or start a collective."""
+    torch.autograd.Variable._execution_engine.queue_callback(_GraphTaskEnd(on_success, on_failure))
+
+
+def rendezvous_store() -> torch.distributed.Store:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The hooks that run before and after the module, by handle id."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def replace_forward_hooks(
+    module: nn.Module,
+    pre: RemovableHandle,
+    post: RemovableHandle,
+    before: Callable[..., Any],
+    after: Callable[..., Any],
+) -> None:
+    """Swaps two hooks under their handles, which keeps their place among the user's hooks."""
+    module._forward_pre_hooks[pre.id] = before
+    module._forward_hooks[post.id] = after
+    module._forward_pre_hooks_with_kwargs[pre.id] = True
+    module._forward_hooks_always_called[post.id] = True

@@ -1,0 +1,207 @@
+"""Makes sure that what backward gathers or rebuilds equals what forward used.
+
+[Note: edits in forward]
+Masks, pruning and quantizers change a weight through `.data`, which no version counter sees. Only the values can
+tell, and on a GPU the host would have to wait for them. So it waits only in a weight's first call. A weight that
+changed there is stored after each call from then on, and autograd keeps what it saved of it.
+
+An edit may also start later. So each call copies this rank's slice back to the shard, which needs no wait, and the
+device compares that slice before and after. The step reads those results, and brings the master copies up to date.
+Where nothing could be copied back, as with offloaded shards or a rebuilt cast, the step raises instead.
+A call without gradients does this only for persistent weights, where a later call would see no change.
+A generated token skips it altogether, since it would be slowed and no backward depends on it.
+
+A persistent weight is stored only when its gathered copy is about to go. So values that a loop puts there for
+validation, and takes out again, never reach the shards.
+"""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from zero3_ckpt._compat.torch_internals import outside_modes
+from zero3_ckpt._core import bits
+from zero3_ckpt._core.observers import WeightObserver
+from zero3_ckpt._core.param import AVAILABLE, ShardedParam
+from zero3_ckpt._core.streams import Streams
+from zero3_ckpt._errors import EDIT_REMEDY, Zero3CkptWarning
+
+_MOST_UNREAD = 4096  # This bounds the checks of an engine that never takes a step.
+
+
+@dataclass(slots=True)
+class Snapshot:
+    """What a call's weights were like when it began."""
+
+    addresses: dict[ShardedParam, int] = field(default_factory=dict)
+    checksums: dict[ShardedParam, Tensor] = field(default_factory=dict)  # Of those that are in their first call.
+    # This rank's slices of the weights that are copied back to their shards, and of those that the device compares.
+    copied_back: dict[ShardedParam, Tensor] = field(default_factory=dict)
+    compared: dict[ShardedParam, Tensor] = field(default_factory=dict)
+    compared_before: Tensor | None = None
+
+
+@dataclass(slots=True)
+class SliceCheck:
+    """Whether a call has changed any of these weights. The answer lies on the device."""
+
+    is_changed: Tensor
+    weights: list[ShardedParam]
+
+
+@dataclass(slots=True)
+class CastCheck:
+    """Whether a saved tensor, which backward will rebuild as a cast of this weight, was something else."""
+
+    is_changed: Tensor
+    weight: ShardedParam
+    known_casts: dict[object, ShardedParam | None]
+    place: object
+
+
+class Edits:
+    """Notices when one model's calls change its weights, and has each `ShardedParam` write the change back."""
+
+    def __init__(self, streams: Streams, self_check: WeightObserver) -> None:
+        self._streams = streams
+        self._self_check = self_check
+        self._unread: list[SliceCheck | CastCheck] = []
+        self._missed: ShardedParam | None = None
+
+    @outside_modes
+    def before_call(self, weights: Sequence[ShardedParam], has_backward: bool, is_token: bool) -> Snapshot:
+        snapshot = Snapshot()
+        for weight in weights:
+            parameter = weight.parameter
+            if parameter.ds_status is not AVAILABLE or not weight.size:
+                continue
+            snapshot.addresses[weight] = parameter.data_ptr()
+            if weight.gathered_by_user:
+                continue  # The user's own context decides whether a change lasts.
+            if parameter._version != weight.version:
+                self._note_edit(weight)  # It was changed between calls, while it stayed gathered.
+            if weight.is_edited is None:
+                snapshot.checksums[weight] = bits.checksum(parameter.reshape(-1))
+            elif not weight.is_edited and weight.own_size and (has_backward or (parameter.ds_persist and not is_token)):
+                self._watch_slice(weight, snapshot)
+        if snapshot.compared:
+            snapshot.compared_before = bits.snapshot(list(snapshot.compared.values()))
+        return snapshot
+
+    @outside_modes
+    def after_call(self, snapshot: Snapshot) -> None:
+        for weight, address in snapshot.addresses.items():
+            parameter = weight.parameter
+            if weight.gathered_by_user or parameter.ds_status is not AVAILABLE:
+                continue
+            if parameter._version != weight.version or parameter.data_ptr() != address:
+                weight.is_edited = True
+            elif weight.is_edited is None and weight in snapshot.checksums:
+                weight.is_edited = not torch.equal(snapshot.checksums[weight], bits.checksum(parameter.reshape(-1)))
+            if weight.is_edited:
+                self._note_edit(weight)
+                snapshot.copied_back.pop(weight, None)
+        is_changed = None
+        if snapshot.compared_before is not None:
+            is_changed = bits.differ(snapshot.compared_before, bits.snapshot(list(snapshot.compared.values())))
+            self.check_later(SliceCheck(is_changed, list(snapshot.compared)))
+        if snapshot.copied_back:
+            weights = list(snapshot.copied_back)
+            is_in_doubt = self._self_check.is_on or any([weight.may_be_stale for weight in weights])
+            self._streams.wait_for_shards()  # A call on another stream may have written them too.
+            slices = list(snapshot.copied_back.values())
+            ShardedParam.copy_to_shards(weights, slices, only_if=is_changed if is_in_doubt else None)
+            self._streams.shards_written()
+
+    def check_later(self, check: SliceCheck | CastCheck) -> None:
+        self._unread.append(check)
+        if len(self._unread) > _MOST_UNREAD:
+            self.read_checks()
+
+    @outside_modes
+    def read_checks(self) -> None:
+        """Waits for the device's answers, and follows up each change that they show."""
+        checks = self._unread
+        self._unread = []
+        if not checks:
+            return
+        self._streams.synchronize()
+        answers = torch.stack([check.is_changed for check in checks]).tolist()
+        for check, is_changed in zip(checks, answers, strict=True):
+            if is_changed and isinstance(check, SliceCheck):
+                self._catch_up(check.weights)
+            elif is_changed and isinstance(check, CastCheck):
+                check.known_casts[check.place] = None
+                self._missed = check.weight
+
+    def take_missed_edit(self) -> ShardedParam | None:
+        """A weight that a forward has changed while backward used the unchanged values, if there is one."""
+        self.read_checks()
+        missed = self._missed
+        self._missed = None
+        return missed
+
+    def store_persistent(self, weights: Iterable[ShardedParam]) -> None:
+        """Call this after `read_checks`, and before the gathered copies of these persistent weights may be dropped."""
+        for weight in weights:
+            parameter = weight.parameter
+            if parameter.ds_status is AVAILABLE and (weight.has_unstored_edit or parameter._version != weight.version):
+                self._store(weight)
+
+    def _watch_slice(self, weight: ShardedParam, snapshot: Snapshot) -> None:
+        """Decides how an edit that begins in this call is to be caught."""
+        is_at_hand = _is_at_hand(weight)
+        if is_at_hand and weight.ranks == 1:
+            return  # It is its own shard.
+        values = weight.own_slice()
+        is_copied_back = is_at_hand and not weight.parameter.ds_persist
+        if is_copied_back:
+            snapshot.copied_back[weight] = values
+        # A trained weight's master copy has to hear of an edit. A copy that may differ from its shard must be copied
+        # back only after an edit: it may be stale, or come from a faulty gather that the self-check is about to report.
+        if weight.trained_by or not is_copied_back or weight.may_be_stale or self._self_check.is_on:
+            snapshot.compared[weight] = values
+
+    def _catch_up(self, weights: list[ShardedParam]) -> None:
+        """One of these has changed. Their next call will show which."""
+        for weight in weights:
+            if weight.is_edited:
+                continue
+            weight.is_edited = None
+            if weight.parameter.ds_persist and weight.parameter.ds_status is AVAILABLE:
+                self._note_edit(weight)
+            elif _is_at_hand(weight):
+                weight.update_masters_from_shard()
+            else:
+                self._missed = self._missed or weight
+
+    def _note_edit(self, weight: ShardedParam) -> None:
+        if weight.parameter.ds_persist:
+            weight.has_unstored_edit = True
+            weight.version = weight.parameter._version
+        else:
+            self._store(weight)
+
+    def _store(self, weight: ShardedParam) -> None:
+        parameter = weight.parameter
+        if weight.is_exact() and parameter.shape == parameter.ds_shape:
+            weight.write_back_edited_elements()
+            self._streams.shards_written()
+            return
+        weight.version = parameter._version
+        weight.has_unstored_edit = False
+        if parameter.dtype == parameter.ds_tensor.dtype or not parameter.ds_tensor.is_floating_point():
+            warnings.warn(
+                f"A forward changes {weight.name}, whose gathered copy is rounded or reshaped, so the change cannot "
+                f"be stored and lasts only for that call. {EDIT_REMEDY}",
+                Zero3CkptWarning,
+                stacklevel=1,
+            )
+
+
+def _is_at_hand(weight: ShardedParam) -> bool:
+    """Whether its shard can be written by a plain copy on the device."""
+    return weight.is_plain and weight.has_shard_on_device()

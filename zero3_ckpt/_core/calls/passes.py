@@ -1,0 +1,78 @@
+"""What happens at the start and end of a model's outermost forward, and of its outermost backward."""
+
+import torch
+from torch import nn
+
+from zero3_ckpt._core.backward_thread import OneThread
+from zero3_ckpt._core.collectives import Collectives
+from zero3_ckpt._core.gathers.history import BACKWARD
+from zero3_ckpt._core.gathers.prefetcher import Prefetcher
+from zero3_ckpt._core.gradients.step import Step
+from zero3_ckpt._core.param_group import ParamGroups
+
+
+class Passes:
+    """Hands control over between the user's code and one model. `ModelState` and `BackwardCalls` call it."""
+
+    def __init__(
+        self,
+        groups: ParamGroups,
+        prefetcher: Prefetcher,
+        collectives: Collectives,
+        step: Step | None,
+        thread: OneThread,
+    ) -> None:
+        self._groups = groups
+        self._prefetcher = prefetcher
+        self._collectives = collectives
+        self._step = step
+        self._thread = thread
+
+    def forward_began(self, module: nn.Module) -> None:
+        self._prefetcher.begin(module)
+        self._collectives.forward_began()
+        self._gather_persistent()
+
+    def forward_ended(self, is_evaluation: bool) -> None:
+        """An evaluation is a forward that no backward of this engine will follow."""
+        self._prefetcher.pause()
+        self._collectives.returning_to_user(is_training=torch.is_grad_enabled())
+        self._collectives.forward_ended(is_evaluation)
+
+    def forward_failed(self) -> None:
+        self._prefetcher.pause_after_failure()
+        self._collectives.forward_failed()
+
+    def backward_began(self, inside_forward: bool) -> None:
+        if self._step is not None:
+            self._step.task_began()
+        if not inside_forward:
+            self._groups.expire_user_gathers()
+            self._prefetcher.begin(BACKWARD)
+            self._gather_persistent()
+
+    def backward_ended(self, has_raised: bool, inside_forward: bool) -> None:
+        """Every call has closed by now."""
+        if has_raised:
+            self._collectives.backward_failed()
+        if not inside_forward:
+            self._release_after_backward(has_raised)
+        if self._step is None:
+            self._thread.release()
+        elif has_raised:
+            self._step.task_raised()
+        else:
+            self._step.task_ended(inside_forward)
+
+    def _release_after_backward(self, has_raised: bool) -> None:
+        if self._step is not None:
+            self._step.grad_sync.forget_calls()
+        if has_raised:
+            self._prefetcher.discard()
+        else:
+            self._prefetcher.pause()
+            self._collectives.returning_to_user(is_training=True)
+
+    def _gather_persistent(self) -> None:
+        """They are missing at first, and after GatheredParameters."""
+        self._collectives.gather_exactly(self._groups.persistent())

@@ -1,0 +1,177 @@
+"""Stops autograd's saved tensors from keeping gathered weights alive.
+
+[Note: saved weights]
+Releasing a weight empties the parameter. A node that saved the parameter itself sees the data go and come back.
+But `x @ w.t()` saves a view of the gathered data, and `x @ w.float()` saves a copy, and both would live until
+backward. So when a call returns, each such tensor is replaced with a recipe, from which backward builds it again
+out of the regathered weight. This is local to a rank, because the call gathers that weight in backward anyway.
+
+FSDP2 shrinks the storage under the views instead. That would also empty the views that the user's code has kept.
+"""
+
+import operator
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zero3_ckpt._compat import torch_internals
+from zero3_ckpt._compat.torch_internals import Node
+from zero3_ckpt._core import bits
+from zero3_ckpt._core.calls import graph
+from zero3_ckpt._core.calls.backward import BackwardCalls
+from zero3_ckpt._core.calls.edits import CastCheck, Edits
+from zero3_ckpt._core.calls.records import Call
+from zero3_ckpt._core.param import AVAILABLE, ShardedParam
+from zero3_ckpt._errors import Zero3CkptError
+
+_MOST_NODES_IN_A_CAST = 4  # One is the cast, and the others are views such as a transpose.
+
+
+@dataclass(slots=True)
+class _Recipe:
+    """A strided view of the weight's elements, after a cast to `dtype`. Autograd saves it in place of the tensor."""
+
+    call: Call
+    backward: BackwardCalls
+    weight: ShardedParam
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+    def pack(self, tensor: Tensor) -> "_Recipe":
+        return self
+
+    def rebuild(self) -> Tensor:
+        is_held = self.call.times_open == 1
+        data = self.weight.parameter.data if is_held else _unpack_whole(self.backward, self.weight)
+        data = data.contiguous().to(self.dtype)
+        return data.as_strided(self.shape, self.stride, data.storage_offset() + self.offset)
+
+
+def replace(call: Call, exits: list[Node], backward: BackwardCalls, edits: Edits) -> None:
+    """Replaces what the call's nodes saved of its weights."""
+    if not torch_internals.CAN_INSPECT_SAVED_TENSORS or torch_internals.in_func_transform():
+        return
+    weights = [weight for weight in call.weights if not (weight.parameter.ds_persist or weight.is_edited)]
+    # The user's GatheredParameters has ended by the time of backward, so a node has to ask for these itself.
+    of_user = {id(w.parameter): w for w in call.gathered_by_user if w not in weights and not w.parameter.ds_persist}
+    if not (weights or of_user):
+        return
+    assert call.end is not None
+    by_storage, by_size = _index(weights)
+    for node in graph.walk(exits, call.start, call.end, set()):
+        for name in torch_internals.saved_slot_names(type(node)):
+            for slot in _slots(node, name):
+                # A tensor that is under hooks already cannot be looked at without running them.
+                tensor = slot.data if slot is not None and slot.unpack_hook is None else None
+                if type(tensor) is not Tensor:
+                    if id(tensor) in of_user:
+                        pack = partial(_pack_whole, of_user[id(tensor)])
+                        slot.register_hooks(pack, partial(_unpack_whole, backward))
+                    continue
+                if tensor.layout is not torch.strided or tensor.is_nested:
+                    continue
+                storage = tensor.untyped_storage()
+                if storage._cdata in by_storage:
+                    weight = by_storage[storage._cdata]
+                    _save_recipe(slot, tensor, call, backward, weight, _offset_in(weight, tensor))
+                elif (size := storage.nbytes() // tensor.itemsize) in by_size:
+                    place = (node._sequence_nr() - call.start, name, size, tensor.dtype)
+                    source = _cast_from(by_size[size], tensor, call.group.casts if call.group else {}, place, edits)
+                    if source is not None:
+                        _save_recipe(slot, tensor, call, backward, source, int(tensor.storage_offset()))
+                        torch.clear_autocast_cache()  # It would keep the cast until the autocast block ends.
+
+
+def _index(weights: list[ShardedParam]) -> tuple[dict[int, ShardedParam], dict[int, list[ShardedParam]]]:
+    """The weights by their storage, which a view shares, and by their size, which a cast shares."""
+    by_storage = {}
+    by_size = defaultdict(list)
+    for weight in weights:
+        parameter = weight.parameter
+        if parameter.ds_status is AVAILABLE and parameter.is_contiguous():
+            by_size[weight.size].append(weight)
+            # A lone rank's weights are their own shards, and cost nothing to keep.
+            if weight.ranks > 1 or parameter.data_ptr() != parameter.ds_tensor.data_ptr():
+                by_storage[parameter.untyped_storage()._cdata] = weight
+    return by_storage, by_size
+
+
+def _slots(node: Node, name: str) -> Sequence[Any]:
+    """An attribute of a node holds one saved tensor, or a list of them."""
+    try:
+        found = getattr(node, name)
+    except RuntimeError:
+        return ()  # A backward has freed them.
+    return found if isinstance(found, (tuple, list)) else (found,)
+
+
+def _save_recipe(
+    slot: Any, tensor: Tensor, call: Call, backward: BackwardCalls, weight: ShardedParam, offset: int | None
+) -> None:
+    if offset is not None and not (tensor.is_conj() or tensor.is_neg()):
+        recipe = _Recipe(call, backward, weight, tensor.dtype, tensor.shape, tensor.stride(), offset)
+        slot.register_hooks(recipe.pack, _Recipe.rebuild)
+
+
+def _offset_in(weight: ShardedParam, view: Tensor) -> int | None:
+    """Where the view starts, provided that it lies within the weight. Some fetches put several into one storage."""
+    offset = int(view.storage_offset() - weight.parameter.storage_offset())
+    strides = view.stride()
+    last = offset + sum(map(operator.mul, view.shape, strides)) - sum(strides)
+    return offset if view.dtype == weight.parameter.dtype and 0 <= offset <= last < weight.size else None
+
+
+def _cast_from(
+    weights: list[ShardedParam], tensor: Tensor, known: dict[object, ShardedParam | None], place: object, edits: Edits
+) -> ShardedParam | None:
+    """The weight whose elements the tensor's storage holds, in another dtype. See [Note: edits in forward]."""
+    weights = [w for w in weights if w.parameter.dtype != tensor.dtype and w.parameter.device == tensor.device]
+    if not weights or not tensor.is_floating_point():
+        return None
+    if (base := torch_internals.base_of(tensor)).requires_grad:
+        source = _leaf_behind(base.grad_fn)
+        weights = [weight for weight in weights if weight.parameter is source]
+    if not weights or (place in known and known[place] is None):
+        return None
+    if len(weights) == 1 and known.get(place) is weights[0]:
+        edits.check_later(CastCheck(_differs(tensor, weights[0]), weights[0], known, place))
+        return weights[0]
+    # A frozen weight's cast has no edge in the graph. If several weights could be its source, only values can tell.
+    weights.sort(key=lambda weight: weight is not known.get(place))
+    known[place] = next((weight for weight in weights if not _differs(tensor, weight)), None)
+    return known[place]
+
+
+@torch_internals.outside_modes
+def _differs(cast: Tensor, weight: ShardedParam) -> Tensor:
+    stored = cast.as_strided((weight.size,), (1,), 0)
+    return bits.differ(stored, weight.parameter.view(-1).to(cast.dtype))
+
+
+def _leaf_behind(node: Node) -> Tensor | None:
+    """The tensor at the end of a short chain of one-input nodes."""
+    for _ in range(_MOST_NODES_IN_A_CAST):
+        if node is None or len(node.next_functions) != 1:
+            break
+        node = node.next_functions[0][0]
+    return graph.leaf_of(node)
+
+
+def _pack_whole(weight: ShardedParam, _: Tensor) -> ShardedParam:
+    return weight
+
+
+def _unpack_whole(backward: BackwardCalls, weight: ShardedParam) -> Tensor:
+    if not backward.hold_for_running_node(weight):
+        raise Zero3CkptError(
+            f"A tensor that autograd saved from {weight.name} was read outside backward, where ZeRO-3 has not "
+            "gathered it. Read the parameter inside `with zero3_ckpt.whole_weights():` instead."
+        )
+    return weight.parameter.detach()

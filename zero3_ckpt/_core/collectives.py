@@ -1,0 +1,115 @@
+"""The points at which one model's training needs the other ranks."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from zero3_ckpt._compat import process_groups
+from zero3_ckpt._core.gathers.gatherer import Gatherer
+from zero3_ckpt._core.gradients.reducer import Reducer
+from zero3_ckpt._core.observers import Observer
+from zero3_ckpt._core.param import ShardedParam, missing
+from zero3_ckpt._core.self_check.checker import SelfCheck
+
+
+class Collectives:
+    """Issues each collective at once, which is right for ranks that call the same modules.
+
+    The prefetcher, the gradient sync and the model's state come here for whatever all ranks have to do together.
+    `_uneven/` has a subclass that negotiates first, and that uses the methods which do nothing here.
+    """
+
+    ranks_call_alike = True
+
+    def __init__(self, gatherer: Gatherer, reducer: Reducer | None, self_check: SelfCheck) -> None:
+        self.gatherer = gatherer
+        self.reducer = reducer
+        self.self_check = self_check
+        self.observers: list[Observer] = []
+        self._log = gatherer.rank_check.log
+        self._watchdog = gatherer.rank_check.watchdog
+        self._collectives_before_call = 0
+        self._gathers_before_call = 0
+
+    # Weights and gradients
+
+    def start_gather(self, weights: list[ShardedParam]) -> None:
+        for observer in self.observers:
+            observer.before_gather(weights)
+        self.gatherer.start(weights)
+
+    def gather_exactly(self, weights: Iterable[ShardedParam]) -> None:
+        """Gathers those that are missing for readers that are no call, and waits for them."""
+        if absent := missing(weights):
+            for observer in self.observers:
+                observer.before_gather(absent)
+            self.gatherer.gather_exactly(absent)
+
+    def reduce(self, weights: list[ShardedParam]) -> None:
+        assert self.reducer is not None
+        for observer in self.observers:
+            observer.before_reduction(weights)
+        self.reducer.reduce(weights)
+
+    def before_user_gather(self, weights: list[ShardedParam]) -> None:
+        """The user's code is about to gather these missing weights through DeepSpeed."""
+
+    def loop_ended(self) -> None:
+        """The user's code is done with something that ranks may take different numbers of calls for."""
+
+    # The model's outermost forward
+
+    def forward_began(self) -> None:
+        self._collectives_before_call = self._log.length
+        self._gathers_before_call = self._log.gathers
+
+    def forward_ended(self, is_evaluation: bool) -> None:
+        """Compares the ranks. A call that needed no other rank leaves no trace, so one rank may make it alone."""
+        if self._log.length != self._collectives_before_call:
+            has_gathered = self._log.gathers != self._gathers_before_call
+            self.self_check.call_ended(has_gathered, is_evaluation)
+
+    def forward_failed(self) -> None:
+        """A forward may raise on one rank after its last gather, as when the loss runs out of memory.
+
+        A loop then tells all ranks to skip the batch, in a collective of its own, while the others still wait for this
+        rank in `forward_ended`. So if such a collective comes next, this rank catches up first.
+        """
+        self._watchdog.note_failure()
+        if self._watchdog.is_in_doubt:
+            self._watchdog.while_in_doubt.close()
+            listener = partial(self._before_user_collective, threading.get_ident())
+            process_groups.listen(self._watchdog.while_in_doubt, listener)
+
+    def returning_to_user(self, is_training: bool) -> None:
+        """A forward or a backward has released its weights, and the user's code is about to go on."""
+
+    # Backward and the step
+
+    def backward_begins(self) -> None:
+        self.self_check.backward_began()
+
+    def backward_ends(self) -> None:
+        """Every reduction of this backward has been asked for."""
+        self.gatherer.streams.end_reduction()
+
+    def backward_failed(self) -> None:
+        self._watchdog.note_failure()
+
+    def abandon(self) -> None:
+        """The running forward or backward is given up."""
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Surrounds the optimizer's step."""
+        yield
+
+    def explain(self, error: BaseException) -> None:
+        """Raises a clearer error, if this one comes of another rank's failure."""
+        self._watchdog.explain(error)
+
+    def _before_user_collective(self, thread: int, group: int, ranks: list[int], name: str) -> None:
+        if threading.get_ident() == thread and set(ranks).issuperset(self.gatherer.rank_check.ranks):
+            self._watchdog.while_in_doubt.close()
+            self.forward_ended(is_evaluation=False)

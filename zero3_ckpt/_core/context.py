@@ -1,0 +1,81 @@
+"""What all engines on one set of ranks share."""
+
+from contextlib import ExitStack
+from typing import Any, Protocol
+
+import torch.distributed as dist
+
+from zero3_ckpt._core.gathers.prefetcher import Prefetcher
+from zero3_ckpt._core.ranks.log import CollectiveLog
+from zero3_ckpt._core.ranks.rank_check import RankCheck
+from zero3_ckpt._core.ranks.watchdog import Watchdog
+from zero3_ckpt._core.state import ModelState
+from zero3_ckpt._errors import Zero3CkptError
+
+
+class Negotiator(Protocol):
+    """What agrees on each collective where ranks call different modules. `_uneven/` has the only one."""
+
+    def set_timeout(self, seconds: float) -> None:
+        """Sets how long a rank waits for the others."""
+
+
+class CommContext:
+    """Owns the log of collectives, the watchdog and the list of engines of one set of ranks.
+
+    It lasts as long as the process, because ranks may destroy their engines at different times.
+    """
+
+    _by_ranks: dict[tuple[int, ...], "CommContext"] = {}
+
+    def __init__(self, ranks: tuple[int, ...]) -> None:
+        self.ranks = ranks
+        self.states: list[ModelState] = []
+        self.prefetchers: list[Prefetcher] = []
+        self.negotiator: Negotiator | None = None
+        self._log = CollectiveLog()
+        self._watchdog = Watchdog(ranks, self._log)
+
+    @classmethod
+    def of(cls, group: Any) -> "CommContext":
+        ranks = tuple(dist.get_process_group_ranks(group))
+        if ranks not in cls._by_ranks:
+            cls._by_ranks[ranks] = cls(ranks)
+        return cls._by_ranks[ranks]
+
+    def new_rank_check(self, group: Any) -> RankCheck:
+        """`group` is any process group of these ranks."""
+        return RankCheck(group, self._log, self._watchdog)
+
+    def add_engine(self, undo: ExitStack, state: ModelState) -> None:
+        self.states.append(state)
+        undo.callback(self.states.remove, state)
+        self.prefetchers.append(state.prefetcher)
+        undo.callback(self.prefetchers.remove, state.prefetcher)
+        # Torch's fake backend has no other ranks to ask.
+        has_other_ranks = len(self.ranks) > 1 and dist.get_backend(state.gatherer.rank_check.group) != "fake"
+        if has_other_ranks and state.collectives.ranks_call_alike:
+            self._watchdog.thread.share(undo)
+
+    def check_before_step(self, stepping: ModelState, optimizer: Any) -> None:
+        """Raises on every rank unless all have done the same, and every engine's weights and gradients were right."""
+        missed = [weight for state in self.states if (weight := state.edits.take_missed_edit()) is not None]
+        fault = stepping.gatherer.rank_check.compare(missed[0].index + 1 if missed else 0)
+        if fault:
+            optimizer.zero_grad()
+            names = {weight.index: weight.name for state in self.states for weight in state.weights}
+            raise Zero3CkptError(
+                f"In this step a forward began to change {names.get(fault - 1)}, another weight of its block, or a "
+                "cast of it, through `.data`. Backward used the unchanged values, so the step's gradients were "
+                "discarded, and no weight has changed. Repeat the step, or resume from a checkpoint: a change that "
+                "is there from the start is followed. Or make the change without `.data`, on a copy."
+            )
+        for state in self.states:
+            state.gatherer.wait_for_all()
+            state.collectives.self_check.before_step(is_own=state is stepping)
+
+    def release_kept_weights(self) -> None:
+        """After a step, a loop may write to any engine's shards, as an average of two models does."""
+        for state in self.states:
+            if not state.is_busy():
+                state.prefetcher.release_all()

@@ -1,0 +1,53 @@
+"""Tells whether weights that were kept from an earlier call of the model still equal their shards.
+
+[Note: the cache]
+Between calls, a weight that is kept looks released: it is empty and NOT_AVAILABLE, and its `ShardedParam` has the data.
+So code that gathers only what is missing does gather it.
+
+The user's code may also write to a shard, as an average of two models does. A write through `ds_tensor.data` leaves
+no trace but the values. So before kept weights are used again, each rank compares its slice of them with its shards,
+and if any rank finds a difference, all drop them. That takes one small all-reduce, for which the host waits.
+
+There is one exception. A model that does not fit the limits keeps only its forward's last weights for backward, and
+a wait at that turn would leave the network idle in every step. So backward reads those as the forward read them.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from zero3_ckpt._core import bits
+from zero3_ckpt._core.param import ShardedParam, in_batches
+
+
+def is_stale(weights: Iterable[ShardedParam], batch_size: int) -> bool:
+    """Whether a shard on this rank differs from its gathered weight. It compares `batch_size` elements at a time."""
+    differences = [_differs_from_shards(batch) for batch in _batches(filter(_is_writable, weights), batch_size)]
+    return bool(differences) and bool(torch.stack(differences).any())
+
+
+def _is_writable(weight: ShardedParam) -> bool:
+    """The user's code has no shard to write to if it is quantized, or on NVMe."""
+    return weight.own_size > 0 and not weight.is_quantized() and not weight.is_on_nvme()
+
+
+def _batches(weights: Iterable[ShardedParam], batch_size: int) -> Iterator[list[ShardedParam]]:
+    by_kind = defaultdict(list)
+    for weight in weights:
+        shard = weight.parameter.ds_tensor
+        by_kind[shard.device, shard.dtype, weight.dtype_in_transit()].append(weight)
+    for alike in by_kind.values():
+        yield from in_batches(alike, batch_size)
+
+
+def _differs_from_shards(batch: list[ShardedParam]) -> Tensor:
+    gathered = _joined([weight.own_slice() for weight in batch])
+    stored = _joined([weight.own_shard() for weight in batch]).to(gathered.device)
+    dtype = batch[0].dtype_in_transit()
+    return bits.differ(gathered.to(dtype), stored.to(dtype))
+
+
+def _joined(vectors: list[Tensor]) -> Tensor:
+    return vectors[0] if len(vectors) == 1 else torch.cat(vectors)

@@ -1,0 +1,82 @@
+"""Carries an edit of a trained weight over to the optimizer's master copy, which would otherwise undo it.
+
+[Note: master copies]
+A float32 master holds progress that is too small to show in a 16-bit weight, and an edit must not cost that.
+So only the elements that changed are written. A loop may also swap an average in for validation and then out again,
+or add a perturbation and subtract it, which changes every element twice. So a master's values from before its first
+edit stay on the host until the next step, and an element that is edited back gets its old value again.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zero3_ckpt._compat.torch_internals import outside_modes
+from zero3_ckpt._core import bits
+
+_EDITED = "_zero3_ckpt_edited_masters"  # The optimizer's attribute that has an `_Edited` for each parameter's ds_id.
+
+
+@dataclass
+class _Edited:
+    """What is known of a master copy that has been edited since the last step."""
+
+    parameter: Any
+    size: int  # The elements in this rank's shard, without its padding.
+    old_values: Tensor | None  # This is None if they have the weight's dtype, so that nothing can be lost.
+    shard_hash: int  # That of the values which went to the shard last.
+
+
+@outside_modes
+def write(optimizer: Any, parameter: Any, values: Tensor, is_changed: Tensor | None = None) -> None:
+    """`values` is this rank's slice. Without `is_changed`, an element has changed if its master rounds to another."""
+    if not len(values):
+        return
+    requires_grad = parameter.requires_grad
+    parameter.requires_grad = True  # DeepSpeed passes over a parameter that is frozen for the moment.
+    try:
+        _write(optimizer, parameter, values, is_changed)
+    finally:
+        parameter.requires_grad = requires_grad
+
+
+@outside_modes
+def follow_shards(optimizer: Any) -> None:
+    """A loop may take an edit back by copying into the shard itself. Call this before the masters are used."""
+    for edited in list(vars(optimizer).get(_EDITED, {}).values()):
+        shard = edited.parameter.ds_tensor
+        if shard.final_location != "nvme" and bits.hash_of(shard[: edited.size]) != edited.shard_hash:
+            write(optimizer, edited.parameter, shard[: edited.size])
+
+
+def forget_edits(optimizer: Any) -> None:
+    """Call this when the optimizer replaces its masters, by a step or from a checkpoint."""
+    vars(optimizer).pop(_EDITED, None)
+
+
+def _write(optimizer: Any, parameter: Any, values: Tensor, is_changed: Tensor | None) -> None:
+    padded = optimizer.get_local_fp32_param(parameter).clone()
+    master = padded[: len(values)]
+    values = values.to(master.device)
+    if is_changed is None:
+        is_changed = bits.as_integers(master.to(values.dtype)) != bits.as_integers(values)
+
+    records = vars(optimizer).setdefault(_EDITED, {})
+    edited = torch.where(is_changed.to(master.device), values, master)
+    if parameter.ds_id not in records:
+        old_values = None if master.dtype == values.dtype else master.to("cpu", copy=True)
+    elif (old_values := records[parameter.ds_id].old_values) is not None:
+        old = old_values.to(master.device)
+        edited = torch.where(_is_back(old, master, values), old, edited)
+    records[parameter.ds_id] = _Edited(parameter, len(values), old_values, bits.hash_of(values))
+    master.copy_(edited)
+    optimizer.set_local_hp_param(padded, parameter)
+
+
+def _is_back(old: Tensor, current: Tensor, new: Tensor) -> Tensor:
+    """Whether an edit from `current` to `new` returns to `old`, to within the rounding of the way there and back."""
+    start = old.to(new.dtype).float()
+    away = current.to(new.dtype).float()
+    return (new - start).abs() <= torch.finfo(new.dtype).eps * torch.maximum(away.abs(), start.abs())

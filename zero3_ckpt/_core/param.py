@@ -1,0 +1,355 @@
+"""The one object that changes a sharded parameter's `.data` and `ds_status`, and writes edits back to its shard."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.swap_tensor.partitioned_param_swapper import PartitionedParamStatus
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from torch import Tensor, nn
+
+from zero3_ckpt._compat.torch_internals import outside_modes
+from zero3_ckpt._core import bits, masters
+from zero3_ckpt._core.gradients.step_state import StepState
+from zero3_ckpt._errors import EDIT_REMEDY, Zero3CkptWarning
+
+AVAILABLE = ZeroParamStatus.AVAILABLE
+IN_FLIGHT = ZeroParamStatus.INFLIGHT
+NOT_AVAILABLE = ZeroParamStatus.NOT_AVAILABLE
+RECORD = "_zero3_ckpt"  # The parameter's attribute that holds its `ShardedParam`.
+STORED_VERSION = "_zero3_ckpt_version"  # Its attribute that holds the last version to reach its shards.
+WHILE_EMPTY = "while ZeRO-3 had released it, and so changed an empty tensor"
+_warned: set[str] = set()
+
+
+class PendingGather(Protocol):
+    """An all-gather that is in flight."""
+
+    thread: int  # The thread that started it.
+
+    def wait(self) -> None:
+        """Finishes it, which leaves all of its weights gathered."""
+
+
+class ShardedParam:
+    """Owns the state of one ZeRO-3 parameter, whichever engines use it. Variables call it a `weight`.
+
+    State       `ds_status`     `.data`     Entered through
+    sharded     NOT_AVAILABLE   empty       `to_sharded`
+    in flight   INFLIGHT        empty       `to_in_flight`
+    gathered    AVAILABLE       whole       `to_gathered` or `reveal`
+    cached      NOT_AVAILABLE   empty       `hide`, which keeps the whole data here. See [Note: the cache].
+
+    DeepSpeed changes the same two attributes, as in GatheredParameters. So the state is always read from them.
+    """
+
+    def __init__(self, parameter: Any, name: str) -> None:
+        self.parameter = parameter
+        self.name = name
+        self.index: int = parameter.ds_id  # This is the same on every rank.
+        self.size: int = parameter.ds_numel
+        self.strides = torch.empty(parameter.ds_shape, device="meta").stride()
+
+        self.group: Any = parameter.ds_process_group or dist.group.WORLD
+        self.ranks = dist.get_world_size(self.group)
+        self.rank = dist.get_rank(self.group)
+        self.shard_size: int = parameter.ds_tensor.ds_numel
+        # The elements in this rank's shard. The last shards end in padding, or are nothing else.
+        self.own_start = min(self.rank * self.shard_size, self.size)
+        self.own_size = min(self.shard_size, self.size - self.own_start)
+        # These two are DeepSpeed's own methods, without the patch's wrappers.
+        self._stock_all_gather = parameter.all_gather
+        self._stock_partition = parameter.partition
+
+        # Whatever needs it gathered now. This is DeepSpeed's own set, so DeepSpeed will not free a held weight either.
+        self.holders: set[object] = parameter.ds_active_sub_modules
+        self.gathered_by_user = False  # As inside GatheredParameters. The prefetcher then leaves it alone.
+        self.trained_by: dict[StepState, Any] = {}  # DeepSpeed's optimizer of each engine that trains it.
+
+        # These describe the present gathered copy.
+        self.gather: PendingGather | None = None
+        self.cached: Tensor | None = None
+        self.is_plain = False  # It holds the exact values of this rank's only shard, which is in memory.
+        self.may_be_stale = False  # It comes from the cache, and has not been compared with the shard.
+        self.made_on: tuple[Any, Any] | None = None  # The stream that wrote it, and an event that follows the write.
+        self.checksums: Tensor | None = None  # What the self-check expects of it and of the shard.
+
+        # These follow edits. See [Note: edits in forward].
+        self.version: int = parameter._version  # As of the last change in place that the patch knows of.
+        self.is_edited: bool | None = None  # Whether a forward changes it. None until a first call has shown that.
+        self.has_unstored_edit = False  # It is persistent, and its gathered copy is newer than its shard.
+        self.slice_before_edits: Tensor | None = None  # If it is persistent, this rank's part as it was gathered.
+        self.prepare_for_gather()
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
+
+    # The layout of its shard
+
+    def is_exact(self) -> bool:
+        """Whether its gathered values are those of the shards. Quantization and autocast's gathers round them."""
+        parameter = self.parameter
+        dtype = parameter.dtype
+        return parameter.ds_tensor.dtype == dtype and getattr(parameter, "comm_dtype", dtype) == dtype
+
+    def is_quantized(self) -> bool:
+        return getattr(self.parameter.ds_tensor, "ds_quant_scale", None) is not None
+
+    def is_on_nvme(self) -> bool:
+        return self.parameter.ds_tensor.final_location == "nvme"
+
+    def is_swapped_out(self) -> bool:
+        """Whether its shard has yet to be read from NVMe."""
+        return self.parameter.ds_tensor.status is PartitionedParamStatus.NOT_AVAILABLE
+
+    def has_shard_on_device(self) -> bool:
+        return get_accelerator().on_accelerator(self.parameter.ds_tensor)
+
+    def dtype_in_transit(self) -> torch.dtype:
+        """DeepSpeed's autocast has some weights gathered in a narrower dtype than that of their shards."""
+        return getattr(self.parameter, "comm_dtype", self.parameter.ds_tensor.dtype)
+
+    def own_shard(self) -> Tensor:
+        """This rank's shard, without its padding."""
+        shard = self.parameter.ds_tensor
+        return shard if self.own_size == self.shard_size else shard[: self.own_size]
+
+    def own_slice(self) -> Tensor:
+        """The part of the gathered copy that this rank's shard stands for."""
+        return self.parameter.reshape(-1).narrow(0, self.own_start, self.own_size)
+
+    # Changes of state
+
+    def prepare_for_gather(self) -> None:
+        """Forgets the earlier gathered copy. Call this before any gather, DeepSpeed's own included."""
+        parameter = self.parameter
+        self.cached = None
+        self.checksums = None
+        self.may_be_stale = False
+        self.slice_before_edits = None
+        has_one_shard = parameter.nvme_swapper is None and parameter.ds_zero_param_process_group is None
+        self.is_plain = has_one_shard and self.is_exact()
+
+    def to_in_flight(self, gather: PendingGather) -> None:
+        self.gather = gather
+        self.parameter.ds_status = IN_FLIGHT
+
+    def to_gathered(self, data: Tensor) -> None:
+        self.gather = None
+        self.parameter.data = data
+        self.parameter.ds_status = AVAILABLE
+
+    def to_sharded(self) -> None:
+        """Drops the gathered copy, whoever holds it. This is DeepSpeed's `partition` without its logging and probes."""
+        parameter = self.parameter
+        parameter.data = parameter.new_empty(0)
+        parameter.ds_status = NOT_AVAILABLE
+        self.gather = None
+        self.cached = None
+        self.made_on = None
+        self.version = parameter._version
+        self.has_unstored_edit = False
+
+    def hide(self) -> None:
+        """Keeps the gathered copy for a later call, and makes the parameter look released."""
+        parameter = self.parameter
+        self.cached = parameter.data
+        parameter.data = parameter.new_empty(0)
+        parameter.ds_status = NOT_AVAILABLE
+
+    def reveal(self) -> bool:
+        """Undoes `hide`. Returns False, and drops the cached copy, if the user's code has gathered a newer one."""
+        data = self.cached
+        self.cached = None
+        if data is None or self.parameter.ds_status is not NOT_AVAILABLE:
+            return False
+        self.to_gathered(data)
+        self.may_be_stale = True
+        return True
+
+    def drop_cached(self) -> None:
+        self.cached = None
+
+    def gather_in_deepspeed(self) -> None:
+        """Gathers it alone with DeepSpeed's blocking collective, which rounds nothing on the way."""
+        self._stock_all_gather()
+
+    def partitioned_in_deepspeed(self, was_stored: bool) -> None:
+        """Call this after DeepSpeed's own `partition` has dropped the gathered copy."""
+        self.made_on = None
+        self.has_unstored_edit = False
+        if was_stored:
+            self.version = self.parameter._version
+
+    @contextmanager
+    def put_aside(self) -> Iterator[None]:
+        """Lets a gathered weight take part in another all-gather, and then gives it its present copy back."""
+        parameter = self.parameter
+        data = parameter.data
+        described_by = ("made_on", "version", "checksums", "slice_before_edits")
+        description = {name: getattr(self, name) for name in described_by}
+        parameter.ds_status = NOT_AVAILABLE
+        self.version = parameter._version
+        try:
+            yield
+        finally:
+            self.to_gathered(data)
+            vars(self).update(description)
+
+    # Writing edits back. Nothing here starts a collective.
+
+    @outside_modes
+    def write_back(self) -> None:
+        """Makes any change to the gathered copy last, in this rank's shard and master copy. It stays gathered."""
+        parameter = self.parameter
+        self.update_masters()
+        data = parameter.data
+        holders = set(self.holders)
+        self.holders.clear()  # DeepSpeed refuses to partition a weight that is held.
+        try:
+            self._stock_partition(has_been_updated=True)
+        finally:
+            self.holders.update(holders)
+            self.to_gathered(data)
+            self.version = parameter._version
+            self.has_unstored_edit = False
+            self.checksums = None
+            self.slice_before_edits = None
+
+    @outside_modes
+    def write_back_edited_elements(self) -> None:
+        """Like `write_back`, for a copy that has stayed gathered for long, so that its shard may be newer in places."""
+        if self.slice_before_edits is None:
+            self.write_back()
+            return
+        data = self.parameter.data
+        values = self.own_slice().clone()
+        is_edited = bits.as_integers(values) != bits.as_integers(self.slice_before_edits[: self.own_size])
+        stored = self.own_shard().to(data.device)
+        merged = torch.where(is_edited, bits.as_integers(values), bits.as_integers(stored))
+        self.to_gathered(data.clone(memory_format=torch.contiguous_format))
+        try:
+            bits.as_integers(self.own_slice()).copy_(merged)
+            self.write_back()
+        finally:
+            self.to_gathered(data)
+        self.slice_before_edits = values
+
+    @staticmethod
+    def copy_to_shards(weights: Sequence["ShardedParam"], slices: Sequence[Tensor], only_if: Tensor | None) -> None:
+        """Copies slices of plain weights to their shards on the device, without making the host wait.
+
+        `only_if` is a condition on the device. It costs a kernel for each weight.
+        """
+        if only_if is None:
+            bits.copy([weight.own_shard() for weight in weights], slices)
+            return
+        for weight, values in zip(weights, slices, strict=True):
+            shard = bits.as_integers(weight.own_shard())
+            torch.where(only_if, bits.as_integers(values), shard, out=shard)
+
+    @outside_modes
+    def update_masters(self) -> None:
+        """Call this before the gathered copy is written to the shard. See [Note: master copies]."""
+        self.swap_in()
+        optimizers = self._optimizers()
+        if not optimizers or self.parameter.numel() != self.size:
+            return
+        shard = self.own_shard()
+        values = self.own_slice().to(shard.dtype)
+        if values.data_ptr() == shard.data_ptr():
+            self.update_masters_from_shard()  # A lone rank has edited the shard itself.
+            return
+        is_changed = bits.as_integers(values) != bits.as_integers(shard.to(values.device))
+        if is_changed.any():
+            for optimizer in optimizers:
+                masters.write(optimizer, self.parameter, values, is_changed)
+
+    def update_masters_from_shard(self) -> None:
+        for optimizer in self._optimizers():
+            masters.write(optimizer, self.parameter, self.own_shard())
+
+    def swap_in(self) -> None:
+        """DeepSpeed expects a gathered parameter to have its shard in memory, where changes to it go."""
+        if self.is_swapped_out():
+            self.parameter.nvme_swapper.swap_in([self.parameter], async_op=False)
+
+    @outside_modes
+    def differs_from_shard(self) -> bool:
+        """Whether this rank's slice has changed by more than adding and subtracting a term would, or may have."""
+        if not self.is_exact() or self.parameter.numel() != self.size:
+            return True
+        values = self.own_slice()
+        shard = self.own_shard().to(values.device)
+        if not bits.differ(values, shard):
+            return False
+        if not shard.is_floating_point():
+            return True
+        rounding = 2 * torch.finfo(shard.dtype).eps * shard.float().abs().max()
+        return not bool((values.float() - shard.float()).abs().max() <= rounding)
+
+    def _optimizers(self) -> list[Any]:
+        """The optimizers that have a master copy of it. That of an unpatched engine counts too."""
+        if self.trained_by:
+            return list(self.trained_by.values())
+        stock = getattr(self.parameter, "_z3_optimizer", None)
+        if stock is not None and stock.get_param_id(self.parameter) in stock.grad_position:
+            return [stock]
+        return []
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "ds_id") and hasattr(tensor, "ds_status")
+
+
+def weight_of(parameter: Any, name: str | None = None) -> ShardedParam:
+    """The parameter's one record, which is made on first use."""
+    attributes = vars(parameter)
+    if RECORD not in attributes:
+        attributes[RECORD] = ShardedParam(parameter, name or "a parameter")
+    elif name is not None:
+        attributes[RECORD].name = name
+    return attributes[RECORD]
+
+
+def weights_in(model: nn.Module) -> list[ShardedParam]:
+    return [weight_of(parameter, name) for name, parameter in model.named_parameters() if is_sharded(parameter)]
+
+
+def missing(weights: Iterable[ShardedParam]) -> list[ShardedParam]:
+    """Those that are neither gathered nor in flight."""
+    return [weight for weight in weights if weight.parameter.ds_status is NOT_AVAILABLE]
+
+
+def size_of(weights: Iterable[ShardedParam]) -> int:
+    return sum([weight.size for weight in weights])
+
+
+def in_batches(weights: Iterable[ShardedParam], most_elements: int) -> Iterator[list[ShardedParam]]:
+    """Cuts the weights into runs of at most this size. A larger weight is a run by itself."""
+    batch: list[ShardedParam] = []
+    size = 0
+    for weight in weights:
+        if batch and size + weight.size > most_elements:
+            yield batch
+            batch = []
+            size = 0
+        batch.append(weight)
+        size += weight.size
+    if batch:
+        yield batch
+
+
+def warn_of_lost_writes(weights: Iterable[ShardedParam], how: str) -> None:
+    """Warns once for each way of losing a write. A write through `.data` leaves no trace, and goes unnoticed."""
+    changed = [weight for weight in weights if weight.parameter._version != weight.version]
+    for weight in changed:
+        weight.version = weight.parameter._version
+    if changed and how not in _warned:
+        _warned.add(how)
+        message = f"Your code changed {changed[0].name} in place {how}. That change is lost. {EDIT_REMEDY}"
+        warnings.warn(message, Zero3CkptWarning, stacklevel=1)

@@ -1,0 +1,1 @@
+"""Notices when ranks that should issue the same collectives do not."""

@@ -1,0 +1,100 @@
+"""Checks, before each optimizer step and before an evaluation returns, that all ranks have done the same.
+
+A collective does not know which weights it carries. If two ranks gather different weights of one size, both get
+a mixture and no error. So each rank keeps a running hash of what it put into each collective.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+
+from zero3_ckpt._compat.torch_internals import outside_modes
+from zero3_ckpt._core.param import ShardedParam
+from zero3_ckpt._core.ranks.log import Collective, CollectiveLog
+from zero3_ckpt._core.ranks.watchdog import Watchdog
+from zero3_ckpt._errors import UNEVEN_RANKS_REMEDY, RankMismatchError, Zero3CkptError
+
+
+class RankCheck:
+    """Notes one model's collectives in the log of its ranks, and compares that log with the other ranks'."""
+
+    def __init__(self, group: Any, log: CollectiveLog, watchdog: Watchdog) -> None:
+        self.group = group
+        self.ranks = tuple(dist.get_process_group_ranks(group))
+        self.log = log
+        self.watchdog = watchdog
+        self._earlier_failures = len(log.failures)
+
+    def has_failed(self) -> bool:
+        """Whether a check on these ranks has failed since this was made."""
+        return len(self.log.failures) > self._earlier_failures
+
+    def note(self, collective: Collective, weights: Sequence[ShardedParam] = ()) -> None:
+        """Call this just before each collective."""
+        self.log.append(collective, weights)
+        if self.watchdog.is_in_doubt and collective is not Collective.DISCARD:
+            self.watchdog.ask_other_ranks()
+
+    def highest(self, *values: int) -> list[int]:
+        """The maximum of each value over the ranks. The host waits for it."""
+        if len(self.ranks) == 1:
+            return list(values)
+        extremes = torch.tensor(values, device=get_accelerator().current_device_name())
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, self.group)
+        return extremes.tolist()
+
+    def is_true_anywhere(self, condition: bool) -> bool:
+        return bool(self.highest(int(condition))[0])
+
+    def compare(self, fault: int = 0) -> int:
+        """Raises on every rank, now and at every later step, if they differ. Returns any rank's highest `fault`."""
+        log = self.log
+        if self.has_failed():
+            kind, message = log.failures[-1]
+            raise kind(message)
+        self.note(Collective.STEP)
+        highest, lowest_negated, log.length, fault = self.highest(log.hash, -log.hash, log.length, fault)
+        log.recent.clear()
+        log.hash = 0
+        if highest != -lowest_negated:
+            self._fail_with_mismatch("gathered, reduced or discarded different things since the last step", "gradients")
+        log.steps += 1
+        return fault
+
+    @outside_modes
+    def compare_after_call(self, fault: torch.Tensor | None, waits: bool) -> int:
+        """Like `compare`, for outputs that no step may follow. Without `waits`, this rank leaves the result unread.
+
+        The caller has noted `CALL_CHECK`.
+        """
+        if len(self.ranks) == 1:
+            return int(fault) if waits and fault is not None else 0
+        extremes = torch.tensor([self.log.hash, -self.log.hash, 0], device="cpu")
+        extremes = extremes.to(get_accelerator().current_device_name(), non_blocking=True)
+        if fault is not None:
+            extremes[2] = fault
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, self.group)
+        if not waits:
+            return 0
+        highest, lowest_negated, highest_fault = extremes.tolist()
+        if highest != -lowest_negated:
+            self.log.hash = 0
+            self._fail_with_mismatch("gathered different weights in this call or an earlier one", "outputs")
+        return highest_fault
+
+    def fail(self, error: Zero3CkptError) -> NoReturn:
+        """Stops every engine that is on these ranks now from taking a step, since the fault may be in any of them."""
+        self.log.failures.append((type(error), str(error)))
+        raise error
+
+    def _fail_with_mismatch(self, what: str, results: str) -> NoReturn:
+        self.fail(
+            RankMismatchError(
+                f"Ranks {what}, so these {results} are wrong. No weight has changed. If one rank failed alone, resume "
+                "from the last checkpoint. Otherwise start the job with `zero3-ckpt run --check-ranks` to see where "
+                f"the ranks part. {UNEVEN_RANKS_REMEDY}"
+            )
+        )

@@ -1,0 +1,290 @@
+"""Gathers and releases one model's weights as its calls come and go. It works with an engine or without."""
+
+import itertools
+import sys
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from deepspeed.runtime.zero.partition_parameters import register_external_parameter
+from torch import nn
+
+from zero3_ckpt._compat import torch_internals
+from zero3_ckpt._core.backward_thread import OneThread
+from zero3_ckpt._core.blocks import larger_than
+from zero3_ckpt._core.calls.backward import BackwardCalls, OpenScope
+from zero3_ckpt._core.calls.edits import Edits
+from zero3_ckpt._core.calls.forward import ForwardCalls
+from zero3_ckpt._core.calls.passes import Passes
+from zero3_ckpt._core.calls.records import Call
+from zero3_ckpt._core.calls.tails import Tails
+from zero3_ckpt._core.collectives import Collectives
+from zero3_ckpt._core.gathers.prefetcher import Prefetcher
+from zero3_ckpt._core.gradients.step import Step
+from zero3_ckpt._core.gradients.step_state import Phase
+from zero3_ckpt._core.observers import Observer
+from zero3_ckpt._core.on_touch import OnTouch
+from zero3_ckpt._core.param import AVAILABLE, WHILE_EMPTY, ShardedParam, missing, warn_of_lost_writes
+from zero3_ckpt._core.param_group import ParamGroups
+from zero3_ckpt._core.readers import Readers
+from zero3_ckpt._core.sizes import Sizes
+
+_clock = itertools.count()
+
+
+class ModelState:
+    """Owns everything that follows one model: its parameter groups, its prefetcher, and its calls in both directions.
+
+    The hooks and wrappers in `_patching/` call it: `enter` and `leave` for each module, `read` for a parameter.
+    """
+
+    def __init__(
+        self,
+        undo: ExitStack,
+        model: nn.Module,
+        blocks: Collection[nn.Module],
+        sizes: Sizes,
+        collectives: Collectives,
+        prefetcher: Prefetcher,
+        step: Step | None,
+        peers: Sequence["ModelState"] | None,
+    ) -> None:
+        """`peers` has the states of all engines on these ranks. It is None for a model without an engine."""
+        self.model = model
+        self.sizes = sizes
+        self.collectives = collectives
+        self.gatherer = collectives.gatherer
+        self.streams = self.gatherer.streams
+        self.prefetcher = prefetcher
+        self.step = step
+        self._peers = [self] if peers is None else peers
+        self._modules = set(model.modules())
+        self._called_at = next(_clock)
+
+        grad_sync = None if step is None else step.grad_sync
+        reduced_by_call = () if grad_sync is None else grad_sync.reduced_by_call
+        self.groups = ParamGroups(model, blocks, reduced_by_call, allows_plain_parameters=peers is None)
+        self.weights = self.groups.weights
+        self.running: list[Call] = []  # The calls whose forward is running, outermost first.
+        self.readers = Readers()
+        self.edits = Edits(self.streams, self.gatherer.observer)
+        self._thread = OneThread()
+        self._passes = Passes(self.groups, prefetcher, collectives, step, self._thread)
+        self._backward = BackwardCalls(undo, self.running, self._passes, prefetcher, grad_sync, self.streams, sizes)
+        tails = Tails(self._backward.regions, larger_than(model, sizes.large_scope))
+        self.forward = ForwardCalls(
+            self.running, self._backward, prefetcher, grad_sync, self.streams, self.edits, tails
+        )
+
+        undo.callback(self._thread.release)
+        for module in self._modules:
+            vars(module)["ds_grads_remaining"] = 0
+        ParamGroups.invalidate_all()  # This engine may have made more weights persistent.
+
+    def is_busy(self) -> bool:
+        return bool(self.running or self._backward.tasks)
+
+    def take_turn(self) -> None:
+        """Of several engines that share a module, the one that was called last serves it."""
+        self._called_at = next(_clock)
+
+    # Module calls
+
+    def serves(self, module: nn.Module) -> bool:
+        """Whether this state is to handle a call of the module. A copy of a module has its hooks, but is not served."""
+        if module not in self._modules:
+            return False
+        if len(self._peers) < 2:
+            return True
+        return self is max((peer for peer in self._peers if module in peer._modules), key=ModelState._priority)
+
+    def enter(self, module: nn.Module, inputs: Any) -> None:
+        running = self.running
+        if not running:
+            self._outermost_call_began(module)
+        self.readers.module_called()
+        block: Call | None = None
+        if running and module in running[-1].parts:
+            block = running[-1]
+        elif self._backward.tasks:
+            block = self._backward.open_block_around(module)
+        self.forward.enter(module, inputs)
+        if block is not None:
+            self.forward.join(block)
+        group = self.groups.of(module)
+        if block is None:
+            if group.weights:
+                self.forward.hold_group(group)
+        elif external := [weight for weight in group.weights if weight not in block.readable]:
+            self.forward.hold(self.groups.to_hold(external), external)
+
+    def leave(self, module: nn.Module, output: Any) -> Any:
+        """Returns what the module's caller is to get, or None to leave the output as it is."""
+        running = self.running
+        if not running or running[-1].module is not module:
+            if not any(call.module is module for call in running):
+                return None  # An earlier hook raised, or the call is another engine's.
+            while running[-1].module is not module:
+                self.forward.leave(None)
+        call = running[-1]
+        has_raised = sys.exc_info()[1] is not call.handled_error
+        if has_raised:
+            self.forward.leave(None)
+        else:
+            output = self.forward.finish(output, is_root=module is self.model)
+        if call.is_tail:
+            return self.leave(module, output)  # The call that the tail belongs to ends with it.
+        if not running:
+            self._outermost_call_ended(has_raised)
+        elif not has_raised:
+            self.forward.child_returned(call)
+        return None if has_raised else output
+
+    def read(self, weight: ShardedParam) -> None:
+        """The running module reads a parameter. If that is another module's, the reader holds it too."""
+        if OnTouch.is_on():
+            return
+        if weight.parameter.ds_persist:
+            if weight.parameter.ds_status is not AVAILABLE:
+                self.collectives.gather_exactly(dict.fromkeys([*self.groups.persistent(), weight]))
+        elif self.forward.is_held(weight):
+            return
+        elif weight.gathered_by_user:
+            self.forward.note_gathered_by_user([weight])
+        elif torch_internals.in_backward():
+            self.forward.hold([weight], [weight])
+        elif not self.forward.try_to_hold_in_tail(weight):
+            # As on stock, it becomes the reader's for good, since the reader may keep a reference to it.
+            register_external_parameter(self.running[-1].module, weight.parameter)
+            self.forward.hold([weight], [weight])
+
+    def record_operation(self, start: int, weights: list[ShardedParam], outputs: list[torch.Tensor]) -> None:
+        self.forward.record_operation(start, self.groups.to_hold(weights), outputs)
+
+    def _outermost_call_began(self, module: nn.Module) -> None:
+        self.readers.call_began()
+        if self._backward.current_task() is None:
+            self.recover()
+            self._passes.forward_began(module)
+        if torch.is_grad_enabled():
+            self._thread.claim()
+
+    def _outermost_call_ended(self, has_raised: bool) -> None:
+        if torch_internals.in_backward():  # There, raising is how a checkpoint stops its recomputation early.
+            return
+        if has_raised:
+            self._passes.forward_failed()
+            return
+        has_backward = torch.is_grad_enabled() or self._backward.regions.is_reentrant()
+        self._passes.forward_ended(is_evaluation=not (has_backward and self.step is not None and self.model.training))
+
+    def _priority(self) -> tuple[bool, bool, int]:
+        return bool(self.running), bool(self._backward.tasks), self._called_at
+
+    # The end of a batch
+
+    def finish_backward(self, epilogue: Callable[[], None]) -> None:
+        """Wraps the method with which DeepSpeed's optimizer ends a backward."""
+        assert self.step is not None
+        is_step_next = self.step.finish_backward(epilogue)
+        if is_step_next and not self.running:
+            self.prefetcher.expect_step()
+
+    def before_update(self) -> None:
+        """The optimizer is about to change the shards."""
+        assert self.step is not None
+        self._backward.regions.forget()
+        self.step.stepping()
+
+    def after_update(self) -> None:
+        self.streams.synchronize()
+        self._thread.release()
+
+    # Failures
+
+    def unwind(self, depth: int = 0) -> None:
+        """Ends forwards whose hooks never ran, as after a KeyboardInterrupt."""
+        if len(self.running) > depth:
+            while len(self.running) > depth:
+                self.forward.leave(None)
+            if depth == 0:
+                self._outermost_call_ended(has_raised=True)
+
+    def abandon(self) -> None:
+        """Ends every running and open call, and frees what was gathered for them."""
+        self.unwind()
+        self._backward.abandon()
+        self.prefetcher.discard()
+        self.collectives.abandon()
+
+    def recover(self) -> None:
+        """Call this outside backward. It cleans up after a `loss.backward()` that raised, which nothing could then."""
+        self._backward.abandon()
+        if self.step is not None and self.step.state.phase not in (Phase.IDLE, Phase.MANAGED):
+            self.abandon()
+            self.step.fail()
+
+    # Gathers and releases that the user's code or DeepSpeed asks for
+
+    def before_user_gather(self, weights: list[ShardedParam]) -> None:
+        absent = missing(weights)
+        self.collectives.before_user_gather(absent)
+        self.gatherer.wait(weights)  # DeepSpeed would pass over a weight that is in flight, and leave it empty.
+        self.store_edits(weights)
+        warn_of_lost_writes(missing(weights), WHILE_EMPTY)
+        self.streams.wait_for_shards()
+        for weight in weights:
+            weight.prepare_for_gather()
+            weight.gathered_by_user = True
+        self.forward.note_gathered_by_user([weight for weight in weights if not weight.parameter.ds_persist])
+        if absent and not (self.running or torch_internals.in_backward()):
+            self.collectives.loop_ended()
+
+    def store_edits(self, weights: Sequence[ShardedParam]) -> None:
+        """Writes back what forwards have changed in persistent weights. Call this before their copies may go."""
+        persistent = [weight for weight in weights if weight.parameter.ds_persist and not weight.gathered_by_user]
+        if persistent:
+            for state in self._peers:  # Another engine's calls may have edited a weight that it shares.
+                state.edits.read_checks()
+            self.edits.store_persistent(persistent)
+
+    def release_all(self) -> bool:
+        """Returns False where DeepSpeed has to partition, since there is more to do than to drop the data."""
+        self.store_edits(self.weights)
+        self.groups.expire_user_gathers()
+        self.prefetcher.release_all()
+        self.gatherer.wait(self.weights)
+        for weight in self.weights:
+            weight.drop_cached()
+            weight.holders.clear()
+        if any(w.parameter.nvme_swapper or w.parameter.ds_zero_param_process_group for w in self.weights[:1]):
+            return False
+        self.gatherer.drop([weight for weight in self.weights if weight.parameter.ds_status is AVAILABLE])
+        return True
+
+    # For the diagnostics
+
+    def observe(self, undo: ExitStack, observer: Observer) -> None:
+        """Tells the observer of collectives and gradients until `undo` is closed."""
+        self.collectives.observers.append(observer)
+        undo.callback(self.collectives.observers.remove, observer)
+
+    def has_partial_gradient(self, weight: ShardedParam) -> bool:
+        return self.step is not None and weight in self.step.grad_sync.reducer.partial
+
+
+def is_held_by_a_tail(parameter: Any) -> bool:
+    return any(isinstance(scope, Call) and scope.is_tail for scope in _scopes_that_hold(parameter))
+
+
+def is_held_for_no_module(parameter: Any) -> bool:
+    """A weight may also be held for a whole checkpoint, for a single node, or for the tail of a call."""
+    scopes = _scopes_that_hold(parameter)
+    return any(not isinstance(scope, Call) or scope.module is None or scope.is_tail for scope in scopes)
+
+
+def _scopes_that_hold(parameter: Any) -> list[object]:
+    """The module ids that an unpatched engine keeps in the same set are left out."""
+    holders = [holder for holder in parameter.ds_active_sub_modules if isinstance(holder, (Call, OpenScope))]
+    return [holder.scope if isinstance(holder, OpenScope) else holder for holder in holders]

@@ -1,0 +1,50 @@
+"""Uses torch's own `linear` in place of DeepSpeed's wherever that costs no memory.
+
+DeepSpeed's saves the parameter where torch's saves a view of it, which the patch frees anyway. It takes the host
+several times as long. It also adds the bias in place, to a product that a selective checkpoint has cached, so the
+recomputation adds the bias a second time.
+"""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3
+from torch import Tensor
+
+from zero3_ckpt._compat import torch_internals
+from zero3_ckpt._core.on_touch import OnTouch
+from zero3_ckpt._patching.parameters import ATTACHMENT
+from zero3_ckpt._patching.patches import Shared, patch_item
+
+
+def _prefer_torch(undo: ExitStack) -> None:
+    # torch.compile traces an autograd function through its `apply`, which is about to be replaced.
+    deepspeed_linear = torch.compiler.disable(LinearFunctionForZeroStage3.apply)
+
+    def apply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+        if _suits_torch(weight):
+            return torch._C._nn.linear(x, weight, bias)
+        return deepspeed_linear(x, weight, bias)
+
+    patch_item(undo, LinearFunctionForZeroStage3, "LinearFunctionForZeroStage3.apply", staticmethod(apply))
+
+
+def _suits_torch(parameter: Any) -> bool:
+    """The answer has to be the same in a checkpoint's forward and in its recomputation."""
+    if OnTouch.is_on():
+        return True  # The mode cannot see into DeepSpeed's.
+    attachment = getattr(parameter, ATTACHMENT, None)
+    if attachment is None and hasattr(parameter, "ds_id"):
+        return False  # It belongs to a stock engine.
+    if not torch_internals.CAN_INSPECT_SAVED_TENSORS:
+        return any(map(torch_internals.is_from_checkpoint, torch_internals.dispatch_modes()))
+    if (hooks := torch_internals.saved_tensor_hooks()) is not None:
+        return torch_internals.is_from_checkpoint(hooks[0])  # Other hooks may keep or copy the view.
+    if attachment is None or not (attachment.weight.holders or parameter.ds_persist):
+        return False  # No call holds it, so nothing would free the view that torch saves.
+    # Under autocast, torch would save a cast of the weight.
+    return not torch._C._is_any_autocast_enabled() and not torch_internals.in_func_transform()
+
+
+TORCH_LINEAR = Shared(_prefer_torch)

@@ -1,0 +1,45 @@
+"""Connects an engine to the other ranks' engines, for `ZERO3_CKPT_UNEVEN_RANKS=1`."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from zero3_ckpt._compat import engines
+from zero3_ckpt._core.context import CommContext
+from zero3_ckpt._core.state import ModelState
+from zero3_ckpt._errors import Zero3CkptError
+from zero3_ckpt._patching.patches import patch
+from zero3_ckpt._switches import UNEVEN_RANKS
+from zero3_ckpt._uneven.collectives import NegotiatedCollectives
+from zero3_ckpt._uneven.negotiation import Negotiation
+
+
+def connect(engine: engines.Engine) -> Negotiation:
+    """Raises, with the engine untouched, unless it can train uneven ranks and all ranks have asked for that."""
+    parameter = next(engine.module.parameters())
+    if parameter.ds_zero_param_process_group is not None or parameter.nvme_swapper is not None:
+        raise Zero3CkptError(
+            f"{UNEVEN_RANKS}=1 does not work with hpZ or with parameters on NVMe, because what a rank has at hand "
+            "there depends on the modules that it called. Remove zero_hpz_partition_size, or offload to the CPU."
+        )
+    context = CommContext.of(engines.process_group(engine))
+    negotiation = context.negotiator
+    if not isinstance(negotiation, Negotiation) or negotiation.failure is not None:
+        negotiation = context.negotiator = Negotiation(list(context.ranks))
+    return negotiation
+
+
+def serve_after_generation(undo: ExitStack, state: ModelState) -> None:
+    """A rank whose sequences end early has to serve the others until theirs have ended too."""
+    collectives = state.collectives
+    if not isinstance(collectives, NegotiatedCollectives) or not callable(getattr(type(state.model), "generate", None)):
+        return
+
+    def generate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        calls_before = collectives.calls_ended
+        result = original(*args, **kwargs)
+        if collectives.calls_ended > calls_before:  # With ZeRO's hooks off, generation needs no other rank.
+            collectives.loop_ended()
+        return result
+
+    patch(undo, state.model, "model.generate", generate)

@@ -50,7 +50,7 @@ class ParamGroups:
         Under an engine, a parameter that is not sharded would silently go untrained, so it is not allowed there.
         """
         self.weights = weights_in(model)
-        self.blocks = set(blocks)
+        self.blocks = dict.fromkeys(blocks)
         self._model = model
         self._reduced_by_call = reduced_by_call
         self._allows_plain_parameters = allows_plain_parameters

@@ -9,6 +9,7 @@ import zero3_ckpt
 from zero3_ckpt import _log
 from zero3_ckpt._access import unclaimed
 from zero3_ckpt._compat import engines
+from zero3_ckpt._core.blocks import describe_blocks
 from zero3_ckpt._core.param import is_sharded
 from zero3_ckpt._errors import Zero3CkptError, Zero3CkptWarning
 from zero3_ckpt._patching import build, preflight
@@ -53,7 +54,8 @@ def attach(engine: engines.Engine) -> None:
         patched.take_over(undo.pop_all())
     if engine.global_rank == 0:
         _log.info(
-            f"zero3_ckpt {zero3_ckpt.__version__}: this ZeRO-3 engine is patched ({type(engine.module).__name__})"
+            f"zero3_ckpt {zero3_ckpt.__version__}: this ZeRO-3 engine is patched ({type(engine.module).__name__}), "
+            f"with the blocks {describe_blocks(state.groups.blocks)}"
         )
         sizes = state.sizes
         if sizes.prefetches and 0 < sizes.max_live < sizes.live_for_overlap:

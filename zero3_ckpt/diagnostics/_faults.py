@@ -26,6 +26,8 @@ STEPS = 3
 
 @dataclass
 class Pattern:
+    """A way of calling the model, which shows one of stock's faults."""
+
     branches: int = 1
     keyword: bool = False
     frozen: bool = False
@@ -45,6 +47,8 @@ FAULTS = {
 
 
 class Block(nn.Module):
+    """One layer of the model that the check trains."""
+
     def __init__(self, frozen: bool) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.randn(WIDTH, WIDTH) / WIDTH, requires_grad=not frozen)
@@ -54,6 +58,8 @@ class Block(nn.Module):
 
 
 class Towers(nn.Module):
+    """A stack of blocks that is called as its `Pattern` says."""
+
     def __init__(self, pattern: Pattern) -> None:
         super().__init__()
         self.pattern = pattern

@@ -3,11 +3,9 @@
 import json
 import os
 import platform
-import socket
 import subprocess
 import sys
 import tempfile
-import time
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -17,6 +15,14 @@ from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._patching import preflight
 
 TIMEOUT = 600
+_TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+]
 
 
 def check() -> int:
@@ -34,7 +40,8 @@ def check() -> int:
     print(f"Trained on two ranks: {found['accelerator']}\n\n{'fault':<44}{'stock':<32}patched")
     for fault, (stock, patched) in found["faults"].items():
         print(f"{fault:<44}{stock or 'absent':<32}{patched or 'absent'}")
-    on_stock, left = (sum(bool(outcomes[side]) for outcomes in found["faults"].values()) for side in (0, 1))
+    on_stock = sum(1 for stock, _ in found["faults"].values() if stock)
+    left = sum(1 for _, patched in found["faults"].values() if patched)
     if left:
         print(f"\nFAILED: {left} of these remain with the patch. Do not train with it here; please report this output.")
     else:
@@ -43,25 +50,30 @@ def check() -> int:
 
 
 def _train() -> dict[str, Any]:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        port = listener.getsockname()[1]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("ZERO3_CKPT")}
-    environment.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE="2", LOCAL_SIZE="2")
-    environment.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0")
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
+    environment["LOCAL_SIZE"] = "2"  # DeepSpeed's CPU accelerator takes its number of devices from this.
+    environment["OMP_NUM_THREADS"] = "1"
+    environment["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "launcher.log").open("w") as log:
         result = Path(folder, "result.json")
-        command = [sys.executable, "-m", "zero3_ckpt.diagnostics._faults", str(result)]
-        ranks = [subprocess.Popen(command, env={**environment, "RANK": r}, stdout=log, stderr=log) for r in "01"]
-        deadline = time.monotonic() + TIMEOUT
-        try:
-            while None in (codes := [rank.poll() for rank in ranks]) and not any(codes) and time.monotonic() < deadline:
-                time.sleep(0.1)
-        finally:
-            for rank in ranks:
-                rank.kill()
-                rank.wait()
+        command = [
+            *_TORCHRUN,
+            f"--log-dir={folder}",
+            "--redirects=2",  # Each rank's errors go to a file of its own, where the launcher's cannot bury them.
+            "--module",
+            "zero3_ckpt.diagnostics._faults",
+            str(result),
+        ]
+        with subprocess.Popen(command, env=environment, stdout=log, stderr=log) as launcher:
+            try:
+                launcher.wait(TIMEOUT)
+                ending = "failed"
+            except subprocess.TimeoutExpired:
+                ending = f"did not finish in {TIMEOUT} s"
+            finally:
+                launcher.terminate()  # Unlike kill(), this lets the launcher end its ranks.
         if not result.exists():
-            what = "failed" if any(codes) else f"did not finish in {TIMEOUT} s"
-            raise Zero3CkptError(f"The two ranks {what}. Their last output:\n{Path(log.name).read_text()[-3000:]}")
+            logs = sorted(Path(folder).rglob("stderr.log")) or [Path(log.name)]
+            output = "\n".join(path.read_text(errors="replace")[-2000:] for path in logs)
+            raise Zero3CkptError(f"The two ranks {ending}. Their last output:\n{output}")
         return json.loads(result.read_text())

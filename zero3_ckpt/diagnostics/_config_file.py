@@ -7,6 +7,7 @@ from typing import Any
 import hjson
 
 from zero3_ckpt._errors import Zero3CkptError
+from zero3_ckpt.diagnostics._files import write_atomically
 
 ZERO = "zero_optimization"
 
@@ -46,14 +47,10 @@ def offloads(config: dict[str, Any], key: str) -> bool:
 
 
 def write(path: Path, config: dict[str, Any], values: dict[str, int]) -> None:
-    """A write that fails leaves the earlier file whole."""
-    zero = {**config[ZERO], **{spelling(config, key): value for key, value in values.items()}}
-    target = path.resolve()
-    draft = target.parent / f".{target.name}.draft"
+    zero = dict(config[ZERO])
+    for key, value in values.items():
+        zero[spelling(config, key)] = value
     try:
-        draft.write_text(json.dumps({**config, ZERO: zero}, indent=2) + "\n")
-        draft.replace(target)
+        write_atomically(path, json.dumps({**config, ZERO: zero}, indent=2) + "\n")
     except OSError as error:
-        if draft.exists():
-            draft.unlink()
         raise Zero3CkptError(f"{path} cannot be written: {error.strerror}. Give --write another file.") from None

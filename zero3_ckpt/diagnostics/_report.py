@@ -9,9 +9,9 @@ import typing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt.diagnostics import _advice, _report_file
 from zero3_ckpt.diagnostics._advice import IN_USE, LEAKED, LIVE, PERSISTENCE, PREFETCH, REUSE
+from zero3_ckpt.diagnostics._files import write_atomically
 from zero3_ckpt.diagnostics._report_file import FORMAT, FORMAT_VERSION, Figure
 from zero3_ckpt.diagnostics._sizes import largest, show_size
 
@@ -128,9 +128,8 @@ class Report:
         """
         target = Path(path)
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{target.name}.{os.getpid()}")
-        draft.write_text(json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION, **dataclasses.asdict(self)}))
-        draft.replace(target)
+        saved = {"format": FORMAT, "format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        write_atomically(target, json.dumps(saved))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Report:
@@ -142,14 +141,10 @@ class Report:
         Raises:
             Zero3CkptError: The file is unreadable, damaged, too large or no report. The message says which.
         """
-        stored, types = _report_file.read(Path(path)), typing.get_type_hints(cls, include_extras=True)
-        required = list(types)[: list(types).index(_FIRST_OPTIONAL_FIELD)]
-        for name, expected in types.items():
-            if name in stored:
-                _report_file.check(Path(path), name, stored[name], expected)
-            elif name in required:
-                raise Zero3CkptError(f"{path} is a damaged report: {name!r} is missing. Save it again.")
-        return cls(**{name: stored[name] for name in types if name in stored})
+        types = typing.get_type_hints(cls, include_extras=True)
+        names = list(types)
+        required = names[: names.index(_FIRST_OPTIONAL_FIELD)]
+        return cls(**_report_file.read(Path(path), types, required))
 
     def plot(self, path: str | os.PathLike[str], *others: Report) -> None:
         """Draws the gathered memory over a step.

@@ -40,7 +40,17 @@ setup(
     extras_require={
         "mpi": ["mpi4py>=4"],
         "plot": ["matplotlib>=3.6"],
-        "dev": ["hypothesis", "matplotlib>=3.6", "mpi4py>=4", "mypy", "nox", "pytest", "ruff", "uv"],
+        "dev": [
+            "coverage>=7.10.3",
+            "hypothesis",
+            "matplotlib>=3.6",
+            "mpi4py>=4",
+            "mypy",
+            "nox",
+            "pytest",
+            "ruff",
+            "uv",
+        ],
         "libraries": [
             "accelerate",
             "bitsandbytes",

@@ -120,9 +120,19 @@ def _serve(rank, size, port, pipe, stack_file, backend, on_second_device):
             function = getattr(importlib.import_module(module), name)
             gc.freeze()  # DeepSpeed calls gc.collect() often
             zero3_ckpt.install()
-            pipe.send((None, getattr(function, "body", function)(*args, **kwargs)))
+            result = getattr(function, "body", function)(*args, **kwargs)
+            _save_coverage()
+            pipe.send((None, result))
         except BaseException:
             pipe.send((traceback.format_exc(), None))
+
+
+def _save_coverage():
+    """Ranks end by being killed, so coverage.py cannot save their data at exit."""
+    if "COVERAGE_PROCESS_CONFIG" in os.environ:
+        import coverage
+
+        coverage.Coverage.current().save()
 
 
 class Pool:

@@ -12,10 +12,13 @@ from zero3_ckpt.diagnostics._sizes import largest, show_size
 if TYPE_CHECKING:
     from zero3_ckpt.diagnostics._report import Report
 
-IN_USE, LEAKED = "in use", "leaked"
-REUSE, LIVE = "stage3_max_reuse_distance", "stage3_max_live_parameters"
-PREFETCH, PERSISTENCE = "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"
-_LARGE_SHARE = 0.25
+IN_USE = "in use"
+LEAKED = "leaked"
+REUSE = "stage3_max_reuse_distance"
+LIVE = "stage3_max_live_parameters"
+PREFETCH = "stage3_prefetch_bucket_size"
+PERSISTENCE = "stage3_param_persistence_threshold"
+_LARGE_SHARE = 0.25  # The verdict mentions whatever takes at least this fraction of the model's size.
 _DEFAULT_PREFETCH = 50_000_000
 _ADD_PATCH = "Put `import zero3_ckpt.patch` above deepspeed.initialize, or start the job with `zero3-ckpt run`."
 
@@ -29,19 +32,18 @@ def needed_at_once(report: Report) -> dict[str, int]:
     if report.needed_at_once or not report.holders:
         return report.needed_at_once
     # A report from release 0.1 knows only what was gathered at the peak, so at least its largest module is needed.
-    name, size = max(
-        (item for modules in report.holders.values() for item in modules.items()), key=_second, default=("", 0)
-    )
+    held = [item for modules in report.holders.values() for item in modules.items()]
+    name, size = max(held, key=lambda item: item[1], default=("", 0))
     return max(report.holders.get(IN_USE, {}), {name: size}, key=lambda modules: sum(modules.values()))
 
 
 def lacks_backward(report: Report) -> bool:
-    """An engine without an optimizer, such as a reference model's, needs no backward to have been seen whole."""
+    """Whether a backward is missing from the report. None is expected of an engine without an optimizer."""
     return report.has_optimizer and not report.backward_peak_bytes
 
 
 def unfinished(report: Report) -> str | None:
-    """Says that the run did not end well, if so."""
+    """A sentence that says how the run ended, or None if it completed."""
     if report.completed:
         return None
     ending = f"crashed ({report.error})" if report.error else "crashed, was killed or is still going"
@@ -49,6 +51,7 @@ def unfinished(report: Report) -> str | None:
 
 
 def smallest_budget(report: Report) -> int:
+    """The bytes that stay gathered at the peak even under the most frugal settings."""
     needed = sum(needed_at_once(report).values())
     if needed and lacks_backward(report):  # A checkpoint's backward needs a whole block at once.
         needed = max(needed + report.footprint.get("block", 0), report.footprint.get("largest_module", 0))
@@ -56,11 +59,11 @@ def smallest_budget(report: Report) -> int:
 
 
 def unseen(report: Report) -> str | None:
-    """What the run did not get to, and so what its figures leave out."""
+    """A sentence that says which part of a step the run did not reach, or None if it reached them all."""
     if not report.has_optimizer:
-        return (
-            None if report.completed else "This engine has no optimizer, and its largest call may not have been seen."
-        )
+        if report.completed:
+            return None
+        return "This engine has no optimizer, and its largest call may not have been seen."
     if not report.backward_peak_bytes:
         allowance = "One block is allowed for that." if report.footprint else "This report is too old to say how much."
         return (
@@ -73,7 +76,11 @@ def unseen(report: Report) -> str | None:
 
 
 def suggest(report: Report, budget: float) -> dict[str, int]:
-    """The patched peak is at most the sum of what is persistent, what may be live, and what is needed at once."""
+    """Divides a budget of gathered bytes among the settings.
+
+    A patched engine gathers at most the weights that are needed at once, the persistent weights, and as many more as
+    stage3_max_live_parameters allows. The first are fixed, and the persistent weights get up to half of the rest.
+    """
     floor = smallest_budget(report)
     if not floor or not report.model_parameters:
         raise Zero3CkptError(" ".join(_nothing_ran(report)))
@@ -85,14 +92,18 @@ def suggest(report: Report, budget: float) -> dict[str, int]:
             f"together{beside}. To go lower, checkpoint smaller regions or split the largest module. "
             f"{unseen(report) or ''}".rstrip()
         )
-    threshold, whole = report.settings.get(PERSISTENCE, 0), report.model_parameters
+    threshold = report.settings.get(PERSISTENCE, 0)
+    whole = report.model_parameters
     if budget >= report.model_bytes:
         return {REUSE: 2 * whole, LIVE: whole, PREFETCH: _DEFAULT_PREFETCH, PERSISTENCE: threshold}
-    spare, persistent, fitting_threshold = int(budget) - floor, 0, 0
+    spare = int(budget) - floor
+    persistent = 0
+    fitting_threshold = 0
     for elements, size in zip(report.tensor_sizes, report.bytes_of_each_size, strict=False):
         if elements > threshold or persistent + size > spare // 2:
             break
-        persistent, fitting_threshold = persistent + size, elements
+        persistent += size
+        fitting_threshold = elements
     live = (spare - persistent) // (report.bytes_per_element or math.ceil(report.model_bytes / whole))
     return {REUSE: live, LIVE: live, PREFETCH: min(live, _DEFAULT_PREFETCH), PERSISTENCE: fitting_threshold}
 
@@ -128,13 +139,16 @@ def judge(report: Report) -> tuple[str, str]:
     found, next_step = _main_finding(report)
     if report.leaked_bytes:
         opening = f"Leak: {share(report, report.leaked_bytes):.0%} of the model stayed gathered after its backward."
-        found = [*filter(None, [unfinished(report)]), *found]
+        if ending := unfinished(report):
+            found.insert(0, ending)
     elif ending := unfinished(report):
         opening = ending
-        found = [*filter(None, [unseen(report)]), *found]
+        if missed := unseen(report):
+            found.insert(0, missed)
         next_step = next_step or ("Read the job's error." if report.patched else _ADD_PATCH)
     elif lacks_backward(report):
-        opening, next_step = "No leak in forward, and no backward ran.", next_step or "Watch a whole training step."
+        opening = "No leak in forward, and no backward ran."
+        next_step = next_step or "Watch a whole training step."
     else:
         opening = "No leak." if report.patched or patch_reason(report) is None else "Wasted memory."
     elsewhere = "If memory is still short, look at activations and optimizer states: docs/out-of-memory.md."
@@ -149,7 +163,9 @@ def _nothing_ran(report: Report) -> tuple[str, str]:
 
 
 def _main_finding(report: Report) -> tuple[list[str], str]:
-    found, steps = [], []
+    """The sentences that say where memory goes, and the advice that follows from them."""
+    found = []
+    steps = []
     if report.leaked_bytes and report.patched:
         steps.append("Please report this, with this table and the output of `zero3-ckpt check`.")
     elif not report.patched and patch_reason(report):
@@ -173,7 +189,3 @@ def _main_finding(report: Report) -> tuple[list[str], str]:
                 f"To gather at most {show_size(budget)} with the patch on, put these into zero_optimization: {values}"
             )
     return found, " ".join(steps)
-
-
-def _second(item: tuple[str, int]) -> int:
-    return item[1]

@@ -36,7 +36,7 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def spelling(config: dict[str, Any], key: str) -> str:
-    """DeepSpeed also takes its stage 3 keys without their prefix."""
+    """The key as this config spells it. DeepSpeed also accepts its stage 3 keys without the prefix `stage3_`."""
     short = key.removeprefix("stage3_")
     return short if short in config[ZERO] else key
 

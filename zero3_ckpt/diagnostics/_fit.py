@@ -16,43 +16,53 @@ from zero3_ckpt.diagnostics._sizes import show_size
 BUCKET = "reduce_bucket_size"
 Settings = dict[str, int]
 # torch's allocator rounds up and fragments, and the CUDA context and NCCL's buffers lie outside it.
-_SHARE_LEFT_FREE, _OUTSIDE_THE_ALLOCATOR = 0.05, 3 * 2**29
-_MARGIN = 0.03  # This covers what lives only inside one operator, which sampling cannot see.
-_MOST_JOINED_FOR_THE_NORM, _MOST_RANKS = 2**24, 4096
-_ACTIVATIONS, _STEP = "activations", "the optimizer step's own buffers"
-_GATHERED, _REDUCED = "gathered weights", "full-size gradients and reduce buffers"
+_SHARE_LEFT_FREE = 0.05
+_BYTES_OUTSIDE_THE_ALLOCATOR = 3 * 2**29
+_MARGIN = 0.03  # This covers an operator's temporary buffers, which are gone before memory is sampled.
+_NORM_CHUNK_ELEMENTS = 2**24  # The gradient norm joins small gradients into chunks of up to this size.
+_MOST_RANKS = 4096
+_ACTIVATIONS = "activations"
+_GATHERED = "gathered weights"
+_REDUCED = "full-size gradients and reduce buffers"
+_STEP = "the optimizer step's own buffers"
 
 
 @dataclass
 class Footprint:
-    """What a report's `footprint` holds. Sizes are in bytes and unsharded, unless the name says otherwise."""
+    """The sizes from which a peak is predicted. `FootprintMeter` measures them, and a report saves them by these names.
+
+    Sizes are in bytes and unsharded, unless the name says otherwise. The fields that end in `_bytes_each` count the
+    bytes for each trained element.
+    """
 
     ranks: int
     is_gpu: int
     micro_batch: int
     offloads_parameters: int
     offloads_optimizer: int
-    sub_group: int  # This is in elements.
+    sub_group: int  # DeepSpeed's sub_group_size, in elements.
     trained_elements: int
     largest_trained_elements: int
-    block: int
-    largest_module: int  # A module counts without its children.
-    second_module: int
-    largest_joint_module: int  # It has several weights, which are gathered together and then copied apart.
+    block: int  # The largest block.
+    largest_module: int  # Only a module's own weights count, and not those of its children.
+    second_module: int  # The second largest module.
+    largest_joint_module: int  # The largest module with several weights, which are copied out of one gather.
     trained_in_block: int
     trained_in_module: int
     gradient_bytes_each: int = 0
     master_bytes_each: int = 4  # In float32, newer releases let the shard be its own master.
     state_bytes_each: int = 8  # Adam is assumed until a step has been seen.
     step_bytes_each: int = 0
-    # What the device holds that is none of the engine's states, gathered weights or gradients.
-    idle: int = 0
-    between_blocks: int = 0
-    busiest: int = 0
+    # These three measure the device's other memory: all but the engine's states, gathered weights and gradients.
+    idle: int = 0  # At the start of a step, when there are no activations.
+    between_blocks: int = 0  # The most between two blocks, where gathers and reductions need their buffers.
+    busiest: int = 0  # The most at any time.
 
 
 @dataclass(frozen=True)
 class _Engine:
+    """Predicts what one watched engine would gather and reduce under other settings. `Job` adds the engines up."""
+
     report: Report
     sizes: Footprint
 
@@ -77,12 +87,14 @@ class _Engine:
         return small + self.report.inherited_persistent_bytes
 
     def keeps_all(self, settings: Settings) -> bool:
+        """Whether the whole model fits both limits, and so stays gathered through a step."""
         sharded = self.report.model_bytes - self.persistent(settings)
         return sharded <= min(settings[LIVE], settings[REUSE]) * self.report.bytes_per_element
 
     def gathered(self, settings: Settings) -> int:
-        """This follows the three rules in `_schedule/gathers.py`, for a training step."""
-        sizes, needed = self.sizes, max(_advice.smallest_budget(self.report), self.sizes.largest_module)
+        """The most bytes that are gathered at once in a training step. This mirrors the prefetcher's rules."""
+        sizes = self.sizes
+        needed = max(_advice.smallest_budget(self.report), self.sizes.largest_module)
         if _gathers_blocks(settings):
             needed = max(needed, sizes.block) + max(sizes.block, sizes.second_module)
         whole = self.report.model_bytes
@@ -90,27 +102,40 @@ class _Engine:
 
     def moments(self, settings: Settings) -> list[tuple[int, int, int]]:
         """The activations, gathered weights and full-size gradients at each point where the peak may be."""
-        sizes, each, gathered = self.sizes, self.report.bytes_per_element, self.gathered(settings)
-        trained, bucket = sizes.trained_elements * each, settings[BUCKET] * each
-        busiest = between = max(0, sizes.busiest - sizes.idle)
-        copy, arriving, released = sizes.largest_joint_module, 0, 0
+        sizes = self.sizes
+        gathered = self.gathered(settings)
+        trained = sizes.trained_elements * self.report.bytes_per_element
+        bucket = settings[BUCKET] * self.report.bytes_per_element
+        most_activations = max(0, sizes.busiest - sizes.idle)
         if _gathers_blocks(settings) and sizes.block:
-            between = max(0, sizes.between_blocks - sizes.idle)
-            copy, arriving = max(copy, sizes.block), sizes.trained_in_block
+            activations_between = max(0, sizes.between_blocks - sizes.idle)
+            gather_buffer = max(sizes.largest_joint_module, sizes.block)
+            block_gradients = sizes.trained_in_block
             released = 0 if self.keeps_all(settings) else sizes.block
-        waiting = trained if trained <= bucket else min(trained, bucket, sizes.block // 2)
-        sent = min(trained, waiting + max(arriving, sizes.trained_in_module))
-        on_its_way = sent * sizes.is_gpu  # A GPU's stream may still be sending the buffer before.
+        else:
+            activations_between = most_activations
+            gather_buffer = sizes.largest_joint_module
+            block_gradients = 0
+            released = 0
+        pending = trained if trained <= bucket else min(bucket, sizes.block // 2)
+        reduce_buffer = min(trained, pending + max(block_gradients, sizes.trained_in_module))
+        in_flight = reduce_buffer if sizes.is_gpu else 0  # A GPU's stream may still be sending the previous buffer.
         return [
-            (busiest, gathered, max(waiting, arriving) + on_its_way),
-            (between, gathered + copy, waiting + on_its_way),  # Weights are copied out of a gather's buffer.
-            (between, gathered - released, 2 * sent),  # Gradients are packed into a reduction's buffer.
+            # A block is computing.
+            (most_activations, gathered, max(pending, block_gradients) + in_flight),
+            # Weights are being copied out of a gather's buffer.
+            (activations_between, gathered + gather_buffer, pending + in_flight),
+            # Gradients are being packed into a reduction's buffer.
+            (activations_between, gathered - released, 2 * reduce_buffer),
         ]
 
 
 @dataclass(frozen=True)
 class Job:
-    """The first engine is the one that trains most. All engines get the same settings."""
+    """All engines of one watched run. `zero3-ckpt report --device-memory` asks it for settings that fit.
+
+    The first engine is the one with the most trained parameters. All engines get the same settings.
+    """
 
     engines: list[_Engine]
     config: dict[str, Any] | None
@@ -122,22 +147,32 @@ class Job:
     def of(cls, reports: list[list[Report]], config: dict[str, Any] | None, ranks: int | None) -> Job:
         engines = sorted(map(_Engine.of, reports), key=lambda engine: -engine.sizes.trained_elements)
         sizes = engines[0].sizes
-        offload = [bool(sizes.offloads_parameters), bool(sizes.offloads_optimizer)]
-        if config is not None:
-            offload = [_config_file.offloads(config, key) for key in ("offload_param", "offload_optimizer")]
-        return cls(engines, config, ranks or sizes.ranks, *offload)
+        if config is None:
+            offloads_parameters = bool(sizes.offloads_parameters)
+            offloads_optimizer = bool(sizes.offloads_optimizer)
+        else:
+            offloads_parameters = _config_file.offloads(config, "offload_param")
+            offloads_optimizer = _config_file.offloads(config, "offload_optimizer")
+        return cls(engines, config, ranks or sizes.ranks, offloads_parameters, offloads_optimizer)
 
-    # The prediction
+    # Predicting the peak
 
     def breakdown(self, settings: Settings) -> dict[str, int]:
-        main = self.engines[0].sizes
-        found = dict.fromkeys(["weight shards", "gradient shards", "master weights and optimizer states"], 0.0)
+        """The bytes on one device, under the labels of the printed table."""
+        labels = ["weight shards", "gradient shards", "master weights and optimizer states"]
+        found = dict.fromkeys(labels, 0.0)
         for engine in self.engines:
             states = _states(engine, self.ranks, self.offloads_parameters, self.offloads_optimizer)
-            found = {name: size + more for (name, size), more in zip(found.items(), states, strict=True)}
-        # The other engines' states were part of what the first one measured.
-        others = [(e, e.sizes.ranks, e.sizes.offloads_parameters, e.sizes.offloads_optimizer) for e in self.engines[1:]]
-        found["held by other code"] = max(0, main.idle - sum(sum(_states(*other)) for other in others))
+            for label, size in zip(labels, states, strict=True):
+                found[label] += size
+        # The first engine measured the other engines' states as idle memory, and they must not count twice.
+        counted_above = 0.0
+        for engine in self.engines[1:]:
+            watched = engine.sizes
+            counted_above += sum(
+                _states(engine, watched.ranks, watched.offloads_parameters, watched.offloads_optimizer)
+            )
+        found["held by other code"] = max(0, self.engines[0].sizes.idle - counted_above)
         found[_ACTIVATIONS], found[_GATHERED], found[_REDUCED] = max(self.engines[0].moments(settings), key=sum)
         for engine in self.engines[1:]:
             _, gathered, reduced = max(engine.moments(settings), key=sum)
@@ -150,12 +185,13 @@ class Job:
         sizes = self.engines[0].sizes
         if self.offloads_optimizer:
             return 0
-        own, largest = sizes.trained_elements / self.ranks, sizes.largest_trained_elements / self.ranks
-        for_the_norm = 8 * min(own, max(largest, _MOST_JOINED_FOR_THE_NORM))  # DeepSpeed takes it in float64.
+        own = sizes.trained_elements / self.ranks
+        largest = sizes.largest_trained_elements / self.ranks
+        for_the_norm = 8 * min(own, max(largest, _NORM_CHUNK_ELEMENTS))  # DeepSpeed computes it in float64.
         return max(for_the_norm, sizes.step_bytes_each * min(own, sizes.sub_group + largest))
 
     def peak(self, settings: Settings) -> int:
-        """The step's buffers come when the activations, gathered weights and full-size gradients are gone."""
+        """The optimizer step allocates its buffers after backward has freed its own, so only the larger sum counts."""
         found = self.breakdown(settings)
         in_backward = found[_ACTIVATIONS] + found[_GATHERED] + found[_REDUCED]
         return math.ceil((sum(found.values()) - min(in_backward, found[_STEP])) * (1 + _MARGIN))
@@ -164,15 +200,15 @@ class Job:
         return max(self.engines[0].gathered(settings), settings[LIVE] * self.engines[0].report.bytes_per_element)
 
     def _reserve(self, device: int) -> int:
-        return int(device * _SHARE_LEFT_FREE) + _OUTSIDE_THE_ALLOCATOR * self.engines[0].sizes.is_gpu
+        return int(device * _SHARE_LEFT_FREE) + _BYTES_OUTSIDE_THE_ALLOCATOR * self.engines[0].sizes.is_gpu
 
-    # The choice
+    # Choosing the settings
 
     def fit(self, device: int) -> Settings:
         usable = device - self._reserve(device)
         candidates = list(self._candidates(usable))
         if _advice.unseen(self.engines[0].report):
-            candidates = candidates[-1:]  # What seems to be left may be needed by what was not seen.
+            candidates = candidates[-1:]  # The part of the step that was not watched may need all spare memory.
         for settings in candidates:
             if self.peak(settings) <= usable:
                 return settings
@@ -182,35 +218,43 @@ class Job:
         )
 
     def _candidates(self, usable: int) -> Iterator[Settings]:
-        """The quickest comes first."""
-        report, sizes = self.engines[0].report, self.engines[0].sizes
-        each, whole = report.bytes_per_element, max(engine.report.model_parameters for engine in self.engines)
+        """Yields settings in order, from the quickest to the one that needs the least memory."""
+        report = self.engines[0].report
+        sizes = self.engines[0].sizes
+        element_size = report.bytes_per_element
+        whole = max(engine.report.model_parameters for engine in self.engines)
         watched = {**dict.fromkeys([PREFETCH, PERSISTENCE], 0), **report.settings}
-        watched[BUCKET] = report.reduce_bucket_bytes // each
+        watched[BUCKET] = report.reduce_bucket_bytes // element_size
         automatic = {key: watched.get(key, 0) for key in self._automatic()}
-        module = sizes.largest_module // each
-        block = sizes.block // each or module
+        module = sizes.largest_module // element_size
+        block = sizes.block // element_size or module
         quick = {PERSISTENCE: watched[PERSISTENCE], BUCKET: block, PREFETCH: watched[PREFETCH] or block}
         yield {**quick, LIVE: whole, REUSE: 2 * whole, **automatic}
         for threshold in (watched[PERSISTENCE], 0):
-            two_groups = max(block, module) + max(block, sizes.second_module // each)
+            two_groups = max(block, module) + max(block, sizes.second_module // element_size)
             settings = {**quick, PERSISTENCE: threshold, LIVE: two_groups, REUSE: 0, **automatic}
-            # What is left lets generation and evaluation keep weights, short of the whole model.
-            spare = (usable - self.peak(settings)) / (1 + _MARGIN) / each / len(self.engines)
-            sharded = min((e.report.model_bytes - e.persistent(settings)) // each for e in self.engines)
+            # Spare memory lets generation and evaluation keep weights. The limit stays below the whole model, which
+            # would otherwise be kept in training too.
+            spare = (usable - self.peak(settings)) / (1 + _MARGIN) / element_size / len(self.engines)
+            sharded = min((e.report.model_bytes - e.persistent(settings)) // element_size for e in self.engines)
             kept = int(max(0, min(spare, sharded - 1)))
             yield {**settings, LIVE: two_groups + kept, REUSE: kept, **automatic}
         yield {PERSISTENCE: 0, BUCKET: max(1, block // 8), PREFETCH: 0, LIVE: 0, REUSE: 0, **automatic}
 
     def _automatic(self) -> list[str]:
-        keys, config = (PERSISTENCE, BUCKET, PREFETCH, LIVE, REUSE), self.config
-        return [k for k in keys if config and config[_config_file.ZERO].get(_config_file.spelling(config, k)) == "auto"]
+        """The settings that the config leaves at "auto". They keep the values of the watched run."""
+        if self.config is None:
+            return []
+        zero = self.config[_config_file.ZERO]
+        keys = (PERSISTENCE, BUCKET, PREFETCH, LIVE, REUSE)
+        return [key for key in keys if zero.get(_config_file.spelling(self.config, key)) == "auto"]
 
     def to_write(self, settings: Settings) -> Settings:
         return {key: value for key, value in settings.items() if key not in self._automatic()}
 
     def _remedies(self, frugal: Settings, usable: int) -> list[str]:
-        found, options = self.breakdown(frugal), []
+        found = self.breakdown(frugal)
+        options = []
         counts = (self.ranks * 2**power for power in range(1, 13) if self.ranks * 2**power <= _MOST_RANKS)
         if enough := next((n for n in counts if replace(self, ranks=n).peak(frugal) <= usable), None):
             options.append(f"More ranks: {enough} are enough.")
@@ -230,7 +274,7 @@ class Job:
         together = "No one change is enough. Combine more ranks, offload, checkpointing and a smaller batch."
         return [f"  {option}" for option in options or [together]]
 
-    # The words
+    # Describing the result
 
     def describe(self, settings: Settings, device: int) -> str:
         rows = {f"  {name}": size for name, size in self.breakdown(settings).items()}
@@ -242,7 +286,8 @@ class Job:
         return "\n".join([title, *lines, *self._notes(settings)])
 
     def _notes(self, settings: Settings) -> Iterator[str]:
-        main, config = self.engines[0], self.config or {}
+        main = self.engines[0]
+        config = self.config or {}
         yield f"The step's buffers are never held together with the three rows above them. The peak adds {_MARGIN:.0%}."
         if main.keeps_all(settings):
             yield "The whole model stays gathered from one optimizer step to the next."

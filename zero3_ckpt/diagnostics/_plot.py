@@ -21,8 +21,9 @@ def plot(reports: list[Report], path: str | os.PathLike[str], budget: int | None
     for index, report in enumerate(reports):
         # Runs differ in their number of samples, so each phase is stretched to one half of the chart.
         count = len(report.timeline)
-        turn = count if report.backward_starts_at is None else report.backward_starts_at
-        progress = [i / turn if i < turn else 1 + (i - turn) / (count - turn) for i in range(count)]
+        backward_start = count if report.backward_starts_at is None else report.backward_starts_at
+        progress = [i / backward_start for i in range(min(backward_start, count))]
+        progress.extend(1 + i / (count - backward_start) for i in range(count - backward_start))
         label = f"{'patched' if report.patched else 'stock'}, rank {report.rank}"
         sizes = [size / scale for size in report.timeline]
         # Ranks often have the same line, so each is drawn thinner than the one below it.

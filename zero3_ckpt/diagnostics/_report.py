@@ -20,7 +20,10 @@ _FIRST_OPTIONAL_FIELD = "engine"
 
 @dataclass
 class Report:
-    """Peaks are the highest over all watched steps, on one rank. docs/reference.md describes each field."""
+    """The memory figures of one engine on one rank, which `watch` fills in.
+
+    Peaks are the highest over all watched steps. docs/reference.md describes each field.
+    """
 
     patched: bool = False
     rank: Figure = 0
@@ -47,7 +50,7 @@ class Report:
     reduce_bucket_bytes: Figure = 0
     saved_by_autograd_bytes: Figure = 0
     inherited_persistent_bytes: Figure = 0
-    # Files from release 0.2 lack this one. `_fit.Footprint` has its keys.
+    # Files from release 0.2 lack this one. Its keys are the fields of `_fit.Footprint`.
     footprint: dict[str, Figure] = field(default_factory=dict)
     # Files from release 0.3.1 and earlier lack these.
     has_optimizer: bool = True

@@ -11,11 +11,11 @@ from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._switches import AUTO, UNEVEN_RANKS
 from zero3_ckpt.diagnostics._activate import CHECK_RANKS, NO_ENGINE_YET, WATCH
 
-RUN_MARKER = ".zero3_ckpt_run"  # Its time tells the reports of the latest run from older ones.
+RUN_MARKER = ".zero3_ckpt_run"  # Reports that are older than this file belong to an earlier run.
 
 
 def run(command: list[str], watch: Path | None, rank_timeout: float | None, uneven_ranks: bool) -> NoReturn:
-    """Becomes the command, so that signals and the exit code need no passing on."""
+    """Replaces this process with the command, so that signals and the exit code do not have to be forwarded."""
     startup = str(Path(__file__).with_name("_startup"))
     others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", startup)]
     os.environ["PYTHONPATH"] = os.pathsep.join([startup, *others])
@@ -31,7 +31,7 @@ def run(command: list[str], watch: Path | None, rank_timeout: float | None, unev
         os.environ[CHECK_RANKS] = str(rank_timeout)
     if uneven_ranks:
         os.environ[UNEVEN_RANKS] = "1"
-    for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and the command would inherit that
+    for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these signals, and the command would inherit that.
         signal.signal(getattr(signal, name), signal.SIG_DFL)
     marker = _report_at_exit_if_no_engine()
     try:
@@ -45,10 +45,15 @@ def run(command: list[str], watch: Path | None, rank_timeout: float | None, unev
 
 
 def _report_at_exit_if_no_engine() -> Path:
-    """Leaves a small process behind, which wakes when the command ends and closes its end of a pipe."""
+    """Forks a process that tells the user if the command ends without having made an engine.
+
+    That process waits on a pipe, which closes when the command exits. It then looks for the returned marker file,
+    which the first engine deletes.
+    """
     descriptor, name = tempfile.mkstemp(prefix="zero3_ckpt.")
     os.close(descriptor)
-    os.environ[NO_ENGINE_YET], marker = name, Path(name)
+    os.environ[NO_ENGINE_YET] = name
+    marker = Path(name)
     read_end, write_end = os.pipe()
     os.set_inheritable(write_end, True)
     if child := os.fork():
@@ -56,7 +61,7 @@ def _report_at_exit_if_no_engine() -> Path:
         os.close(read_end)
         return marker
     try:
-        if not os.fork():  # A grandchild is nothing that the command would wait for.
+        if not os.fork():  # The second fork detaches the process, so that the command never waits for it as its child.
             os.close(write_end)
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             os.read(read_end, 1)

@@ -15,19 +15,15 @@ from zero3_ckpt.diagnostics._sizes import parse_size, show_size
 
 
 def show(arguments: Namespace) -> None:
-    files, budget = arguments.files, None if arguments.budget is None else parse_size(arguments.budget)
+    budget = None if arguments.budget is None else parse_size(arguments.budget)
     device = None if arguments.device_memory is None else parse_size(arguments.device_memory)
-    reports = {path: Report.load(path) for file in files for path in (_in_folder(file) if file.is_dir() else [file])}
-    engines: dict[tuple[Path, int, bool, int], dict[Path, Report]] = defaultdict(dict)
-    for path, report in reports.items():
-        # Two files for one rank are two runs, however alike.
-        key = (path.parent, report.engine, report.patched)
-        run = 0
-        while any(other.rank == report.rank for other in engines[(*key, run)].values()):
-            run += 1
-        engines[(*key, run)][path] = report
+    reports = {}
+    for file in arguments.files:
+        for path in _in_folder(file) if file.is_dir() else [file]:
+            reports[path] = Report.load(path)
+    engines = _group_by_engine(reports)
     if device is not None or budget is not None:
-        # The table says this in its verdict, but settings come with no verdict.
+        # These options print no verdict, which is where a crashed run would be mentioned.
         for ending in dict.fromkeys(filter(None, map(_advice.unfinished, reports.values()))):
             print(ending, file=sys.stderr)
     if device is not None:
@@ -44,6 +40,19 @@ def show(arguments: Namespace) -> None:
         plot(list(reports.values()), arguments.plot, budget)
 
 
+def _group_by_engine(reports: dict[Path, Report]) -> dict[tuple[Path, int, bool, int], dict[Path, Report]]:
+    """Groups the ranks' reports by folder, engine number, whether the engine was patched, and run."""
+    engines: dict[tuple[Path, int, bool, int], dict[Path, Report]] = defaultdict(dict)
+    for path, report in reports.items():
+        key = (path.parent, report.engine, report.patched)
+        # A second file for the same rank must come from another run.
+        run = 0
+        while any(other.rank == report.rank for other in engines[(*key, run)].values()):
+            run += 1
+        engines[(*key, run)][path] = report
+    return engines
+
+
 def _show_budget(path: Path, report: Report, budget: int) -> None:
     values = report.suggest(budget)
     notes = [
@@ -56,7 +65,7 @@ def _show_budget(path: Path, report: Report, budget: int) -> None:
 
 
 def _show_fit(engines: list[list[Report]], device: int, arguments: Namespace) -> int:
-    """Returns the bytes that the settings let be gathered."""
+    """Prints settings that fit the device, and returns the most bytes that are gathered under them."""
     config = _config_file.read(arguments.config) if arguments.config else None
     is_the_input = arguments.write and arguments.write.exists() and arguments.write.samefile(arguments.config)
     if is_the_input and not arguments.overwrite:
@@ -72,7 +81,9 @@ def _show_fit(engines: list[list[Report]], device: int, arguments: Namespace) ->
 
 
 def _in_folder(folder: Path) -> list[Path]:
-    paths, marker = sorted(folder.glob("*.json")), folder / RUN_MARKER
+    """The reports of the latest run that was watched into this folder."""
+    paths = sorted(folder.glob("*.json"))
+    marker = folder / RUN_MARKER
     started = marker.stat().st_mtime_ns if marker.exists() else 0
     current = [path for path in paths if not path.exists() or path.stat().st_mtime_ns >= started]
     if older := len(paths) - len(current):

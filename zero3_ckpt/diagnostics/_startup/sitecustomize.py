@@ -1,4 +1,7 @@
-"""Does the job of `zero3_ckpt_auto.pth` where Python does not read that, then runs the sitecustomize that it hides."""
+"""Installs the patch at start-up where Python does not read `zero3_ckpt_auto.pth`.
+
+`zero3-ckpt run` puts this folder first on PYTHONPATH. That hides any other sitecustomize, so this one imports it too.
+"""
 
 import importlib
 import importlib.util

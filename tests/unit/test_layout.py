@@ -9,7 +9,6 @@ from tests.support.commands import ROOT
 from tests.support.patch_list import documented_patches
 
 PATHS = sorted((ROOT / "zero3_ckpt").rglob("*.py"))
-PATHS = [path for path in PATHS if path.name not in ("_advice.py", "_fit.py")]
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path for path in PATHS}
 TREES = {name: ast.parse(path.read_text()) for name, path in MODULES.items()}
 # What the training path may import, beside itself.

@@ -1,33 +1,22 @@
 """Turns a report's figures into a verdict, and into settings that fit a budget."""
 
-from __future__ import annotations
-
 import json
 import math
-from typing import TYPE_CHECKING
 
 from zero3_ckpt._errors import Zero3CkptError
+from zero3_ckpt.diagnostics._measurements import IN_USE, LIVE, PERSISTENCE, PREFETCH, REUSE, Measurements
 from zero3_ckpt.diagnostics._sizes import largest, show_size
 
-if TYPE_CHECKING:
-    from zero3_ckpt.diagnostics._report import Report
-
-IN_USE = "in use"
-LEAKED = "leaked"
-REUSE = "stage3_max_reuse_distance"
-LIVE = "stage3_max_live_parameters"
-PREFETCH = "stage3_prefetch_bucket_size"
-PERSISTENCE = "stage3_param_persistence_threshold"
 _LARGE_SHARE = 0.25  # The verdict mentions whatever takes at least this fraction of the model's size.
 _DEFAULT_PREFETCH = 50_000_000
 _ADD_PATCH = "Put `import zero3_ckpt.patch` above deepspeed.initialize, or start the job with `zero3-ckpt run`."
 
 
-def share(report: Report, size: int) -> float:
+def share(report: Measurements, size: int) -> float:
     return size / report.model_bytes if report.model_bytes else 0.0
 
 
-def needed_at_once(report: Report) -> dict[str, int]:
+def needed_at_once(report: Measurements) -> dict[str, int]:
     """The bytes, by module, that have to be gathered together whatever the settings."""
     if report.needed_at_once or not report.holders:
         return report.needed_at_once
@@ -37,12 +26,12 @@ def needed_at_once(report: Report) -> dict[str, int]:
     return max(report.holders.get(IN_USE, {}), {name: size}, key=lambda modules: sum(modules.values()))
 
 
-def lacks_backward(report: Report) -> bool:
+def lacks_backward(report: Measurements) -> bool:
     """Whether a backward is missing from the report. None is expected of an engine without an optimizer."""
     return report.has_optimizer and not report.backward_peak_bytes
 
 
-def unfinished(report: Report) -> str | None:
+def unfinished(report: Measurements) -> str | None:
     """A sentence that says how the run ended, or None if it completed."""
     if report.completed:
         return None
@@ -50,7 +39,7 @@ def unfinished(report: Report) -> str | None:
     return f"Unfinished: the run {ending}, so the true peaks may be higher."
 
 
-def smallest_budget(report: Report) -> int:
+def smallest_budget(report: Measurements) -> int:
     """The bytes that stay gathered at the peak even under the most frugal settings."""
     needed = sum(needed_at_once(report).values())
     if needed and lacks_backward(report):  # A checkpoint's backward needs a whole block at once.
@@ -58,7 +47,7 @@ def smallest_budget(report: Report) -> int:
     return min(report.model_bytes, needed + report.inherited_persistent_bytes)
 
 
-def unseen(report: Report) -> str | None:
+def unseen(report: Measurements) -> str | None:
     """A sentence that says which part of a step the run did not reach, or None if it reached them all."""
     if not report.has_optimizer:
         if report.completed:
@@ -75,7 +64,7 @@ def unseen(report: Report) -> str | None:
     return None
 
 
-def suggest(report: Report, budget: float) -> dict[str, int]:
+def suggest(report: Measurements, budget: float) -> dict[str, int]:
     """Divides a budget of gathered bytes among the settings.
 
     A patched engine gathers at most the weights that are needed at once, the persistent weights, and as many more as
@@ -108,7 +97,7 @@ def suggest(report: Report, budget: float) -> dict[str, int]:
     return {REUSE: live, LIVE: live, PREFETCH: min(live, _DEFAULT_PREFETCH), PERSISTENCE: fitting_threshold}
 
 
-def patch_reason(report: Report) -> str | None:
+def patch_reason(report: Measurements) -> str | None:
     """What the patch would save on a stock engine, if anything."""
     large = _LARGE_SHARE * report.model_bytes
     if report.leaked_bytes:
@@ -120,7 +109,7 @@ def patch_reason(report: Report) -> str | None:
     return None
 
 
-def need_for_patch(report: Report) -> str:
+def need_for_patch(report: Measurements) -> str:
     if report.patched:
         return "It is on. Watch a run with ZERO3_CKPT=0 to see what it saves."
     if reason := patch_reason(report):
@@ -132,7 +121,7 @@ def need_for_patch(report: Report) -> str:
     return "Not for memory."
 
 
-def judge(report: Report) -> tuple[str, str]:
+def judge(report: Measurements) -> tuple[str, str]:
     """The verdict and the next step."""
     if not report.forward_peak_bytes and not report.backward_peak_bytes:
         return _nothing_ran(report)
@@ -155,14 +144,14 @@ def judge(report: Report) -> tuple[str, str]:
     return " ".join([opening, *found]), next_step or elsewhere
 
 
-def _nothing_ran(report: Report) -> tuple[str, str]:
+def _nothing_ran(report: Measurements) -> tuple[str, str]:
     verdict = "No module ran while this engine was watched."
     if ending := unfinished(report):
         return f"{ending} {verdict}", "Read the job's error."
     return verdict, "Put a forward and a backward inside the watch."
 
 
-def _main_finding(report: Report) -> tuple[list[str], str]:
+def _main_finding(report: Measurements) -> tuple[list[str], str]:
     """The sentences that say where memory goes, and the advice that follows from them."""
     found = []
     steps = []

@@ -9,7 +9,7 @@ from typing import Any
 
 from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt.diagnostics import _advice, _config_file
-from zero3_ckpt.diagnostics._advice import LIVE, PERSISTENCE, PREFETCH, REUSE
+from zero3_ckpt.diagnostics._measurements import LIVE, PERSISTENCE, PREFETCH, REUSE
 from zero3_ckpt.diagnostics._report import Report
 from zero3_ckpt.diagnostics._sizes import show_size
 

@@ -1,13 +1,14 @@
 """Draws reports' timelines."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from zero3_ckpt._errors import Zero3CkptError
-from zero3_ckpt.diagnostics._report import Report
+from zero3_ckpt.diagnostics._measurements import Measurements
 
 
-def plot(reports: list[Report], path: str | os.PathLike[str], budget: int | None = None) -> None:
+def plot(reports: Sequence[Measurements], path: str | os.PathLike[str], budget: int | None = None) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:

@@ -6,55 +6,32 @@ import dataclasses
 import json
 import os
 import typing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from zero3_ckpt.diagnostics import _advice, _report_file
-from zero3_ckpt.diagnostics._advice import IN_USE, LEAKED, LIVE, PERSISTENCE, PREFETCH, REUSE
 from zero3_ckpt.diagnostics._files import write_atomically
-from zero3_ckpt.diagnostics._report_file import FORMAT, FORMAT_VERSION, Figure
+from zero3_ckpt.diagnostics._measurements import (
+    FIRST_OPTIONAL_FIELD,
+    IN_USE,
+    LEAKED,
+    LIVE,
+    PERSISTENCE,
+    PREFETCH,
+    REUSE,
+    Measurements,
+)
+from zero3_ckpt.diagnostics._plot import plot
+from zero3_ckpt.diagnostics._report_file import FORMAT, FORMAT_VERSION
 from zero3_ckpt.diagnostics._sizes import largest, show_size
-
-_FIRST_OPTIONAL_FIELD = "engine"
 
 
 @dataclass
-class Report:
-    """The memory figures of one engine on one rank, which `watch` fills in.
+class Report(Measurements):
+    """What `watch` measured of one engine on one rank, with the verdict and the advice that follow from it.
 
-    Peaks are the highest over all watched steps. docs/reference.md describes each field.
+    docs/reference.md describes each attribute.
     """
-
-    patched: bool = False
-    rank: Figure = 0
-    steps: Figure = 0
-    model_parameters: Figure = 0
-    model_bytes: Figure = 0
-    forward_peak_bytes: Figure = 0
-    backward_peak_bytes: Figure = 0
-    gradient_peak_bytes: Figure = 0
-    device_peak_bytes: Figure | None = None
-    settings: dict[str, Figure] = field(default_factory=dict)
-    holders: dict[str, dict[str, Figure]] = field(default_factory=dict)
-    leaking_modules: dict[str, Figure] = field(default_factory=dict)
-    timeline: list[Figure] = field(default_factory=list)
-    backward_starts_at: Figure | None = None
-    # Files from release 0.1 lack the fields from here on.
-    engine: Figure = 0
-    model_class: str = ""
-    completed: bool = True
-    needed_at_once: dict[str, Figure] = field(default_factory=dict)
-    tensor_sizes: list[Figure] = field(default_factory=list)
-    bytes_of_each_size: list[Figure] = field(default_factory=list)
-    bytes_per_element: Figure = 0
-    reduce_bucket_bytes: Figure = 0
-    saved_by_autograd_bytes: Figure = 0
-    inherited_persistent_bytes: Figure = 0
-    # Files from release 0.2 lack this one. Its keys are the fields of `_fit.Footprint`.
-    footprint: dict[str, Figure] = field(default_factory=dict)
-    # Files from release 0.3.1 and earlier lack these.
-    has_optimizer: bool = True
-    error: str = ""
 
     @property
     def forward_peak_share(self) -> float:
@@ -63,15 +40,6 @@ class Report:
     @property
     def backward_peak_share(self) -> float:
         return _advice.share(self, self.backward_peak_bytes)
-
-    @property
-    def leaked_bytes(self) -> int:
-        return sum(self.leaking_modules.values())
-
-    @property
-    def kept_bytes(self) -> dict[str, int]:
-        """What each setting kept on purpose at the peak."""
-        return {key: sum(self.holders.get(key, {}).values()) for key in (REUSE, PREFETCH, PERSISTENCE)}
 
     @property
     def verdict(self) -> str:
@@ -146,7 +114,7 @@ class Report:
         """
         types = typing.get_type_hints(cls, include_extras=True)
         names = list(types)
-        required = names[: names.index(_FIRST_OPTIONAL_FIELD)]
+        required = names[: names.index(FIRST_OPTIONAL_FIELD)]
         return cls(**_report_file.read(Path(path), types, required))
 
     def plot(self, path: str | os.PathLike[str], *others: Report) -> None:
@@ -159,8 +127,6 @@ class Report:
         Raises:
             Zero3CkptError: matplotlib is missing, a report is empty, or the file cannot be written.
         """
-        from zero3_ckpt.diagnostics._plot import plot
-
         plot([self, *others], path)
 
     def _row(self, label: str, size: int, modules: str = "") -> str:

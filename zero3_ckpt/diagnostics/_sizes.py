@@ -2,7 +2,7 @@
 
 import re
 
-from zero3_ckpt._errors import Zero3CkptError
+from zero3_ckpt._errors import Zero3CkptError, abbreviate
 
 
 def show_size(size: float) -> str:
@@ -28,4 +28,4 @@ def parse_size(text: str) -> int:
 
 def largest(modules: dict[str, int]) -> str:
     names = sorted(modules, key=lambda name: (-modules[name], name))
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return abbreviate(names)

@@ -25,8 +25,8 @@ from zero3_ckpt._core.state import is_held_by_a_tail, is_held_for_no_module
 from zero3_ckpt._patching.engine import PatchedEngine
 from zero3_ckpt._patching.patches import patch
 from zero3_ckpt.diagnostics import _probes
-from zero3_ckpt.diagnostics._advice import IN_USE, LEAKED, PERSISTENCE, PREFETCH, REUSE
 from zero3_ckpt.diagnostics._footprint import FootprintMeter
+from zero3_ckpt.diagnostics._measurements import IN_USE, LEAKED, PERSISTENCE, PREFETCH, REUSE
 from zero3_ckpt.diagnostics._probes import Parameter
 from zero3_ckpt.diagnostics._report import Report
 from zero3_ckpt.diagnostics._timeline import Timeline

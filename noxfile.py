@@ -13,10 +13,12 @@ nox.options.sessions = ["tests"]
 RELEASES = ["0.16.4", "0.16.9", "0.17.1", "0.17.6", "0.18.4", "0.18.9", "0.19.5", "0.19.9", "0.20.4"]
 # The patch numbers that were published for each minor version.
 PUBLISHED = {"0.16": range(4, 10), "0.17": range(7), "0.18": range(10), "0.19": range(10), "0.20": range(2, 5)}
+# CI runs more tests on the oldest release and the newest. It tries the other ends of each minor version briefly.
+ENDS = {f"{minor}.{patches[end]}" for minor, patches in PUBLISHED.items() for end in (0, -1)}
+ENDS -= {RELEASES[0], RELEASES[-1]}
 EVERY_RELEASE = [
-    nox.param(f"{minor}.{patch}", id=f"{minor}.{patch}", tags=["ends"] if patch in (patches[0], patches[-1]) else [])
-    for minor, patches in PUBLISHED.items()
-    for patch in patches
+    nox.param(release, id=release, tags=["ends"] if release in ENDS else [])
+    for release in (f"{minor}.{patch}" for minor, patches in PUBLISHED.items() for patch in patches)
 ]
 FRAMEWORKS = {"swift": ["ms-swift==4.6.0"], "ray": ["ray==2.61.0"]}
 TORCH_RELEASES = ["2.6", "2.14", "2.15", "2.16"]
@@ -43,7 +45,7 @@ def tests(session: nox.Session, release: str) -> None:
 @nox.session(python=False)
 @nox.parametrize("release", EVERY_RELEASE)
 def releases(session: nox.Session, release: str) -> None:
-    """Trains a few steps on every supported release. `nox -t ends` takes the first and last of each minor version."""
+    """Trains a few steps on every supported release. `nox -t ends` takes only those in `ENDS`."""
     pytest_on(session, release, "-q", "tests/integration/test_releases.py")
 
 

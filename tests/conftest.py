@@ -48,6 +48,13 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--second-device needs a newer torch: {second_device.UNAVAILABLE}.")
 
 
+def pytest_make_collect_report(collector):
+    # Both the collection and the fork server take seconds to import DeepSpeed, so they do that side by side.
+    # pytest captures output while it collects a module, and the ranks inherit that from the server.
+    if isinstance(collector, pytest.Module) and collector.path.parent.name == "integration":
+        ranks.start_fork_server()
+
+
 def pytest_itemcollected(item):
     if selection.is_in_second_device_core(item):
         item.add_marker(pytest.mark.second_device)

@@ -7,7 +7,7 @@ from torch.nn.utils import parametrize
 
 from tests.support.jobs import PREFETCH, ROOMY, WIDTH, Job, assert_like_plain, stack, weights
 from tests.support.models import checkpointed
-from tests.support.ranks import on_ranks
+from tests.support.ranks import on_ranks, spread
 from tests.support.training import Meter
 from zero3_ckpt._patching.parameters import states_of
 
@@ -76,11 +76,10 @@ def parametrize_a_weight(job, host):
     parametrize.register_parametrization(layer, "weight", Doubled(), unsafe=True)
 
 
-@pytest.mark.parametrize("steps_before", [0, 2])
-@pytest.mark.parametrize(
-    "change",
-    [call_a_module, read_a_weight, call_and_read, call_and_read_an_engine, add_a_parameter, parametrize_a_weight],
-)
+CHANGES = [call_a_module, read_a_weight, call_and_read, call_and_read_an_engine, add_a_parameter, parametrize_a_weight]
+
+
+@pytest.mark.parametrize(("change", "steps_before"), spread(CHANGES, [0, 2]))
 @on_ranks
 def test_what_is_attached_is_gathered(change, steps_before):
     def program(job):

@@ -9,7 +9,7 @@ import zero3_ckpt
 from tests.support import loops, models
 from tests.support.jobs import PREFETCH, assert_like_plain, stack, weights
 from tests.support.models import MODES, Block, Model, features
-from tests.support.ranks import on_ranks
+from tests.support.ranks import on_ranks, spread
 from tests.support.training import batch, device, engine_for, take_steps, train
 from zero3_ckpt._compat.torch_internals import CAN_INSPECT_SAVED_TENSORS
 
@@ -51,8 +51,9 @@ class StashesAView(Block):
         return super().forward(hidden.add_(x))
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("block", [HookReadsWeight, QueryIntoFrozen, CachedReference, StashesAView])
+@pytest.mark.parametrize(
+    ("block", "mode"), spread([HookReadsWeight, QueryIntoFrozen, CachedReference, StashesAView], MODES)
+)
 @on_ranks
 def test_blocks(block, mode):
     train(Model(mode=mode, block=block, depth=2)).assert_right()

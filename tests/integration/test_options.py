@@ -93,7 +93,7 @@ def assert_like_stock(config, tolerance, width=16, **options):
     return skipped
 
 
-@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", [*CONFIGS[:2], *ranks.slow(*CONFIGS[2:])], ids=lambda path: path.stem)
 @on_ranks
 def test_the_ready_configs(path):
     config = {**json.loads(path.read_text()), "zero_allow_untested_optimizer": True}
@@ -210,6 +210,7 @@ def test_deepspeeds_non_reentrant_checkpoint(frozen):
     train(model).assert_flat(model.block_size)
 
 
+@pytest.mark.slow
 @on_ranks(fresh=True)
 def test_torch_compile():
     model = Model(mode="nonreentrant", depth=3)

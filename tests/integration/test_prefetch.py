@@ -6,7 +6,7 @@ import torch
 
 from tests.support import loops, models
 from tests.support.models import Model, features
-from tests.support.ranks import on_ranks
+from tests.support.ranks import on_ranks, spread
 from tests.support.training import (
     Meter,
     batch,
@@ -70,8 +70,7 @@ def test_gathered_parameters_between_two_engine_calls_meets_the_prefetch():
     train(Model(features), peeking, steps=5, zero={"stage3_prefetch_bucket_size": 2000}).assert_right()
 
 
-@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("threshold", [0, 100])
+@pytest.mark.parametrize(("context", "threshold"), spread([torch.no_grad, torch.inference_mode], [0, 100]))
 @on_ranks
 def test_evaluation_between_steps_behaves_as_on_stock(context, threshold):
     def evaluate(context, batches_first):

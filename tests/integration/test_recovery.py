@@ -10,7 +10,7 @@ from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 import zero3_ckpt
 from tests.support import loops
 from tests.support.models import MODES, Block, Cache, Model
-from tests.support.ranks import on_ranks
+from tests.support.ranks import on_ranks, spread
 from tests.support.training import batch, engine_for, gathered, take_steps, train, weights_of
 
 pytestmark = pytest.mark.core
@@ -53,13 +53,15 @@ def failing_at(micro_batch, fail):
     return loop
 
 
-@pytest.mark.parametrize("direct", [False, True], ids=["engine.backward", "loss.backward"])
-@pytest.mark.parametrize(
-    ("phase", "mode"),
-    [(phase, mode) for mode in MODES for phase in ["forward", "backward", "recomputation"][: 2 + (mode != "off")]],
-)
+FAILURES = [(phase, mode) for mode in MODES for phase in ("forward", "backward", "recomputation")]
+FAILURES.remove(("recomputation", "off"))
+
+
+@pytest.mark.parametrize(("failure", "direct"), spread(FAILURES, [False, True]), ids=str)
 @on_ranks
-def test_nothing_stays_held_and_the_next_step_is_right(phase, mode, direct):
+def test_nothing_stays_held_and_the_next_step_is_right(failure, direct):
+    phase, mode = failure
+
     def fail(engine):
         depth = len(FWD_MODULE_STACK)
         fail_a_batch(engine, phase, direct)

@@ -12,7 +12,7 @@ import torch
 
 import zero3_ckpt
 from tests.support import commands, jobs, loops, models, ranks
-from tests.support.models import BLOCKS, MODES, Keyword, Model, features
+from tests.support.models import BLOCKS, Keyword, Model, features
 from tests.support.ranks import on_ranks
 from tests.support.training import (
     Meter,
@@ -63,7 +63,7 @@ def test_stock_names_the_leaking_modules_and_patched_none(reports):
     assert str(after).splitlines()[-1].startswith("Next:") and after.steps == 3
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["nonreentrant", *ranks.slow("off", "reentrant")])
 @on_ranks
 def test_no_false_leak_and_the_true_peak_on_patched_engines(mode):
     for index, block in enumerate(BLOCKS.values()):
@@ -203,7 +203,9 @@ def test_a_report_of_format_1_still_opens():
     assert report.completed and report.suggest(report.model_bytes // 4)["stage3_max_live_parameters"] > 0
 
 
-@pytest.mark.parametrize(("patched", "mode"), [(False, "nonreentrant"), (True, "off"), (True, "reentrant")])
+@pytest.mark.parametrize(
+    ("patched", "mode"), [(False, "nonreentrant"), *ranks.slow((True, "off"), (True, "reentrant"))]
+)
 @on_ranks
 def test_suggested_settings_meet_their_budget_at_the_first_try(patched, mode):
     with contextlib.nullcontext() if patched else stock():

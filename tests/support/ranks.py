@@ -8,6 +8,7 @@ import itertools
 import logging
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import signal
 import socket
@@ -135,6 +136,13 @@ def _save_coverage():
         coverage.Coverage.current().save()
 
 
+def start_fork_server():
+    """Starts the process that ranks are forked from, unless it runs already. Its imports go on in the background."""
+    # Importing DeepSpeed may start CUDA, which does not survive a fork.
+    multiprocessing.set_forkserver_preload(["torch"] if _real_gpu_count() else ["deepspeed", "tests.support.preload"])
+    multiprocessing.forkserver.ensure_running()
+
+
 class Pool:
     timeout = TIMEOUT
     backend = None  # By default this is NCCL if each rank has a GPU of its own, and else gloo.
@@ -144,9 +152,8 @@ class Pool:
         backend = "gloo"
         if gpu_count() and not on_second_device:
             backend = self.backend or ("nccl" if gpu_count() >= size else "gloo")
+        start_fork_server()
         context = multiprocessing.get_context("forkserver")
-        # Importing DeepSpeed may start CUDA, which does not survive a fork.
-        context.set_forkserver_preload(["torch"] if _real_gpu_count() else ["deepspeed", "tests.support.preload"])
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         port = free_port()
@@ -229,10 +236,13 @@ def slow(*values):
 
 
 def spread(*axes):
-    """Every combination of these test parameters. One in three runs by default, chosen so that each value does."""
+    """Every combination of these test parameters. A third or a half run by default, and those include each value."""
+    # A value of the longest axis meets only this many different sums of the other axes' indices.
+    sums = 1 + sum(sorted(len(axis) - 1 for axis in axes)[:-1])
+    period = min(3, sums)
     places = itertools.product(*(range(len(axis)) for axis in axes))
     return [
-        pytest.param(*values, marks=[pytest.mark.slow] * (sum(place) % 3 != 0))
+        pytest.param(*values, marks=[] if sum(place) % period == 0 else [pytest.mark.slow])
         for place, values in zip(places, itertools.product(*axes), strict=True)
     ]
 

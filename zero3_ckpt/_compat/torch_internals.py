@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
@@ -17,6 +17,7 @@ Node = Any
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+SavedTensor: Any = torch._C._autograd.SavedTensor
 # AccumulateGrad nodes carry the highest sequence number, so they run as soon as they are ready.
 ACCUMULATE_GRAD = 2**64 - 1
 NO_GRAPH_TASK = -1
@@ -29,7 +30,7 @@ accumulates_every_gradient: Callable[[], bool] = torch.autograd._is_checkpoint_v
 in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
 # Before torch 2.8, a saved tensor cannot be looked at without unpacking it, which may start a recomputation.
-CAN_INSPECT_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook") and hasattr(
+CAN_INSPECT_SAVED_TENSORS = hasattr(SavedTensor, "unpack_hook") and hasattr(
     torch._C._autograd, "_top_saved_tensors_default_hooks"
 )
 
@@ -78,12 +79,25 @@ def has_node_hooks(node: Node) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _saved_slot_names(node_class: type) -> list[str]:
+def _saved_slot_names(node_class: Any) -> list[str]:
+    """The attributes under which such a node shows what it saved, without unpacking it."""
     return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
 
 
-# The attributes under which a node of this class shows what it saved, without unpacking it.
-saved_slot_names: Callable[[type], list[str]] = _saved_slot_names
+def saved_slots(nodes: Iterable[Node]) -> list[Any]:
+    """Each SavedTensor of these nodes. It needs `CAN_INSPECT_SAVED_TENSORS`."""
+    found = []
+    for node in nodes:
+        for name in _saved_slot_names(node.__class__):
+            try:
+                saved = getattr(node, name)
+            except RuntimeError:
+                continue  # A backward has freed them.
+            if isinstance(saved, SavedTensor):
+                found.append(saved)
+            elif saved is not None:
+                found += [slot for slot in saved if slot is not None]
+    return found
 
 
 def saved_tensor_hooks() -> Any:

@@ -31,6 +31,8 @@ class Table(ZeROOrderedDict):
 
     def __getitem__(self, key: str) -> Any:
         parameter: Any = _plain_getitem(self, key)
+        if parameter is None:
+            return None
         if is_dynamo_compiling():
             if getattr(parameter, "ds_status", None) is NOT_AVAILABLE:
                 _read_outside_the_compiler(self, key)

@@ -109,7 +109,7 @@ class FootprintMeter:
         if self._report.steps < _STEPS_IN_DETAIL:
             start = self._unfollowed
             self._unfollowed = torch_internals.next_sequence_number()
-            for node in graph.walk(graph.exits(outputs, start), start, self._unfollowed, set()):
+            for node in graph.walk(graph.exits(outputs, start), start, self._unfollowed, {}):
                 node.register_hook(lambda *_: self.sample())
 
     def _backward(self, backward: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:

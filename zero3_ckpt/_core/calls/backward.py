@@ -37,7 +37,7 @@ class OpenScope:
     trained: Sequence[ShardedParam] = ()  # Those whose reductions become pending when it closes.
     shared: dict[int, ShardedParam] = field(default_factory=dict)  # Those that other calls use too, by parameter id.
     derivative: Call | None = None  # Under create_graph, a call's backward makes nodes, and so is a call too.
-    seen: set[Node] = field(default_factory=set)  # Those of its nodes that have been given hooks.
+    seen: dict[Node, None] = field(default_factory=dict)  # Those of its nodes that have been given hooks.
     handles: list[RemovableHandle] = field(default_factory=list)
 
 

@@ -21,7 +21,7 @@ def explain(loss: Any, error: RuntimeError, weights: Iterable[ShardedParam]) -> 
     names = {id(weight.parameter): weight.name for weight in weights if not weight.parameter.ds_persist}
     suspects = {
         names[id(leaf)]: None
-        for node in graph.walk([loss.grad_fn], 0, torch_internals.ACCUMULATE_GRAD, set())
+        for node in graph.walk([loss.grad_fn], 0, torch_internals.ACCUMULATE_GRAD, {})
         for child, _ in node.next_functions
         if id(leaf := graph.leaf_of(child)) in names and torch_internals.has_at_most_one_element(node)
     }

@@ -37,16 +37,16 @@ def has_later_nodes(output: Tensor) -> bool:
     return node is not None and node._sequence_nr() + 1 != torch_internals.next_sequence_number()
 
 
-def walk(roots: Iterable[Node], start: int, end: int, seen: set[Node]) -> list[Node]:
+def walk(roots: Iterable[Node], start: int, end: int, seen: dict[Node, None]) -> list[Node]:
     """The roots and the nodes behind them, as long as their numbers are in range. It skips and extends `seen`."""
-    found = []
+    seen_before = len(seen)
+    numbers = range(start, end)
     edges = [(root, 0) for root in roots]
     for node, _ in edges:
-        if node is not None and start <= node._sequence_nr() < end and node not in seen:
-            seen.add(node)
-            found.append(node)
+        if node is not None and node not in seen and node._sequence_nr() in numbers:
+            seen[node] = None
             edges += node.next_functions
-    return found
+    return list(seen)[seen_before:]
 
 
 def leaf_of(node: Node) -> Tensor | None:

@@ -11,7 +11,6 @@ FSDP2 shrinks the storage under the views instead. That would also empty the vie
 
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -65,28 +64,24 @@ def replace(call: Call, exits: list[Node], backward: BackwardCalls, edits: Edits
         return
     assert call.end is not None
     by_storage, by_size = _index(weights)
-    for node in graph.walk(exits, call.start, call.end, set()):
-        for name in torch_internals.saved_slot_names(type(node)):
-            for slot in _slots(node, name):
-                # A tensor that is under hooks already cannot be looked at without running them.
-                tensor = slot.data if slot is not None and slot.unpack_hook is None else None
-                if type(tensor) is not Tensor:
-                    if id(tensor) in of_user:
-                        pack = partial(_pack_whole, of_user[id(tensor)])
-                        slot.register_hooks(pack, partial(_unpack_whole, backward))
-                    continue
-                if tensor.layout is not torch.strided or tensor.is_nested:
-                    continue
-                storage = tensor.untyped_storage()
-                if storage._cdata in by_storage:
+    nodes = graph.walk(exits, call.start, call.end, {})
+    for position, slot in enumerate(torch_internals.saved_slots(nodes)):
+        tensor = slot.data
+        if type(tensor) is not Tensor:
+            if id(tensor) in of_user and slot.unpack_hook is None:
+                slot.register_hooks(partial(_pack_whole, of_user[id(tensor)]), partial(_unpack_whole, backward))
+        elif tensor.layout is torch.strided:
+            storage = tensor.untyped_storage()
+            if storage._cdata in by_storage:
+                if _can_be_rebuilt(slot, tensor):
                     weight = by_storage[storage._cdata]
                     _save_recipe(slot, tensor, call, backward, weight, _offset_in(weight, tensor))
-                elif (size := storage.nbytes() // tensor.itemsize) in by_size:
-                    place = (node._sequence_nr() - call.start, name, size, tensor.dtype)
-                    source = _cast_from(by_size[size], tensor, call.group.casts if call.group else {}, place, edits)
-                    if source is not None:
-                        _save_recipe(slot, tensor, call, backward, source, int(tensor.storage_offset()))
-                        torch.clear_autocast_cache()  # It would keep the cast until the autocast block ends.
+            elif (size := storage.nbytes() // tensor.itemsize) in by_size and _can_be_rebuilt(slot, tensor):
+                place = (position, size, tensor.dtype)
+                source = _cast_from(by_size[size], tensor, call.group.casts if call.group else {}, place, edits)
+                if source is not None:
+                    _save_recipe(slot, tensor, call, backward, source, int(tensor.storage_offset()))
+                    torch.clear_autocast_cache()  # It would keep the cast until the autocast block ends.
 
 
 def _index(weights: list[ShardedParam]) -> tuple[dict[int, ShardedParam], dict[int, list[ShardedParam]]]:
@@ -103,19 +98,15 @@ def _index(weights: list[ShardedParam]) -> tuple[dict[int, ShardedParam], dict[i
     return by_storage, by_size
 
 
-def _slots(node: Node, name: str) -> Sequence[Any]:
-    """An attribute of a node holds one saved tensor, or a list of them."""
-    try:
-        found = getattr(node, name)
-    except RuntimeError:
-        return ()  # A backward has freed them.
-    return found if isinstance(found, (tuple, list)) else (found,)
+def _can_be_rebuilt(slot: Any, tensor: Tensor) -> bool:
+    """A slot takes only one pair of hooks, and a recipe describes only a plain strided view."""
+    return slot.unpack_hook is None and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
 
 
 def _save_recipe(
     slot: Any, tensor: Tensor, call: Call, backward: BackwardCalls, weight: ShardedParam, offset: int | None
 ) -> None:
-    if offset is not None and not (tensor.is_conj() or tensor.is_neg()):
+    if offset is not None:
         recipe = _Recipe(call, backward, weight, tensor.dtype, tensor.shape, tensor.stride(), offset)
         slot.register_hooks(recipe.pack, _Recipe.rebuild)
 

@@ -8,7 +8,7 @@ A gradient arrives in one of two ways.
 Either way, the reduction becomes pending when the call closes. See [Note: when gradients are reduced].
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -124,19 +124,15 @@ class GradSync:
 
     def take_partial_gradients(self, nodes: Iterable[Node], shared: dict[int, ShardedParam]) -> list[RemovableHandle]:
         """Has the nodes hand over their gradients for these weights, in place of passing them on."""
-        handles = []
+        edges_of: dict[Node, list[tuple[int, ShardedParam]]] = defaultdict(list)
         for node in nodes:
-            edges = [
-                (index, shared[id(child.variable)])
-                for index, (child, _) in enumerate(node.next_functions)
+            for index, (child, _) in enumerate(node.next_functions):
+                if type(child) is not AccumulateGrad or id(child.variable) not in shared:
+                    continue
                 # A hook on the weight's AccumulateGrad node has to see the whole gradient too.
-                if isinstance(child, AccumulateGrad)
-                and id(child.variable) in shared
-                and not torch_internals.has_node_hooks(child)
-            ]
-            if edges:
-                handles.append(node.register_hook(partial(self._node_ran, edges)))
-        return handles
+                if not torch_internals.has_node_hooks(child):
+                    edges_of[node].append((index, shared[id(child.variable)]))
+        return [node.register_hook(partial(self._node_ran, edges)) for node, edges in edges_of.items()]
 
     def _node_ran(self, edges: list[tuple[int, ShardedParam]], computed: Gradients, incoming: Gradients) -> Gradients:
         passed_on = list(computed)

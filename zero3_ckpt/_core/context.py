@@ -74,8 +74,13 @@ class CommContext:
             state.gatherer.wait_for_all()
             state.collectives.self_check.before_step(is_own=state is stepping)
 
-    def release_kept_weights(self) -> None:
-        """After a step, a loop may write to any engine's shards, as an average of two models does."""
+    def release_updated_weights(self, stepping: ModelState) -> None:
+        """Frees every engine's copies of the weights that this one trains.
+
+        A step also ends the cycle of a model without an optimizer, such as a reference, which has no step of its own.
+        """
+        assert stepping.step is not None
+        updated = set(stepping.step.grad_sync.trained)
         for state in self.states:
             if not state.is_busy():
-                state.prefetcher.release_all()
+                state.prefetcher.before_update(updated, ends_cycle=state is stepping or state.step is None)

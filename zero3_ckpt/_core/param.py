@@ -162,14 +162,14 @@ class ShardedParam:
         parameter.ds_status = NOT_AVAILABLE
 
     def reveal(self) -> bool:
-        """Undoes `hide`. Returns False, and drops the cached copy, if the user's code has gathered a newer one."""
+        """Undoes `hide`. Returns False if the cached copy is gone, or the user's code has gathered a newer one."""
         data = self.cached
         self.cached = None
-        if data is None or self.parameter.ds_status is not NOT_AVAILABLE:
-            return False
-        self.to_gathered(data)
-        self.may_be_stale = True
-        return True
+        self.may_be_stale = False
+        if data is not None and self.parameter.ds_status is NOT_AVAILABLE:
+            self.to_gathered(data)
+            self.may_be_stale = True
+        return self.may_be_stale
 
     def drop_cached(self) -> None:
         self.cached = None

@@ -8,9 +8,8 @@ class Sizes:
     """All are in elements. The first three come from DeepSpeed's settings, and the rest from the model's blocks."""
 
     prefetches: bool
-    max_live: int  # The most that may be gathered at once.
-    max_kept: int  # The most that may stay gathered for a later call.
-    live_for_overlap: int  # The live limit from which the next block can be gathered whole while one is in use.
+    max_live: int  # The most that may be gathered at once, unless the block in use and the next one need more.
+    max_kept: int  # The most that may be kept or gathered early, beside those two.
     gather_bucket: int  # Consecutive calls are gathered together up to this size.
     reduce_bucket: int  # Gradients wait for each other until they reach this size.
     unsplit_gradients: int  # A model with no more trained elements than this is reduced once, when backward ends.
@@ -26,7 +25,6 @@ class Sizes:
             prefetches=prefetch > 0,
             max_live=live,
             max_kept=min(live, reuse_distance),
-            live_for_overlap=2 * block,
             gather_bucket=min(block, live // 2),
             reduce_bucket=max(1, min(reduce_bucket, block // 2)),
             unsplit_gradients=reduce_bucket,

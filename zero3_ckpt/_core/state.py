@@ -2,8 +2,8 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -61,6 +61,7 @@ class ModelState:
         self._peers = [self] if peers is None else peers
         self._modules = set(model.modules())
         self._called_at = next(_clock)
+        self._is_updating = False
 
         grad_sync = None if step is None else step.grad_sync
         reduced_by_call = () if grad_sync is None else grad_sync.reduced_by_call
@@ -182,22 +183,19 @@ class ModelState:
     def _priority(self) -> tuple[bool, bool, int]:
         return bool(self.running), bool(self._backward.tasks), self._called_at
 
-    # The end of a batch
+    # The step
 
-    def finish_backward(self, epilogue: Callable[[], None]) -> None:
-        """Wraps the method with which DeepSpeed's optimizer ends a backward."""
-        assert self.step is not None
-        is_step_next = self.step.finish_backward(epilogue)
-        if is_step_next and not self.running:
-            self.prefetcher.expect_step()
-
-    def before_update(self) -> None:
-        """The optimizer is about to change the shards."""
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Surrounds the optimizer's change to the shards."""
         assert self.step is not None
         self._backward.regions.forget()
         self.step.stepping()
-
-    def after_update(self) -> None:
+        self._is_updating = True
+        try:
+            yield
+        finally:
+            self._is_updating = False
         self.streams.synchronize()
         self._thread.release()
 
@@ -253,10 +251,12 @@ class ModelState:
         """Returns False where DeepSpeed has to partition, since there is more to do than to drop the data."""
         self.store_edits(self.weights)
         self.groups.expire_user_gathers()
-        self.prefetcher.release_all()
+        if not self._is_updating:  # DeepSpeed releases all before an update, which leaves frozen weights as they are.
+            self.prefetcher.release_all()
+            for weight in self.weights:
+                weight.drop_cached()
         self.gatherer.wait(self.weights)
         for weight in self.weights:
-            weight.drop_cached()
             weight.holders.clear()
         if any(w.parameter.nvme_swapper or w.parameter.ds_zero_param_process_group for w in self.weights[:1]):
             return False

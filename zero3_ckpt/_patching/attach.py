@@ -57,12 +57,6 @@ def attach(engine: engines.Engine) -> None:
             f"zero3_ckpt {zero3_ckpt.__version__}: this ZeRO-3 engine is patched ({type(engine.module).__name__}), "
             f"with the blocks {describe_blocks(state.groups.blocks)}"
         )
-        sizes = state.sizes
-        if sizes.prefetches and 0 < sizes.max_live < sizes.live_for_overlap:
-            _log.info(
-                "zero3_ckpt: two blocks of this model do not fit stage3_max_live_parameters, so computation waits "
-                f"for gathers. If you have the memory, raise it to {sizes.live_for_overlap:,} or more."
-            )
 
 
 def refuse_data_parallel(parent: nn.Module, name: str, child: nn.Module | None) -> None:

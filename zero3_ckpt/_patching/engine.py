@@ -164,7 +164,7 @@ class _Training:
             patch(undo, engine, "engine._backward_prologue_per_tensor", step.scale_output_gradient)
         patch(undo, optimizer, "optimizer.reduce_ready_partitions_and_remove_grads", self._gradient_ready)
         patch(undo, engine, "engine.allreduce_gradients", step.flush)
-        patch(undo, optimizer, "optimizer.independent_gradient_partition_epilogue", state.finish_backward)
+        patch(undo, optimizer, "optimizer.independent_gradient_partition_epilogue", step.finish_backward)
 
         patch(undo, optimizer, "optimizer.zero_grad", step.discard)
         patch(undo, engine, "engine.zero_grad", self._zero_grad)
@@ -231,13 +231,12 @@ class _Training:
         with state.collectives.stepping():
             try:
                 self._context.check_before_step(state, optimizer)
-                self._context.release_kept_weights()
-                state.before_update()
-                result = optimizer_step(*args, **kwargs)
+                self._context.release_updated_weights(state)
+                with state.updating():
+                    result = optimizer_step(*args, **kwargs)
             except BaseException as error:
                 state.gatherer.rank_check.note(Collective.DISCARD)  # The others may have taken the step.
                 state.collectives.explain(error)
                 raise
         masters.forget_edits(optimizer)
-        state.after_update()
         return result

@@ -5,8 +5,8 @@ from torch import nn
 
 from zero3_ckpt._core.backward_thread import OneThread
 from zero3_ckpt._core.collectives import Collectives
-from zero3_ckpt._core.gathers.history import BACKWARD
 from zero3_ckpt._core.gathers.prefetcher import Prefetcher
+from zero3_ckpt._core.gathers.record import BACKWARD
 from zero3_ckpt._core.gradients.step import Step
 from zero3_ckpt._core.param_group import ParamGroups
 

@@ -8,8 +8,8 @@ The user's code may also write to a shard, as an average of two models does. A w
 no trace but the values. So before kept weights are used again, each rank compares its slice of them with its shards,
 and if any rank finds a difference, all drop them. That takes one small all-reduce, for which the host waits.
 
-There is one exception. A model that does not fit the limits keeps only its forward's last weights for backward, and
-a wait at that turn would leave the network idle in every step. So backward reads those as the forward read them.
+There is one exception. If a model does not fit the limits, a wait at the turn to backward would leave the network idle
+in every step. So its backward reads the kept weights as its forward read them, and the next forward compares them.
 """
 
 from collections import defaultdict

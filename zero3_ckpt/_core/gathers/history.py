@@ -1,38 +1,75 @@
-"""Remembers earlier forwards and backwards, and predicts the next from them.
+"""Remembers the passes of the last optimizer step and of this one, and predicts the next from them."""
 
-A *pass* is one backward, or one engine call with whatever modules the loop calls directly after it.
-"""
+import functools
+from collections import deque
+from typing import NamedTuple
 
-from zero3_ckpt._core.gathers.plan import Plan, Use
+from zero3_ckpt._core.gathers.plan import Plan
+from zero3_ckpt._core.gathers.record import Pass, Use
+from zero3_ckpt._core.sizes import Sizes
 
-BACKWARD = "backward"
-# The calls of one micro-batch may differ, as when adapters are off for the reference. This many are remembered apart.
-_MOST_VARIANTS = 8
+_MOST_PASSES = 256  # This bounds the record of a loop that never takes a step.
+# Generation repeats a pass a different number of times in each step. Only this many in a row are recorded.
+_MOST_REPEATS = 8
+_MOST_DISTINCT_PASSES = 32
+_MOST_PLANS = 8
+
+
+class Prediction(NamedTuple):
+    """What is expected of the pass that begins."""
+
+    expected: Pass
+    plan: Plan
+    first_slot: int
 
 
 class History:
-    """Keeps the plans of one model's passes for its `Prefetcher`."""
+    """Owns the records and plans of one model. Its `Prefetcher` reports each pass and each step."""
 
-    def __init__(self, bucket_size: int) -> None:
-        self._bucket_size = bucket_size
-        self._plans: dict[tuple[object, int], Plan] = {}  # By the pass's first module and its place in the batch.
-        self._latest: dict[object, Plan] = {}
-        self._place = 0
-        self._after_backward = False
+    def __init__(self, sizes: Sizes) -> None:
+        # Most steps are like the last, so equal passes share one record, and equal cycles one plan.
+        self._pass_of = functools.lru_cache(_MOST_DISTINCT_PASSES)(
+            functools.partial(Pass, bucket_size=sizes.gather_bucket)
+        )
+        self._plan_of = functools.lru_cache(_MOST_PLANS)(functools.partial(Plan, sizes=sizes))
+        self.last_step: tuple[Pass, ...] = ()
+        self._next = 0  # The index in `last_step` of the pass that is expected next.
+        self._this_step: deque[Pass] = deque(maxlen=_MOST_PASSES)
+        self._repeats = 0
+        self._latest: dict[object, Pass] = {}  # By kind, from any step.
 
-    def predict(self, kind: object) -> Plan | None:
-        """`kind` is BACKWARD, or the module that a forward starts with."""
-        if self._after_backward and kind is not BACKWARD:
-            self._place = 0
-        return self._plans.get((kind, self._place)) or self._latest.get(kind)
-
-    def predict_following_backward(self) -> Plan | None:
-        """The backward that came straight after the pass that was just predicted, if one did."""
-        return self._plans.get((BACKWARD, min(self._place + 1, _MOST_VARIANTS)))
+    def predict(self, kind: object) -> Prediction | None:
+        """A pass of this kind begins. Returns None if there has been none before."""
+        kinds = [one_pass.kind for one_pass in self.last_step]
+        if kinds[self._next : self._next + 1] == [kind]:
+            return self._follow_last_step(self._next)
+        earlier = [index for index, one_pass in enumerate(self._this_step) if one_pass.kind is kind]
+        if earlier:
+            # The loop has come round without a step, as in generation or evaluation. It will probably do so again.
+            return self._from_start(tuple(self._this_step)[earlier[-1] :], ends_in_step=False)
+        if kind in kinds[self._next :]:
+            return self._follow_last_step(kinds.index(kind, self._next))
+        if kind in self._latest:
+            return self._from_start((self._latest[kind],), ends_in_step=True)
+        return None
 
     def record(self, kind: object, uses: list[Use]) -> None:
-        known = (self._plans.get((kind, self._place)), self._latest.get(kind))
-        plan = next((plan for plan in known if plan is not None and plan.uses == uses), None)
-        self._plans[kind, self._place] = self._latest[kind] = plan or Plan(uses, self._bucket_size)
-        self._place = min(self._place + 1, _MOST_VARIANTS)
-        self._after_backward = kind is BACKWARD
+        one_pass = self._latest[kind] = self._pass_of(kind, tuple(uses))
+        is_repeat = bool(self._this_step) and self._this_step[-1] is one_pass
+        self._repeats = self._repeats + 1 if is_repeat else 1
+        if self._repeats <= _MOST_REPEATS:
+            self._this_step.append(one_pass)
+
+    def step_ended(self) -> None:
+        if self._this_step:
+            self.last_step = tuple(self._this_step)
+        self._this_step.clear()
+        self._next = 0
+
+    def _follow_last_step(self, index: int) -> Prediction:
+        self._next = index + 1
+        plan = self._plan_of(self.last_step, ends_in_step=True)
+        return Prediction(self.last_step[index], plan, plan.first_slots[index])
+
+    def _from_start(self, cycle: tuple[Pass, ...], ends_in_step: bool) -> Prediction:
+        return Prediction(cycle[0], self._plan_of(cycle, ends_in_step=ends_in_step), 0)

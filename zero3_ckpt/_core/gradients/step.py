@@ -160,8 +160,8 @@ class Step:
         if self.state.phase is not Phase.FLUSH_DEFERRED:
             flush(*args, **kwargs)
 
-    def finish_backward(self, epilogue: Callable[[], None]) -> bool:
-        """Reduces what is left, and has DeepSpeed hand the shards to the optimizer. Returns whether a step is next."""
+    def finish_backward(self, epilogue: Callable[[], None]) -> None:
+        """Reduces what is left, and has DeepSpeed hand the shards to the optimizer."""
         state = self.state
         has_new_gradients = state.contents in NOT_REDUCED
         if has_new_gradients:
@@ -170,7 +170,7 @@ class Step:
         epilogue()
         self._reducer.observer.backward_finished()
         if not has_new_gradients:
-            return False
+            return
         is_last = self._engine.is_gradient_accumulation_boundary()
         state.apply(Event.BATCH_FINISHED if is_last else Event.MICRO_BATCH_FINISHED)
         is_own = not _managed or self in _managed
@@ -178,7 +178,6 @@ class Step:
             state.apply(Event.FOREIGN_FINISHED)
         elif is_own and not is_last:
             self._has_micro_batches = True
-        return state.contents is Contents.WHOLE_BATCH
 
     def discard(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """The ZeRO optimizer's own zero_grad() discards every gradient, reduced or not."""

@@ -42,12 +42,9 @@ class RankCheck:
         """The maximum of each value over the ranks. The host waits for it."""
         if len(self.ranks) == 1:
             return list(values)
-        extremes = torch.tensor(values, device=get_accelerator().current_device_name())
+        extremes = torch.tensor(values, dtype=torch.int64, device=get_accelerator().current_device_name())
         dist.all_reduce(extremes, dist.ReduceOp.MAX, self.group)
         return extremes.tolist()
-
-    def is_true_anywhere(self, condition: bool) -> bool:
-        return bool(self.highest(int(condition))[0])
 
     def compare(self, fault: int = 0) -> int:
         """Raises on every rank, now and at every later step, if they differ. Returns any rank's highest `fault`."""

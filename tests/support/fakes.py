@@ -12,6 +12,7 @@ _indices = itertools.count()
 class FakeWeight:
     is_edited = gathered_by_user = False
     cached = None
+    trained_by = ("an optimizer",)
 
     def __init__(self, name, size=10, parameter=None):
         self.name, self.size, self.index, self.holders = name, size, next(_indices), set()
@@ -30,7 +31,6 @@ class FakeGatherer:
     def __init__(self):
         self.log, self.gathered, self.peak = [], set(), 0
         self.observer = WeightObserver()
-        self.rank_check = SimpleNamespace(is_true_anywhere=bool)
 
     def start(self, weights):
         self.log.append("".join(weight.name for weight in weights))
@@ -49,11 +49,12 @@ class FakeGatherer:
             weight.parameter.ds_status, weight.cached = NOT_AVAILABLE, weight.name
 
     def reveal(self, weights):
-        for weight in weights:
+        revealed = [weight for weight in weights if weight.cached is not None]
+        for weight in revealed:
             weight.parameter.ds_status, weight.cached = AVAILABLE, None
-        return weights
+        return revealed
 
-    def drop_if_stale(self, weights, batch_size):
+    def drop_if_stale(self, kept, revealed, batch_size):
         pass
 
     def wait(self, weights):

@@ -1,11 +1,13 @@
 """Gathers and reductions as pure logic. Each letter is a weight of ten elements."""
 
 import pytest
-import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.support.fakes import FakeGatherer, FakeWeight, fake_collectives
-from zero3_ckpt._core.gathers.history import BACKWARD
+from zero3_ckpt._core.gathers.plan import Plan
 from zero3_ckpt._core.gathers.prefetcher import Prefetcher
+from zero3_ckpt._core.gathers.record import BACKWARD
 from zero3_ckpt._core.gradients.pending import PendingReductions
 from zero3_ckpt._core.sizes import Sizes
 
@@ -14,50 +16,50 @@ NO_LIMIT = 10**9
 
 
 class Run:
-    def __init__(self, prefetch=1, live=NO_LIMIT, reuse=0):
+    def __init__(self, prefetch=1, live=NO_LIMIT, reuse=0, frozen=False):
         self.weights, self.gatherer = {name: FakeWeight(name) for name in "abcdef"}, FakeGatherer()
+        for weight in self.weights.values() if frozen else ():
+            weight.trained_by = ()
         sizes = Sizes.choose(10, prefetch, live, reuse)
         self.prefetcher = Prefetcher(fake_collectives(self.gatherer), sizes, self.weights.values(), peers=())
 
-    def call(self, order="abcdef", kind="model", has_gradients=False):
-        """Returns what it gathered."""
+    def call(self, order="abcdef", kind="model", marks_uses=False):
+        """Returns what it gathered. With `marks_uses`, a capital letter shows when each weight was ready."""
         self.gatherer.log = []
-        with torch.set_grad_enabled(has_gradients):
-            self.prefetcher.begin(kind)
-            for name in order:
-                self.prefetcher.acquire("call", [self.weights[name]])
-                self.prefetcher.release("call", [self.weights[name]])
-            self.prefetcher.pause()
+        self.prefetcher.begin(kind)
+        for name in order:
+            self.prefetcher.acquire("call", [self.weights[name]])
+            self.gatherer.log.extend([name.upper()] if marks_uses else [])
+            self.prefetcher.release("call", [self.weights[name]])
+        self.prefetcher.pause()
         return "".join(self.gatherer.log)
 
-    def step(self, order="abcdef"):
-        return self.call(order, has_gradients=True) + "|" + self.call(order[::-1], BACKWARD)
+    def update(self):
+        self.prefetcher.before_update([weight for weight in self.weights.values() if weight.trained_by], True)
+
+    def step(self, order="abcdef", micro_batches=1, calls=1, **options):
+        batch = [(order, "model")] * calls + [(order[::-1], BACKWARD)]
+        log = [self.call(*one_pass, **options) for one_pass in batch * micro_batches]
+        self.update()
+        return "|".join(log)
 
 
-@pytest.mark.parametrize(("prefetch", "live", "peak"), [(0, NO_LIMIT, 10), (1, NO_LIMIT, 20), (1, 19, 10)])
-def test_at_most_the_block_in_use_and_the_next_are_gathered(prefetch, live, peak):
+@pytest.mark.parametrize(("prefetch", "live", "peak"), [(0, NO_LIMIT, 10), (1, NO_LIMIT, 20), (1, 19, 20)])
+def test_without_reuse_the_block_in_use_and_the_next_are_gathered(prefetch, live, peak):
     run = Run(prefetch, live)
     assert [run.step() for _ in range(3)] == ["abcdef|fedcba"] * 3
     assert run.gatherer.peak == peak and not run.gatherer.gathered
 
 
-def test_a_part_of_the_next_block_is_gathered_ahead_if_two_do_not_fit():
-    run = Run(live=30)
-    blocks = [[run.weights[name] for name in names] for names in ("ab", "cd", "ef")]
-    for _ in range(2):
-        run.gatherer.log = []
-        run.prefetcher.begin("model")
-        for block in blocks:
-            run.prefetcher.acquire("call", block)
-            run.prefetcher.release("call", block)
-        run.prefetcher.pause()
-    assert run.gatherer.log == ["ab", "c", "d", "e", "f"]
-    assert run.gatherer.peak == 30 and not run.gatherer.gathered
-
-
-def test_a_model_that_fits_stays_until_it_is_released():
+def test_a_model_that_fits_is_gathered_once_in_a_step():
     run = Run(reuse=60)
-    assert [run.step(), run.call(), run.step()] == ["abcdef|", "", "|"]
+    assert [run.step(micro_batches=2) for _ in range(3)] == ["abcdef|||"] * 3
+    assert not run.gatherer.gathered
+
+
+def test_a_frozen_model_that_fits_stays_until_it_is_released():
+    run = Run(reuse=60, frozen=True)
+    assert [run.step() for _ in range(3)] == ["abcdef|", "|", "|"]
     run.prefetcher.release_all()
     assert not run.gatherer.gathered
 
@@ -68,10 +70,23 @@ def test_a_block_that_follows_itself_stays():
     assert run.step("abbbc") == "abc|cba"
 
 
-def test_the_last_block_stays_for_backward_if_the_reuse_distance_allows():
-    run = Run(reuse=10)
-    assert [run.step() for _ in range(2)] == ["abcdef|fedcba", "abcdef|edcba"]
-    assert run.gatherer.peak == 20 and not run.gatherer.gathered
+@pytest.mark.parametrize(("reuse", "expected"), [(10, "abcdef|edcba"), (30, "abcdef|cba")])
+def test_the_last_blocks_stay_for_backward(reuse, expected):
+    run = Run(live=40, reuse=reuse)
+    assert [run.step() for _ in range(2)] == ["abcdef|fedcba", expected]
+    assert run.gatherer.peak <= 40 and not run.gatherer.gathered
+
+
+@pytest.mark.parametrize(("frozen", "expected"), [(False, "abcdef|cba|def|cba"), (True, "def|cba|def|cba")])
+def test_the_first_blocks_stay_for_the_next_micro_batch_and_if_frozen_for_the_next_step(frozen, expected):
+    run = Run(live=30, reuse=30, frozen=frozen)
+    assert [run.step(micro_batches=2) for _ in range(3)][-1] == expected
+    assert run.gatherer.peak <= 30
+
+
+def test_gathers_start_as_soon_as_kept_weights_make_room():
+    run = Run(live=40, reuse=40)
+    assert [run.step(marks_uses=True) for _ in range(2)][-1] == "abcdAeBfCDEF|FbEaDCBA"
 
 
 def test_a_wrong_prediction_leaves_nothing_gathered():
@@ -82,12 +97,35 @@ def test_a_wrong_prediction_leaves_nothing_gathered():
     assert run.gatherer.peak <= 30
 
 
-def test_generation_keeps_what_the_limits_allow_and_training_gets_the_room_back():
+def test_generation_keeps_what_the_limits_allow():
     run = Run(live=50, reuse=30)
-    assert [len(run.call()) for _ in range(5)] == [6, 6, 6, 3, 3]
+    assert [len(run.call()) for _ in range(5)] == [6, 6, 3, 3, 3]
     assert run.gatherer.peak <= 50
-    run.call(has_gradients=True)
-    assert len(run.gatherer.gathered) == 0
+
+
+@given(
+    st.lists(st.tuples(st.text("abcdef", min_size=1, max_size=8), st.integers(1, 3), st.integers(1, 10)), max_size=6),
+    st.integers(20, 70),
+    st.integers(0, 70),
+    st.booleans(),
+)
+@settings(deadline=None, derandomize=True)
+def test_no_loop_exceeds_the_limits(steps, live, reuse, frozen):
+    run = Run(live=live, reuse=reuse, frozen=frozen)
+    for order, micro_batches, calls in steps:
+        for _ in range(2):
+            run.step(order, micro_batches, calls)
+            assert 10 * len(run.gatherer.gathered) <= (min(live, reuse) if frozen else 0)
+    assert run.gatherer.peak <= min(live, reuse + 20)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("limit", [20, 35, 50, 60])
+def test_a_step_gathers_what_its_plan_says(limit, frozen):
+    run = Run(live=limit, reuse=limit, frozen=frozen)
+    gathered = [run.step(micro_batches=2, calls=2) for _ in range(3)][-1].replace("|", "")
+    plan = Plan(run.prefetcher.history.last_step, True, Sizes.choose(10, 1, limit, limit))
+    assert plan.gathered_elements() == 10 * len(gathered)
 
 
 def reductions_of(order, bucket=1):

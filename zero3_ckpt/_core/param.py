@@ -165,11 +165,11 @@ class ShardedParam:
         """Undoes `hide`. Returns False if the cached copy is gone, or the user's code has gathered a newer one."""
         data = self.cached
         self.cached = None
-        self.may_be_stale = False
-        if data is not None and self.parameter.ds_status is NOT_AVAILABLE:
-            self.to_gathered(data)
-            self.may_be_stale = True
-        return self.may_be_stale
+        if data is None or self.parameter.ds_status is not NOT_AVAILABLE:
+            return False
+        self.to_gathered(data)
+        self.may_be_stale = True
+        return True
 
     def drop_cached(self) -> None:
         self.cached = None

@@ -163,23 +163,26 @@ class Gatherer:
             weight.hide()
 
     @outside_modes
-    def reveal(self, weights: list[ShardedParam]) -> None:
-        """Makes hidden weights available again, unless the user's code has gathered them meanwhile."""
-        warn_of_lost_writes([weight for weight in weights if weight.reveal()], WHILE_EMPTY)
+    def reveal(self, weights: Iterable[ShardedParam]) -> list[ShardedParam]:
+        """Makes hidden weights available again, and returns those that still had their cached copy."""
+        revealed = [weight for weight in weights if weight.reveal()]
+        warn_of_lost_writes(revealed, WHILE_EMPTY)
+        return revealed
 
     @outside_modes
-    def drop_if_stale(self, kept: list[ShardedParam], batch_size: int) -> None:
-        """Follows `reveal`. Drops each weight that any rank has lost, and all if any rank's shard has changed."""
+    def drop_if_stale(self, kept: list[ShardedParam], revealed: list[ShardedParam], batch_size: int) -> None:
+        """Drops each kept weight that some rank could not reveal, and all of them if any rank's shard has changed."""
         self.rank_check.note(Collective.CACHE_CHECK, kept)
-        revealed = [weight for weight in kept if weight.may_be_stale]
         self.streams.wait_for_shards()
         self.wait(revealed)
+        here = set(revealed)
         is_stale = cache.is_stale(revealed, batch_size)
-        is_stale_anywhere, *is_lost = self.rank_check.highest(is_stale, *[not w.may_be_stale for w in kept])
+        is_stale_anywhere, *is_lost = self.rank_check.highest(is_stale, *[weight not in here for weight in kept])
         for weight, is_lost_anywhere in zip(kept, is_lost, strict=True):
-            if weight.may_be_stale and (is_stale_anywhere or is_lost_anywhere):
-                weight.to_sharded()
-            weight.may_be_stale = False
+            if weight in here:
+                weight.may_be_stale = False
+                if is_stale_anywhere or is_lost_anywhere:
+                    weight.to_sharded()
 
     def _kind_of(self, weight: ShardedParam) -> Hashable:
         """Weights of one kind can share an all-gather."""

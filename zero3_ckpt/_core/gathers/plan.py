@@ -3,7 +3,8 @@
 [Note: the limits as a cache]
 The cycle is laid out as *slots*: one for each bucket, and an empty one after each pass, in which the user's code runs.
 In every slot, the bucket in use and the next one of the same pass are gathered, whatever the limits. The slot's *room*
-is what `stage3_max_live_parameters` leaves beside those two, up to `stage3_max_reuse_distance`. It is spent in two rounds.
+is what `stage3_max_live_parameters` leaves beside those two, up to `stage3_max_reuse_distance`. The plan spends
+that room in two rounds.
 
 1. A weight that stays gathered between two of its uses saves an all-gather, however long that *gap* is. So the shortest
    gaps are filled first. They lie at the turn from forward to backward, between calls and micro-batches, and for frozen
@@ -22,7 +23,7 @@ from zero3_ckpt._core.gathers.record import Bucket, Pass
 from zero3_ckpt._core.param import ShardedParam, size_of
 from zero3_ckpt._core.sizes import Sizes
 
-# Starting a gather takes the host a while, in which the device may have nothing to compute. So a slot starts only a few.
+# Starting a gather takes the host a while, in which the device may have nothing to compute. So a slot starts few.
 _EARLY_GATHERS_IN_A_SLOT = 2
 
 

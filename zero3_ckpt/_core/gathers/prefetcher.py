@@ -162,7 +162,7 @@ class Prefetcher:
         return True
 
     def _end_pass(self) -> None:
-        if self._uses:
+        if self._uses and self._kinds:
             self.history.record(next(iter(self._kinds)), self._uses)
         self._starting = None
         self._kinds = {}
@@ -238,9 +238,9 @@ class Prefetcher:
             kept.update({weight: None for weight in peer._hidden if weight in self._sharded})
         if kept:
             self._count_as_live([weight for weight in kept if weight not in self._live])
-            self._gatherer.reveal(list(kept))
+            revealed = self._gatherer.reveal(kept)
             if self._fits_whole or self._starting is not BACKWARD:
-                self._gatherer.drop_if_stale(list(kept), self._sizes.scratch)
+                self._gatherer.drop_if_stale(list(kept), revealed, self._sizes.scratch)
         self._forget(missing(self._live))  # They were stale, or the user's code or an optimizer has partitioned them.
 
     def _free_unwanted(self, weights: Iterable[ShardedParam]) -> None:

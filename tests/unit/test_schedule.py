@@ -89,6 +89,16 @@ def test_gathers_start_as_soon_as_kept_weights_make_room():
     assert [run.step(marks_uses=True) for _ in range(2)][-1] == "abcdAeBfCDEF|FbEaDCBA"
 
 
+def test_a_frozen_embedding_is_gathered_for_the_next_step_during_backward():
+    run = Run(live=40, reuse=40, frozen=True)
+    run.weights["a"].size = 20
+    for _ in range(3):
+        forward, backward = run.call(), run.call("fedcb", BACKWARD)
+        run.update()
+    assert "a" not in forward and backward.endswith("a")
+    assert run.gatherer.peak <= 40
+
+
 def test_a_wrong_prediction_leaves_nothing_gathered():
     run = Run()
     for order in ["abcdef", "abcdef", "aefb", "fa"]:

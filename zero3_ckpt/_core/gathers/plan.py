@@ -10,7 +10,7 @@ that room in two rounds.
    gaps are filled first. They lie at the turn from forward to backward, between calls and micro-batches, and for frozen
    weights also around the optimizer's step.
 2. Whatever room is left lets the remaining all-gathers start early, so that the network works while kept weights are
-   in use. None starts before its own pass, because the user's code must find no weight in flight.
+   in use. That of a pass's first bucket, which nothing else could hide, may start in the pass before.
 """
 
 import itertools
@@ -35,10 +35,11 @@ class Slot:
     bucket: Bucket
     following: Bucket | None  # The next bucket of the same pass.
     room: int
-    gathered_at: int  # The index of the slot in which this bucket's all-gather starts.
+    lead: int  # How many slots earlier this bucket's all-gather starts.
     kept: set[ShardedParam] = field(default_factory=set)  # Those of its weights that stay until their next use.
-    arriving_size: int = 0  # The elements that have to be gathered for it, because they were not kept.
-    early: list[Bucket] = field(default_factory=list)  # The buckets after `following` whose all-gathers start here.
+    arriving: set[ShardedParam] = field(default_factory=set)  # Those that were not kept, and have to be gathered.
+    # The all-gathers that start here for buckets beyond `following`.
+    early: list[list[ShardedParam]] = field(default_factory=list)
 
 
 class Plan:
@@ -46,6 +47,7 @@ class Plan:
 
     def __init__(self, passes: Sequence[Pass], ends_in_step: bool, sizes: Sizes) -> None:
         """The passes are expected to repeat. If an optimizer's step lies between, no trained weight outlasts it."""
+        self._bucket_size = sizes.gather_bucket
         self.slots: list[Slot] = []
         self.first_slots: list[int] = []  # The index of each pass's first slot.
         for one_pass in passes:
@@ -56,7 +58,9 @@ class Plan:
             for weight in slot.bucket.weights:
                 self._used_in[weight].append(slot.index)
         self._keep_over_shortest_gaps(ends_in_step)
-        self._start_gathers_early()
+        for first, end in itertools.pairwise([*self.first_slots, len(self.slots)]):
+            self._start_gathers_early(self.slots[first:end])
+            self._gather_for_next_pass(self.slots[first:end], crosses_step=ends_in_step and end == len(self.slots))
 
     def has(self, weight: ShardedParam) -> bool:
         return weight in self._used_in
@@ -64,7 +68,7 @@ class Plan:
     def is_gathered(self, weight: ShardedParam, slot: Slot) -> bool:
         """Whether one of its weights, which the slot's own bucket lacks, is kept or gathered ahead in that slot."""
         previous, following = self._uses_around(weight, slot)
-        return weight in previous.kept or following.gathered_at <= slot.index < following.index
+        return weight in previous.kept or (following.index - slot.index) % len(self.slots) <= following.lead
 
     def slots_until_use(self, weight: ShardedParam, slot: Slot) -> int:
         if not self.has(weight):
@@ -73,7 +77,7 @@ class Plan:
 
     def gathered_elements(self) -> int:
         """The size of all all-gathers in one cycle."""
-        return sum(slot.arriving_size for slot in self.slots)
+        return sum(size_of(slot.arriving) for slot in self.slots)
 
     def _uses_around(self, weight: ShardedParam, slot: Slot) -> tuple[Slot, Slot]:
         indices = self._used_in[weight]
@@ -88,8 +92,8 @@ class Plan:
             if following is not None:
                 needed += size_of([weight for weight in following.weights if weight not in bucket.weights])
             room = max(0, min(sizes.max_kept, sizes.max_live - needed))
-            index = len(self.slots)
-            self.slots.append(Slot(index, bucket, following, room, max(first, index - 1), arriving_size=bucket.size))
+            lead = 0 if len(self.slots) == first else 1
+            self.slots.append(Slot(len(self.slots), bucket, following, room, lead, arriving=set(bucket.weights)))
 
     def _keep_over_shortest_gaps(self, ends_in_step: bool) -> None:
         count = len(self.slots)
@@ -97,41 +101,69 @@ class Plan:
         for weight, indices in self._used_in.items():
             for gap in itertools.pairwise(indices):
                 gaps[gap].append(weight)
-            if not (ends_in_step and weight.trained_by):
-                gaps[indices[-1], indices[0] + count].append(weight)
+            gaps[indices[-1], indices[0] + count].append(weight)
         two_cycles = self.slots * 2
         for start, end in sorted(gaps, key=lambda gap: (gap[1] - gap[0], gap)):
             target = two_cycles[end]
             # From the slot in which its next all-gather would start, a weight takes no room that it would not anyway.
-            between = two_cycles[start + 1 : end - (target.index - target.gathered_at)]
+            between = two_cycles[start + 1 : end - target.lead]
             kept = gaps[start, end]
             if between:
                 kept = _that_fit(kept, min([slot.room for slot in between]))
+            size = size_of(kept)
+            if ends_in_step and end >= count:
+                # A block's adapters cannot stay, but their room is left free. They are there beside the kept weights
+                # until backward has passed them, and would otherwise hold up the first gather for the next step.
+                kept = [weight for weight in kept if not weight.trained_by]
             if kept:
-                size = size_of(kept)
                 for slot in between:
                     slot.room -= size
                 self.slots[start].kept.update(kept)
-                target.arriving_size -= size
+                target.arriving.difference_update(kept)
 
-    def _start_gathers_early(self) -> None:
-        for first, end in itertools.pairwise([*self.first_slots, len(self.slots)]):
-            earliest = first  # Gathers start in the order of their uses.
-            for target in self.slots[first:end]:
-                if not target.arriving_size:
-                    continue
-                start = target.gathered_at
-                while start > earliest and self._can_start(self.slots[start - 1], target.arriving_size):
-                    start -= 1
-                    self.slots[start].room -= target.arriving_size
-                if start < target.gathered_at:
-                    self.slots[start].early.append(target.bucket)
-                    target.gathered_at = start
-                earliest = start
+    def _start_gathers_early(self, slots: list[Slot]) -> None:
+        """Within one pass, gathers start in the order of their uses."""
+        earliest = 0
+        for position, target in enumerate(slots):
+            if target.arriving:
+                self._move_up(target, slots[earliest : position - target.lead])
+                earliest = position - target.lead
 
-    @staticmethod
-    def _can_start(slot: Slot, size: int) -> bool:
-        return size <= slot.room and len(slot.early) < _EARLY_GATHERS_IN_A_SLOT
+    def _gather_for_next_pass(self, slots: list[Slot], crosses_step: bool) -> None:
+        """This gather comes after all of the pass's own. It is finished before the user's code runs."""
+        target = self.slots[(slots[-1].index + 1) % len(self.slots)]
+        if not target.arriving or (crosses_step and any(weight.trained_by for weight in target.arriving)):
+            return
+        earliest = 0
+        for position, slot in enumerate(slots):
+            if not target.arriving.isdisjoint(slot.bucket.weights):
+                earliest = position + 1
+            elif slot.arriving:
+                earliest = max(earliest, position - slot.lead)
+        self._move_up(target, slots[earliest:])
+
+    def _move_up(self, target: Slot, before: list[Slot]) -> None:
+        """Starts the target's all-gather in the earliest of these slots from which on there is room for it."""
+        size = size_of(target.arriving)
+        passed = []
+        for slot in reversed(before):
+            is_busy = len(slot.early) >= _EARLY_GATHERS_IN_A_SLOT and not self._can_join(slot, size)
+            if size > slot.room or is_busy:
+                break
+            passed.append(slot)
+        if not passed or not passed[-1].bucket.weights:  # Nothing starts while the user's code runs.
+            return
+        start = passed[-1]
+        if not self._can_join(start, size):
+            start.early.append([])
+        start.early[-1] += [weight for weight in target.bucket.weights if weight in target.arriving]
+        target.lead += len(passed)
+        for slot in passed:
+            slot.room -= size
+
+    def _can_join(self, slot: Slot, size: int) -> bool:
+        """Small gathers share a collective, as those of adapters do whose blocks were kept."""
+        return bool(slot.early) and size_of(slot.early[-1]) + size <= self._bucket_size
 
 
 def _that_fit(weights: list[ShardedParam], room: int) -> list[ShardedParam]:

@@ -145,8 +145,8 @@ class Prefetcher:
         if slot is not None and slot is not earlier_slot:
             if slot.following is not None:
                 self._gather(self._gatherer.read_ahead(missing(slot.following.weights)), is_optional=False)
-            for bucket in slot.early:
-                self._gather(self._gatherer.read_ahead(missing(bucket.weights)), is_optional=True)
+            for weights in slot.early:
+                self._gather(self._gatherer.read_ahead(missing(weights)), is_optional=True)
 
     def _start_pass(self) -> bool:
         """Returns False for a module that the loop calls directly after an engine call, which extends that pass."""

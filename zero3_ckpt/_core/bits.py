@@ -45,8 +45,15 @@ def copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 
 def differ(first: Tensor, second: Tensor) -> Tensor:
-    """Whether any bit differs. The answer stays on the device, so the host does not wait for it."""
+    """Whether any bit of two vectors differs. The answer stays on the device, so the host does not wait for it."""
+    if _is_whole_words(first) and _is_whole_words(second):
+        # The comparison then makes one flag for every eight bytes, in place of one for every element.
+        return (first.view(torch.int64) != second.view(torch.int64)).any()
     return (as_integers(first) != as_integers(second)).any()
+
+
+def _is_whole_words(vector: Tensor) -> bool:
+    return vector.nbytes % 8 == 0 and vector.storage_offset() == 0 and vector.stride() == (1,)
 
 
 def snapshot(vectors: Sequence[Tensor]) -> Tensor:

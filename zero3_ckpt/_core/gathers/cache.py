@@ -13,7 +13,7 @@ in every step. So its backward reads the kept weights as its forward read them, 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -24,22 +24,15 @@ from zero3_ckpt._core.param import ShardedParam, in_batches
 
 def is_stale(weights: Iterable[ShardedParam], batch_size: int) -> bool:
     """Whether a shard on this rank differs from its gathered weight. It compares `batch_size` elements at a time."""
-    differences = [_differs_from_shards(batch) for batch in _batches(filter(_is_writable, weights), batch_size)]
-    return bool(differences) and bool(torch.stack(differences).any())
-
-
-def _is_writable(weight: ShardedParam) -> bool:
-    """The user's code has no shard to write to if it is quantized, or on NVMe."""
-    return weight.own_size > 0 and not weight.is_quantized() and not weight.is_on_nvme()
-
-
-def _batches(weights: Iterable[ShardedParam], batch_size: int) -> Iterator[list[ShardedParam]]:
     by_kind = defaultdict(list)
     for weight in weights:
-        shard = weight.parameter.ds_tensor
-        by_kind[shard.device, shard.dtype, weight.dtype_in_transit()].append(weight)
-    for alike in by_kind.values():
-        yield from in_batches(alike, batch_size)
+        # The user's code has no shard to write to if it is quantized, or on NVMe.
+        if weight.own_size and (weight.is_plain or not (weight.is_quantized() or weight.is_on_nvme())):
+            shard = weight.parameter.ds_tensor
+            by_kind[shard.device, shard.dtype, weight.dtype_in_transit()].append(weight)
+    batches = [batch for alike in by_kind.values() for batch in in_batches(alike, batch_size)]
+    differences = [_differs_from_shards(batch) for batch in batches]
+    return bool(differences) and bool(torch.stack(differences).any())
 
 
 def _differs_from_shards(batch: list[ShardedParam]) -> Tensor:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from tests.support.jobs import PREFETCH, WIDTH, Job, assert_like_plain, stack, weights
@@ -36,11 +37,79 @@ def test_a_model_that_fits_is_gathered_once_between_steps():
     Job(False, limited(LIMITS["fits"])).run(program)
 
 
+def with_frozen_blocks():
+    """Only the first block is trained, so backward passes through all."""
+    model = stack(DEPTH).requires_grad_(False)
+    model[0].requires_grad_(True)
+    return model
+
+
+@pytest.mark.parametrize(("is_frozen", "blocks"), [(False, 8 + 3 * 3), (True, 1 + 4 * 3)])
+@on_ranks
+def test_a_model_that_does_not_fit_keeps_what_it_can_at_each_turn(is_frozen, blocks):
+    """Five of eight blocks fit. Without the cache, a step of two micro-batches would gather 32."""
+
+    def program(job):
+        engine = job.engine(with_frozen_blocks() if is_frozen else stack(DEPTH), micro_batches=2)
+        job.train(engine, 4)
+        if not job.is_plain:
+            meter = Meter(engine.module)
+        job.train(engine, 2)
+        if not job.is_plain:
+            assert meter.traffic <= (blocks + is_frozen) * BLOCK
+            assert max(meter.peak, meter.forward_peak) <= LIMITS["half_fits"]
+        return weights(engine)
+
+    assert_like_plain(program, limited(LIMITS["half_fits"]))
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+@on_ranks
+def test_a_frozen_weight_that_is_kept_over_the_step_follows_a_write_to_its_shard(limit):
+    def program(job):
+        engine = job.engine(with_frozen_blocks())
+        for _ in range(4):
+            job.train(engine, 1)
+            for parameter in engine.module[1:].parameters():
+                getattr(parameter, "ds_tensor", parameter).data.mul_(0.9)
+        assert job.is_plain or gathered(engine.module.parameters()) >= 2 * BLOCK
+        return weights(engine)
+
+    assert_like_plain(program, limited(LIMITS[limit]))
+
+
+@on_ranks
+def test_one_rank_alone_may_empty_the_cache_between_steps():
+    def program(job):
+        engine = job.engine(with_frozen_blocks())
+        for _ in range(4):
+            job.train(engine, 1)
+            if not job.is_plain and dist.get_rank() == 0:
+                engine.empty_partition_cache()
+        return weights(engine)
+
+    assert_like_plain(program, limited(LIMITS["half_fits"]))
+
+
+@on_ranks
+def test_a_reference_model_keeps_what_its_own_limits_allow():
+    def program(job):
+        policy, reference = job.engine(stack(2)), job.engine(stack(DEPTH).requires_grad_(False))
+        meter = Meter(reference.module)
+        for _ in range(3):
+            meter.traffic = 0
+            job.train(policy, 1, lambda step: (policy(job.batch(step)) - reference(job.batch(step))).pow(2).mean())
+        assert meter.traffic <= (DEPTH - 3) * BLOCK and meter.forward_peak <= LIMITS["half_fits"]
+
+    Job(False, limited(LIMITS["half_fits"])).run(program)
+
+
 @pytest.mark.parametrize("direct", [False, True])
 @on_ranks
 def test_a_model_that_fits_is_released_by_the_last_backward_of_a_step(direct):
     def program(job):
         engine, left = job.engine(stack(DEPTH), micro_batches=2), []
+        job.train(engine, 2)
         for step in range(4):
             loss = engine(job.batch(step)).sum()
             loss.backward() if direct else engine.backward(loss)
@@ -67,7 +136,7 @@ def test_it_stays_if_the_loop_is_known_to_call_it_between_backward_and_step():
 
 
 @on_ranks
-def test_generation_keeps_what_the_limits_allow_and_gives_it_back_for_training():
+def test_generation_keeps_what_the_limits_allow_and_training_stays_within_them():
     def program(job):
         engine = job.engine(stack(DEPTH))
         meter = Meter(engine.module)
@@ -77,7 +146,6 @@ def test_generation_keeps_what_the_limits_allow_and_gives_it_back_for_training()
             generate(job, engine, 10)
             assert meter.traffic <= 10 * (DEPTH - 3) * BLOCK  # The others need room for two blocks.
             loss = engine(job.batch(0)).sum()
-            assert gathered(meter.parameters) <= BLOCK
             engine.backward(loss)
             engine.step()
         assert max(meter.peak, meter.forward_peak) <= LIMITS["half_fits"]

@@ -107,10 +107,12 @@ def test_one_gather_for_each_block_and_direction_and_two_blocks_live(loop, calls
 
 
 @on_ranks
-def test_the_limit_on_live_parameters_is_a_ceiling():
+def test_there_is_room_for_the_next_block_but_no_more_under_a_lower_limit():
     model = Model(models.single, depth=4)
-    limit = model.block_size + 40
-    train(model, zero={"stage3_prefetch_bucket_size": 10**6, "stage3_max_live_parameters": limit}).assert_flat(limit)
+    zero = {"stage3_max_live_parameters": model.block_size + 40, "stage3_max_reuse_distance": 10**9}
+    outcome = train(model, zero={"stage3_prefetch_bucket_size": 10**6, **zero})
+    outcome.assert_flat(2 * model.block_size)
+    assert outcome.peak == 2 * model.block_size
 
 
 @pytest.mark.core

@@ -54,8 +54,8 @@ def attach(engine: engines.Engine) -> None:
         patched.take_over(undo.pop_all())
     if engine.global_rank == 0:
         _log.info(
-            f"zero3_ckpt {zero3_ckpt.__version__}: this ZeRO-3 engine is patched ({type(engine.module).__name__}), "
-            f"with the blocks {describe_blocks(state.groups.blocks)}"
+            f"zero3_ckpt {zero3_ckpt.__version__}: this ZeRO-3 engine is patched ({type(engine.module).__name__}). "
+            f"Its blocks: {describe_blocks(state.groups.blocks)}"
         )
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from zero3_ckpt._core.param import ShardedParam
 
 SKETCH_SIZE = 8  # A gradient is projected on this many vectors, since a fault may be orthogonal to any single one.
+_FEWEST_IN_A_CHUNK = 256  # Smaller chunks would save no memory worth having, and each costs several kernels.
 _MOST_IN_A_CHUNK = 2**24
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -24,7 +25,7 @@ class Projector:
     def __init__(self, weights: Sequence[ShardedParam], scratch_size: int) -> None:
         self.device = torch.device(get_accelerator().current_device_name())
         # A chunk takes eight bytes for each element, so this is at most half of a 16-bit block.
-        self._chunk_size = min(scratch_size // 8, _MOST_IN_A_CHUNK)
+        self._chunk_size = min(max(scratch_size // 8, _FEWEST_IN_A_CHUNK), _MOST_IN_A_CHUNK)
         longest = max([_table_width(weight) for weight in weights], default=1)
         random = torch.randint(2**62, (2, longest), generator=torch.Generator().manual_seed(0), device="cpu")
         self._odd_factors = (2 * random + 1).to(self.device)

@@ -1,11 +1,12 @@
-"""A forward fails on one rank after its last gather, and the loop has all ranks skip that batch."""
+"""A forward or backward fails, and the loop has all ranks skip that batch."""
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from tests.support.faults import checked_steps
-from tests.support.jobs import PREFETCH, ROOMY, assert_like_plain, stack, weights
+from tests.support.jobs import PREFETCH, ROOMY, WIDTH, assert_like_plain, stack, weights
 from tests.support.ranks import on_ranks, slow
 from tests.support.training import device
 
@@ -14,13 +15,14 @@ SETTINGS = {"lean": {}, "fits": ROOMY, "keeps_the_last": {**PREFETCH, "stage3_ma
 
 @pytest.mark.parametrize(
     ("setting", "bad_step", "self_check"),
-    [("fits", 0, "all"), ("keeps_the_last", 2, "0"), *slow(("lean", 1, "all"), ("keeps_the_last", 0, "all"))],
+    [("fits", 0, "all"), ("keeps_the_last", 2, "0"), ("keeps_the_last", 0, "all"), *slow(("lean", 1, "all"))],
 )
 @on_ranks(timeout=60)
 def test_the_job_goes_on_to_the_right_weights(setting, bad_step, self_check):
     def program(job):
         model = stack(4)
-        blocks = model.forward
+        blocks = nn.Sequential(*model).forward
+        model.pooler = nn.Linear(WIDTH, WIDTH)  # No forward uses it.
         model.forward = lambda x, divisor: blocks(x).pow(2).mean() * (1 / divisor)
         with checked_steps(self_check):
             engine = job.engine(model)
@@ -37,3 +39,30 @@ def test_the_job_goes_on_to_the_right_weights(setting, bad_step, self_check):
         return weights(engine)
 
     assert_like_plain(program, SETTINGS[setting])
+
+
+class TwoLayers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return self.second(self.first(x))
+
+
+@on_ranks
+def test_a_partial_gradient_of_a_failed_backward_does_not_reach_the_next_step():
+    def program(job):
+        model = nn.Sequential(TwoLayers(), TwoLayers())
+        engine = job.engine(model)
+
+        def fail(module, args, output):
+            output.register_hook(lambda _: 1 / 0)
+
+        with model[1].first.register_forward_hook(fail), pytest.raises(ZeroDivisionError):
+            (engine(job.batch(0)) * engine(job.batch(1))).sum().backward()
+        model.zero_grad()
+        job.train(engine, 1)
+        return weights(engine)
+
+    assert_like_plain(program, PREFETCH)

@@ -18,6 +18,7 @@ from zero3_ckpt._core.calls.backward import BackwardCalls
 from zero3_ckpt._core.calls.forward import ForwardCalls
 from zero3_ckpt._core.calls.tensors import find_tensors
 from zero3_ckpt._core.gradients.grad_sync import GradSync
+from zero3_ckpt._core.gradients.step_state import StepState
 from zero3_ckpt._core.sizes import Sizes
 
 pytestmark = pytest.mark.core
@@ -38,6 +39,7 @@ class Shelf:
 
     def __init__(self, *layers, split=False):
         self.split, self.trained, self.call_counts, self.reducer = split, [], Counter(), self
+        self.state = StepState()
         running, sizes = [], Sizes.choose(18, 1, 10**9, 0)
         backward = BackwardCalls(ExitStack(), running, self, self, self, self, sizes)
         self.calls = ForwardCalls(running, backward, self, self, self, edits=mock.Mock(), tails=mock.Mock())

@@ -99,6 +99,13 @@ def test_a_frozen_embedding_is_gathered_for_the_next_step_during_backward():
     assert run.gatherer.peak <= 40
 
 
+def test_a_weight_that_another_engine_had_gathered_is_hidden_too():
+    run = Run(reuse=60)
+    run.gatherer.start([run.weights["a"]])
+    run.call()
+    assert all(weight.cached for weight in run.weights.values())
+
+
 def test_a_wrong_prediction_leaves_nothing_gathered():
     run = Run()
     for order in ["abcdef", "abcdef", "aefb", "fa"]:

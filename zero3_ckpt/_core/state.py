@@ -213,11 +213,11 @@ class ModelState:
         """Ends every running and open call, and frees what was gathered for them."""
         self.unwind()
         self._backward.abandon()
-        self.prefetcher.discard()
+        self.prefetcher.abort_pass()
         self.collectives.abandon()
 
     def recover(self) -> None:
-        """Call this outside backward. It cleans up after a `loss.backward()` that raised, which nothing could then."""
+        """Call this outside backward. It cleans up after a failed `loss.backward()`, which has no wrapper to do so."""
         self._backward.abandon()
         if self.step is not None and self.step.state.phase not in (Phase.IDLE, Phase.MANAGED):
             self.abandon()

@@ -166,7 +166,7 @@ class _Training:
         patch(undo, engine, "engine.allreduce_gradients", step.flush)
         patch(undo, optimizer, "optimizer.independent_gradient_partition_epilogue", step.finish_backward)
 
-        patch(undo, optimizer, "optimizer.zero_grad", step.discard)
+        patch(undo, optimizer, "optimizer.zero_grad", step.optimizer_zero_grad)
         patch(undo, engine, "engine.zero_grad", self._zero_grad)
         patch(undo, state.model, "model.zero_grad", self._zero_grad)
         patch(undo, optimizer.optimizer, "client_optimizer.zero_grad", self._zero_grad)

@@ -173,7 +173,7 @@ class ForwardCalls:
             output = with_aliases(output, aliased)
             tensors = find_tensors(output, depth)
             for parameter in filter(is_sharded, tensors):
-                # It sits in an object that cannot be rebuilt, so it stays gathered until the step, as on stock.
+                # It sits in an object that cannot be rebuilt, so from now on only a step frees it, as on stock.
                 vars(parameter)["is_external_param"] = True
         self.leave(tensors)
         return output

@@ -68,7 +68,7 @@ class Passes:
         if self._step is not None:
             self._step.grad_sync.forget_calls()
         if has_raised:
-            self._prefetcher.discard()
+            self._prefetcher.abort_pass()
         else:
             self._prefetcher.pause()
             self._collectives.returning_to_user(is_training=True)

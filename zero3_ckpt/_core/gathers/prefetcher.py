@@ -18,7 +18,7 @@ from zero3_ckpt._core.gathers.record import BACKWARD, RETURN, Use
 from zero3_ckpt._core.param import AVAILABLE, ShardedParam, missing, size_of
 from zero3_ckpt._core.sizes import Sizes
 
-_MOST_USES_IN_A_PASS = 2**16  # This bounds the record of a loop that never calls the engine again.
+_MOST_USES_IN_A_PASS = 2**16  # This bounds the record of a loop that calls ever new modules directly.
 # Two calls in a row are a reference and a policy, or two towers. From this many on, it may be generation.
 _CALLS_IN_A_GENERATION = 3
 
@@ -37,9 +37,10 @@ class Prefetcher:
         self._sharded = {weight for weight in weights if not weight.parameter.ds_persist}
         self._fits_whole = size_of(self._sharded) <= sizes.max_kept
         self.history = History(sizes)
-        self._live: dict[ShardedParam, None] = {}  # What was gathered through here, and not freed since.
+        self._live: dict[ShardedParam, None] = {}  # The gathered weights that it has to hide or free.
         self._live_size = 0
-        # What was kept when control last returned. This is the same on all ranks, even if one has dropped the data.
+        # What was kept when control last returned. This list stays the same on all ranks even if one of them drops the
+        # data, and the check at the start of the next forward then has the others drop theirs.
         self._hidden: list[ShardedParam] = []
         self._calls_in_a_row = 0
 
@@ -73,15 +74,18 @@ class Prefetcher:
                 self._end_pass()
 
     def pause_after_failure(self) -> None:
-        """Frees everything, unless the forward had got all of its weights. Other ranks may then have finished it."""
-        if self._prediction is None:
-            has_all_weights = self._sharded <= self._live.keys()
-        else:
-            has_all_weights = self._prediction.expected.uses[self._cursor : self._cursor + 1] in ((), (RETURN,))
-        if has_all_weights and self._collectives.ranks_call_alike:
-            self.pause()
-        else:
-            self.discard()
+        """Follows a forward that raised. It may have done so on this rank alone, after its last gather.
+
+        So the pass is recorded, as on the ranks that finished it. Unless the plan shows that it had got all of its
+        weights, their memory is freed. The other ranks then drop their copies before the next forward.
+        """
+        if not self._collectives.ranks_call_alike:
+            self.abort_pass()
+            return
+        has_all_weights = self._prediction is not None and not any(self._prediction.expected.uses[self._cursor :])
+        self.pause()
+        if not has_all_weights:
+            self._free(_idle(self._live))
 
     def acquire(self, holder: object, weights: Sequence[ShardedParam]) -> None:
         """Gathers the weights, and keeps them gathered until the holder releases them."""
@@ -122,7 +126,7 @@ class Prefetcher:
         self._free(_idle(self._live))
         self._gatherer.wait_for_all()
 
-    def discard(self) -> None:
+    def abort_pass(self) -> None:
         """Follows an exception. It frees everything, and learns nothing from the pass."""
         self._uses = []
         self.release_all()
@@ -142,6 +146,8 @@ class Prefetcher:
         needed = missing(use)
         if needed:
             self._gather([*needed, *self._rest_of_bucket(use)], is_optional=False)
+        if not self._live.keys() >= set(use):
+            self._count_as_live([weight for weight in use if weight not in self._live])  # Another engine gathered them.
         if slot is not None and slot is not earlier_slot:
             if slot.following is not None:
                 self._gather(self._gatherer.read_ahead(missing(slot.following.weights)), is_optional=False)

@@ -91,7 +91,7 @@ class GradSync:
 
     def call_closed(self, weights: Sequence[ShardedParam], trained: Sequence[ShardedParam]) -> None:
         if trained:
-            self.state.apply(Event.GRADIENT_ARRIVED)
+            self.state.apply(Event.REDUCTION_NEEDED)
         if self.waits_for_last_call:
             self._calls_left.subtract(trained)
             self._pending.leave_for_the_end(weight for weight in trained if self._calls_left[weight] > 0)
@@ -135,6 +135,8 @@ class GradSync:
         return [node.register_hook(partial(self._node_ran, edges)) for node, edges in edges_of.items()]
 
     def _node_ran(self, edges: list[tuple[int, ShardedParam]], computed: Gradients, incoming: Gradients) -> Gradients:
+        if self.state.contents is not Contents.UNFINISHED:
+            self.state.apply(Event.REDUCTION_NEEDED)
         passed_on = list(computed)
         # A node such as an addition passes its gradient on as it is, and a later kernel may overwrite that.
         in_use = [
@@ -176,7 +178,7 @@ class GradSync:
             return
         self._streams.gradient_written()
         if self.state.contents is not Contents.UNFINISHED:
-            self.state.apply(Event.GRADIENT_ARRIVED)
+            self.state.apply(Event.REDUCTION_NEEDED)
         if weight in self._reduced_last or (self.waits_for_last_call and self._calls_left[weight] > 0):
             self._pending.leave_for_the_end([weight])
         else:
@@ -190,7 +192,7 @@ class GradSync:
         self._calls_left.clear()
 
     def drop_unreduced(self) -> None:
-        self._pending.discard()
+        self._pending.reset()
         self.reducer.drop()
         self._calls_left.clear()
 

@@ -4,8 +4,8 @@
 The moment at which autograd delivers a gradient depends on the graph, so that moment decides nothing here.
 When a call closes, the reductions of its trained weights become *pending*, with zeros for any weight that got no
 gradient on this rank. Pending reductions are carried out together when the next call opens, once they fill a bucket.
-So every rank makes the same reductions, and a weight that several calls share is reduced once for each of them, and
-never waits at full size for the last.
+So every rank makes the same reductions, and a weight that several calls share is reduced up to once for each,
+and never waits at full size for the last.
 
 A pending reduction is held back in three cases: a call that is open may add to it, the weight is being called again and
 again, or all of the model's gradients fit DeepSpeed's bucket. What is left is reduced when backward ends.
@@ -30,9 +30,9 @@ class PendingReductions:
         # Gradients that all fit DeepSpeed's bucket wait there on stock. Waiting here too, they round as on stock.
         self._bucket_size = math.inf if size_of(trained) <= sizes.unsplit_gradients else sizes.reduce_bucket
         self._recurrence = sizes.recurrence
-        self.discard()
+        self.reset()
 
-    def discard(self) -> None:
+    def reset(self) -> None:
         self._pending: set[ShardedParam] = set()
         self._ready: set[ShardedParam] = set()  # Those that are pending, and that no call is about to add to.
         self._ready_size = 0
@@ -88,7 +88,7 @@ class PendingReductions:
         """Returns all that is left to be reduced."""
         self._pending |= self._at_the_end
         rest = self._take(self._pending)
-        self.discard()
+        self.reset()
         return rest
 
     def _make_ready(self, weight: ShardedParam) -> None:

@@ -74,7 +74,7 @@ class Step:
         self._contents_before_backward = self.state.contents
         self._reductions_before_backward = self._reducer.count
         if self.state.phase is Phase.MANAGED or not self._collectives.ranks_call_alike:
-            self.state.apply(Event.GRADIENT_ARRIVED)  # Another rank may get gradients even if this one gets none.
+            self.state.apply(Event.REDUCTION_NEEDED)  # Another rank may get gradients even if this one gets none.
         self._collectives.backward_begins()
 
     def task_raised(self) -> None:
@@ -179,7 +179,7 @@ class Step:
         elif is_own and not is_last:
             self._has_micro_batches = True
 
-    def discard(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def optimizer_zero_grad(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """The ZeRO optimizer's own zero_grad() discards every gradient, reduced or not."""
         if self.state.contents in NOT_REDUCED:
             self.grad_sync.drop_unreduced()

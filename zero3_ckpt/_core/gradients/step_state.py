@@ -36,7 +36,7 @@ class Event(Enum):
     ENDED = auto()
 
     GRADIENTS_EXPECTED = auto()  # The backward that begins may write to `.grad`, unlike `torch.autograd.grad`.
-    GRADIENT_ARRIVED = auto()
+    REDUCTION_NEEDED = auto()  # A gradient has arrived, or this rank has to send zeros in place of one.
     ENDED_INSIDE_FORWARD = auto()
     MICRO_BATCH_FINISHED = auto()
     BATCH_FINISHED = auto()
@@ -69,7 +69,7 @@ PHASES: dict[Event, dict[Phase, Phase]] = {
 }
 CONTENTS: dict[Event, dict[Contents, Contents]] = {
     Event.GRADIENTS_EXPECTED: {Contents.FIRST_FAILED: Contents.NOTHING, Contents.LATER_FAILED: Contents.MICRO_BATCHES},
-    Event.GRADIENT_ARRIVED: dict.fromkeys(Contents, Contents.UNFINISHED),
+    Event.REDUCTION_NEEDED: dict.fromkeys(Contents, Contents.UNFINISHED),
     Event.ENDED_INSIDE_FORWARD: {Contents.UNFINISHED: Contents.FROM_FORWARD},
     Event.MICRO_BATCH_FINISHED: dict.fromkeys(NOT_REDUCED, Contents.MICRO_BATCHES),
     Event.BATCH_FINISHED: dict.fromkeys(NOT_REDUCED, Contents.WHOLE_BATCH),

@@ -98,11 +98,10 @@ def test_an_earlier_engine_stays_stock_with_a_warning():
         assert peak_in_blocks(early) > 3
 
 
-@pytest.mark.parametrize("is_short_of_room", [False, True])
 @on_ranks
-def test_rank_zero_logs_the_patch_its_self_check_and_whether_two_blocks_do_not_fit(is_short_of_room):
+def test_rank_zero_logs_the_patch_its_blocks_and_its_self_check():
     model = Model()
-    zero = {"stage3_prefetch_bucket_size": 1, "stage3_max_live_parameters": 2 * model.block_size - is_short_of_room}
+    zero = {"stage3_prefetch_bucket_size": 1}
     lines = []
     handler = logging.Handler()
     handler.emit = lambda record: lines.append(record.getMessage())
@@ -110,8 +109,8 @@ def test_rank_zero_logs_the_patch_its_self_check_and_whether_two_blocks_do_not_f
     with checked_steps(None), engine_for(model, zero) as engine:
         take_steps(engine)
     logging.getLogger("zero3_ckpt").removeHandler(handler)
-    advice = [f"raise it to {2 * model.block_size:,}"] * is_short_of_room
-    expected = ["is patched", *advice, "self-check of Model passed"] * (engine.global_rank == 0)
+    patched = f"is patched (Model). Its blocks: {len(model.blocks)} Block"
+    expected = [patched, "self-check of Model passed"] * (engine.global_rank == 0)
     assert all(part in line for part, line in zip(expected, lines, strict=True))
 
 

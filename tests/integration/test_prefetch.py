@@ -3,6 +3,7 @@
 import deepspeed
 import pytest
 import torch
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
 from tests.support import loops, models
 from tests.support.models import Model, features
@@ -11,6 +12,7 @@ from tests.support.training import (
     Meter,
     batch,
     engine_for,
+    gathered,
     is_gathered,
     make_config,
     stock,
@@ -126,7 +128,9 @@ def test_no_weight_is_in_flight_when_control_returns():
         model.eval()
         with torch.no_grad():
             model(a, b)
-        assert model is loops.bare(model) or not any(map(is_gathered, model.parameters()))
+        if model is not loops.bare(model):
+            assert {parameter.ds_status for parameter in model.parameters()} == {ZeroParamStatus.NOT_AVAILABLE}
+            assert gathered(model.parameters()) <= PREFETCH["stage3_max_reuse_distance"]
         model.train()
 
     train(Model(stopping_early), loop, steps=4, zero=PREFETCH).assert_right()

@@ -4,10 +4,10 @@ import contextlib
 
 from hypothesis import given
 
-from tests.support import loops, ranks
+from tests.support import loops, ranks, training
 from tests.support.collectives import train_alike
 from tests.support.models import size
-from tests.support.programs import Interpreter, Program, loop_of, programs
+from tests.support.programs import CLIPS, Interpreter, Program, loop_of, programs
 from tests.support.training import uneven_ranks
 
 
@@ -15,6 +15,7 @@ def check(program):
     model, loop = Interpreter(program), getattr(loops, program.loop)
     bound = program.largest_region(model) + program.uneven * max(map(size, [*model.blocks, model.head]))
     options = {"backwards": loops.BACKWARDS.get(loop, 1), "direct": program.direct, "zero": program.zero}
+    options |= {"optimizer": getattr(training, program.optimizer), "before_step": CLIPS.get(program.clip)}
     with uneven_ranks() if program.uneven else contextlib.nullcontext():
         outcome = train_alike(model, loop_of(program), steps=4, **options)
     if "stage3_prefetch_bucket_size" not in program.zero:

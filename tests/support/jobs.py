@@ -42,12 +42,20 @@ class PlainEngine:
         self.count += 1
         if self.count % self.micro_batches == 0:
             for parameter in self.optimizer.param_groups[0]["params"]:
-                gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                # A gradient has its parameter's strides, and NCCL refuses a tensor that is not contiguous.
-                parameter.grad = gradient.contiguous() / dist.get_world_size()
-                dist.all_reduce(parameter.grad)
+                _average_gradient(parameter)
             self.optimizer.step()
             self.optimizer.zero_grad()
+
+
+def _average_gradient(parameter):
+    """As under DDP, a parameter that no rank used keeps None."""
+    users = torch.tensor([float(parameter.grad is not None)], device=parameter.device)
+    dist.all_reduce(users)
+    if users.item():
+        gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        # A gradient has its parameter's strides, and NCCL refuses a tensor that is not contiguous.
+        parameter.grad = gradient.contiguous() / dist.get_world_size()
+        dist.all_reduce(parameter.grad)
 
 
 class Job:

@@ -5,6 +5,7 @@ Ranks always differ in their data. With `quirks` they also differ in their graph
 """
 
 import contextlib
+import itertools
 import random
 from dataclasses import dataclass
 
@@ -45,6 +46,13 @@ QUIRKS = ["tail", "pass_through", "gradient_hooks", "output_hooks", "eval_mode",
 # These give one rank an autograd graph of another shape.
 GRAPH_QUIRKS = {"tail", "pass_through", "drops_a_graph"}
 
+CLIPS = {
+    "norm": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.05),
+    "largest": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.01, "inf"),
+    "blocks": lambda model: nn.utils.clip_grad_norm_(list(model.blocks.parameters()), 0.05, 1),
+    "value": lambda model: nn.utils.clip_grad_value_(model.parameters(), 0.01),
+}
+
 
 @dataclass
 class Program:
@@ -58,6 +66,9 @@ class Program:
     quirks: dict  # For the name of each quirk, the rank that has it.
     between: str | None  # What every rank does in some steps, besides training.
     uneven: bool
+    optimizer: str = "sgd"  # The name of a function in `training.py`.
+    frozen_in: tuple = ()  # Pairs of a step and a block that is frozen during it. The last step has none.
+    clip: str | None = None  # A key of `CLIPS`.
 
     def largest_region(self, model):
         """One call outside a checkpoint counts as a region, and so does a weight that the root reads."""
@@ -135,6 +146,9 @@ def programs(draw, uneven=False):
         quirks=quirks,
         between=draw(st.sampled_from([None, "evaluate", "freeze", "read_weights"])),
         uneven=uneven,
+        optimizer=draw(st.sampled_from(["adamw", "sgd"])),
+        frozen_in=tuple(draw(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 3)), max_size=3))),
+        clip=draw(st.sampled_from([None, *CLIPS])),
     )
     if not uneven and _has_region_of_detached_calls(program.operations):
         # Ranks with different graphs recompute such a region differently, on stock too. The docs list that limit.
@@ -194,6 +208,14 @@ class Interpreter(nn.Module):
                 set_z3_leaf_modules(block, [type(block)])
         if program.tie:
             self.blocks[-1].table = self.blocks[0].table
+        self.trained = [[p for p in block.parameters() if p.requires_grad] for block in self.blocks]
+
+    def freeze_only(self, indices):
+        for parameter in itertools.chain(*self.trained):
+            parameter.requires_grad_(True)
+        for index in indices:
+            for parameter in self.trained[index % len(self.blocks)]:
+                parameter.requires_grad_(False)
 
     def forward(self, a, b):
         x, y = self.stem(a), self.stem(b)
@@ -249,6 +271,7 @@ def loop_of(program):
     def run(model, backward, a, b):
         net = loops.bare(model)
         net.odd = net.step % 2 == 1
+        net.freeze_only(block for step, block in program.frozen_in if step == net.step)
         if program.fails_in and net.step == 1 and net is not model:
             random_state, net.fails_in = torch.random.fork_rng(), program.fails_in
             try:

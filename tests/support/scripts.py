@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.nn import functional
 
 import zero3_ckpt
+from tests.support import training
 from tests.support.jobs import PREFETCH, SETTINGS, WIDTH, own_part, weights
 from tests.support.models import checkpointed
 
@@ -37,6 +38,7 @@ class Script:
     micro_batches: int
     batch_size: int
     keeps_gradients: bool  # Hooks keep each gradient, and the script reads them after backward.
+    optimizer: str  # The name of a function in `training.py`.
     actions: list  # Each is the name of a method of `Player`, and its arguments.
 
 
@@ -48,7 +50,7 @@ def scripts(draw, uneven=False):
     leg = st.tuples(path, path) if uneven else path.map(lambda same: (same, same))
     route = st.lists(leg, min_size=1, max_size=3)
     failure = st.tuples(st.integers(0, 1), st.sampled_from(["forward", "backward"]), path, path, st.booleans())
-    training = st.tuples(
+    train = st.tuples(
         st.just("train"),
         engine,
         route,
@@ -59,6 +61,7 @@ def scripts(draw, uneven=False):
         st.tuples(st.just("generate"), engine, leg, st.integers(1, 5), st.integers(0, 2 * uneven)),
         st.tuples(st.sampled_from(["average", "read"]), st.sampled_from(["gathered", "whole_weights"]), block),
         st.tuples(st.just("empty_cache"), engine),
+        st.tuples(st.just("freeze_or_thaw"), engine, st.integers(0, DEPTH - 1)),
         st.tuples(st.just("write_frozen"), st.sampled_from(["shard", "one_shard", "if_missing"]), engine, path),
         st.tuples(st.just("borrow"), engine, path),
         *[st.tuples(st.just("start_masking"), engine, block)] * (not uneven),  # Plain ranks would drift apart.
@@ -71,7 +74,8 @@ def scripts(draw, uneven=False):
         micro_batches=draw(st.integers(1, 2)),
         batch_size=draw(st.sampled_from([1, 3])),
         keeps_gradients=draw(st.booleans()),
-        actions=[*draw(st.lists(st.one_of(training, st.one_of(others)), min_size=2, max_size=6)), draw(training)],
+        optimizer=draw(st.sampled_from(["sgd", "adamw"])),
+        actions=[*draw(st.lists(st.one_of(train, st.one_of(others)), min_size=2, max_size=6)), draw(train)],
     )
 
 
@@ -139,7 +143,8 @@ class Player:
         self.models = [Routed(trunks[0], script.mode), Routed(trunks[not script.shares_trunk], script.mode)]
         if script.second == "frozen":
             self.models[1].requires_grad_(False)
-        self.engines = [job.engine(model, micro_batches=script.micro_batches) for model in self.models]
+        optimizer = getattr(training, script.optimizer)
+        self.engines = [job.engine(model, optimizer, script.micro_batches) for model in self.models]
         self._kept = []
         for parameter in self.models[0].parameters():
             if script.keeps_gradients and parameter.requires_grad:
@@ -250,6 +255,10 @@ class Player:
             output = self._generated(self.engines[index], path, 1)
             model.load_state_dict(trained)
         return output
+
+    def freeze_or_thaw(self, index, block):
+        layer = self.models[index and self.script.second == "trained"].blocks[block][0]
+        layer.requires_grad_(not layer.weight.requires_grad)
 
     def empty_cache(self, index):
         if not self.job.is_plain:

@@ -53,6 +53,11 @@ def sgd(model):
     return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=LEARNING_RATE)
 
 
+def adamw(model):
+    """The large epsilon keeps a gradient that is only rounding from becoming a whole step."""
+    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.02, eps=1e-2, weight_decay=0.5)
+
+
 @contextlib.contextmanager
 def stock():
     zero3_ckpt.uninstall()
@@ -229,9 +234,9 @@ def trainable(model):
     return {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
 
 
-def train_plainly(model, loop, steps, micro_batches, backwards, clip):
+def train_plainly(model, loop, steps, micro_batches, backwards, clip, make_optimizer=sgd, before_step=None):
     """One process plays every rank. Returns each step's gradients and the last weights."""
-    optimizer, gradients = sgd(model), []
+    optimizer, gradients = make_optimizer(model), []
     share = dist.get_world_size() * micro_batches * backwards
     with torch_linear():
         for step in range(steps):
@@ -241,6 +246,8 @@ def train_plainly(model, loop, steps, micro_batches, backwards, clip):
                     model.rank, model.micro = rank, micro
                     loop(model, lambda loss, **options: (loss / share).backward(**options), *batch(micro, rank))
             gradients.append({n: p.grad.clone() for n, p in model.named_parameters() if p.grad is not None})
+            if before_step:
+                before_step(model)
             if clip:
                 torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
             optimizer.step()
@@ -273,15 +280,16 @@ class Outcome:
 
 def train(
     model, loop=one_backward, *, steps=3, micro_batches=1, backwards=1, direct=False, dtype=torch.float32,
-    prepare=None, zero=None, **config
+    prepare=None, zero=None, optimizer=sgd, before_step=None, **config
 ):  # fmt: skip
     """`loop` makes `backwards` backward calls. `direct` uses loss.backward(), and `prepare` gets the new engine."""
     model.to(device())
     start = trainable(model)
     clip = config.get("gradient_clipping")
-    gradients, expected = train_plainly(copy.deepcopy(model), loop, steps, micro_batches, backwards, clip)
+    plain = copy.deepcopy(model)
+    gradients, expected = train_plainly(plain, loop, steps, micro_batches, backwards, clip, optimizer, before_step)
     gradient_errors = []
-    with engine_for(model, zero, gradient_accumulation_steps=micro_batches * backwards, **config) as engine:
+    with engine_for(model, zero, optimizer, gradient_accumulation_steps=micro_batches * backwards, **config) as engine:
         if prepare:
             prepare(engine)
         meter = Meter(model)
@@ -291,6 +299,8 @@ def train(
             meter.left = max(meter.left, gathered(meter.parameters))
             if model.step == steps - 1 and engine.is_gradient_accumulation_boundary():
                 gradient_errors.append(gradient_distance(model, gradients[model.step]))
+            if before_step and engine.is_gradient_accumulation_boundary():
+                before_step(model)
             engine.step()
 
         for step in range(steps):

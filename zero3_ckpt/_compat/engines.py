@@ -64,6 +64,19 @@ def gradient_shard(optimizer: Optimizer, parameter: Parameter, for_the_step: boo
     return getattr(optimizer, _GRADIENT_SHARDS)[parameter.ds_id]
 
 
+def hand_over_gradient_shards(optimizer: Optimizer) -> None:
+    """DeepSpeed would step with zeros for a parameter that has a gradient, but was frozen in the last backward."""
+    shards = getattr(optimizer, _GRADIENT_SHARDS)
+    for sub_group, ids in enumerate(optimizer.fp16_partitioned_groups_flat_id):
+        optimizer.averaged_gradients[sub_group] = list(map(shards.get, ids))
+
+
+def torch_optimizers(optimizer: Optimizer) -> list[Any]:
+    """Under partial offload, a second optimizer with the same groups trains what stays on the device."""
+    backup = getattr(optimizer, "backup_optimizer", None)
+    return [optimizer.optimizer] if backup is None else [optimizer.optimizer, backup]
+
+
 def process_group(engine: Engine) -> Any:
     """The ranks over which the model is sharded."""
     optimizer = optimizer_of(engine)

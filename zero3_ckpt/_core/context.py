@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch.distributed as dist
 
 from zero3_ckpt._core.gathers.prefetcher import Prefetcher
+from zero3_ckpt._core.gradients.reducer import Reducer
 from zero3_ckpt._core.ranks.log import CollectiveLog
 from zero3_ckpt._core.ranks.rank_check import RankCheck
 from zero3_ckpt._core.ranks.watchdog import Watchdog
@@ -57,12 +58,16 @@ class CommContext:
         if has_other_ranks and state.collectives.ranks_call_alike:
             self._watchdog.thread.share(undo)
 
-    def check_before_step(self, stepping: ModelState, optimizer: Any) -> None:
-        """Raises on every rank unless all have done the same, and every engine's weights and gradients were right."""
+    def check_before_step(self, stepping: ModelState, reducer: Reducer) -> bool:
+        """Raises on every rank unless all have done the same, and every engine's weights and gradients were right.
+
+        Returns whether any rank lacks a gradient for one of the trained weights.
+        """
         missed = [weight for state in self.states if (weight := state.edits.take_missed_edit()) is not None]
-        fault = stepping.gatherer.rank_check.compare(missed[0].index + 1 if missed else 0)
+        own_fault = missed[0].index + 1 if missed else 0
+        fault, any_lacks_a_gradient = stepping.gatherer.rank_check.compare(own_fault, reducer.lacks_a_gradient())
         if fault:
-            optimizer.zero_grad()
+            reducer.optimizer.zero_grad()
             names = {weight.index: weight.name for state in self.states for weight in state.weights}
             raise Zero3CkptError(
                 f"In this step a forward began to change {names.get(fault - 1)}, another weight of its block, or a "
@@ -73,6 +78,7 @@ class CommContext:
         for state in self.states:
             state.gatherer.wait_for_all()
             state.collectives.self_check.before_step(is_own=state is stepping)
+        return any_lacks_a_gradient
 
     def release_updated_weights(self, stepping: ModelState) -> None:
         """Frees every engine's copies of the weights that this one trains.

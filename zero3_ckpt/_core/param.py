@@ -69,6 +69,7 @@ class ShardedParam:
         self.holders: set[object] = parameter.ds_active_sub_modules
         self.gathered_by_user = False  # As inside GatheredParameters. The prefetcher then leaves it alone.
         self.trained_by: dict[StepState, Any] = {}  # DeepSpeed's optimizer of each engine that trains it.
+        self.times_stepped = 0  # How many optimizer steps have changed it.
 
         # These describe the present gathered copy.
         self.gather: PendingGather | None = None

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from zero3_ckpt import _optimizer
 from zero3_ckpt._compat import engines, releases, torch_internals
 from zero3_ckpt._core import masters
 from zero3_ckpt._core.calls import empty_uses
@@ -155,6 +157,7 @@ class _Training:
         self._state = state
         self._step = step
         self._context = context
+        self._update = _optimizer.attach(undo, engine, step.grad_sync.reducer, state.collectives)
         optimizer = engine.optimizer
         if releases.overwrites_gradients(optimizer):
             Accumulation(undo, optimizer, state.streams)
@@ -228,12 +231,13 @@ class _Training:
         state.unwind()
         state.recover()
         self._step.before_step()
+        self._update.check()
         with state.collectives.stepping():
             try:
-                self._context.check_before_step(state, optimizer)
+                any_lacks_a_gradient = self._context.check_before_step(state, self._step.grad_sync.reducer)
                 self._context.release_updated_weights(state)
                 with state.updating():
-                    result = optimizer_step(*args, **kwargs)
+                    result = self._update.run(partial(optimizer_step, *args, **kwargs), any_lacks_a_gradient)
             except BaseException as error:
                 state.gatherer.rank_check.note(Collective.DISCARD)  # The others may have taken the step.
                 state.collectives.explain(error)

@@ -42,11 +42,14 @@ class _Recipe:
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int
+    times_stepped: int
 
     def pack(self, tensor: Tensor) -> "_Recipe":
         return self
 
     def rebuild(self) -> Tensor:
+        if self.times_stepped != self.weight.times_stepped:
+            raise _changed_by_a_step(self.weight)  # Autograd checks no version of a tensor that is under hooks.
         is_held = self.call.times_open == 1
         data = self.weight.parameter.data if is_held else _unpack_whole(self.backward, self.weight)
         data = data.contiguous().to(self.dtype)
@@ -107,8 +110,18 @@ def _save_recipe(
     slot: Any, tensor: Tensor, call: Call, backward: BackwardCalls, weight: ShardedParam, offset: int | None
 ) -> None:
     if offset is not None:
-        recipe = _Recipe(call, backward, weight, tensor.dtype, tensor.shape, tensor.stride(), offset)
+        recipe = _Recipe(
+            call, backward, weight, tensor.dtype, tensor.shape, tensor.stride(), offset, weight.times_stepped
+        )
         slot.register_hooks(recipe.pack, _Recipe.rebuild)
+
+
+def _changed_by_a_step(weight: ShardedParam) -> Zero3CkptError:
+    """The message begins as torch's own does."""
+    return Zero3CkptError(
+        "one of the variables needed for gradient computation has been modified by an inplace operation: an optimizer "
+        f"step has changed {weight.name} since the forward. Run this backward before the step, or repeat its forward."
+    )
 
 
 def _offset_in(weight: ShardedParam, view: Tensor) -> int | None:

@@ -41,6 +41,9 @@ class Reducer:
         }
         self.partial: dict[ShardedParam, Tensor] = {}
         self.count = 0  # The reductions so far.
+        # The weights that have a gradient in the shards, and those of them for which this rank has computed one.
+        self.reduced: set[ShardedParam] = set()
+        self.computed: set[ShardedParam] = set()
 
     def add_partial(self, weight: ShardedParam, gradient: Tensor) -> None:
         """Keeps a part of the weight's gradient apart from `.grad`."""
@@ -60,6 +63,15 @@ class Reducer:
                 self.add_partial(weight, gradient)
                 weight.parameter.grad = None
 
+    def shards_cleared(self) -> None:
+        """Call this when the optimizer has used or discarded the reduced gradients."""
+        self.reduced.clear()
+        self.computed.clear()
+
+    def lacks_a_gradient(self) -> bool:
+        """Whether there is a trained weight for which this rank has computed none in this step."""
+        return len(self.computed) < len(self.dtypes)
+
     def drop(self) -> None:
         """Discards every gradient that has not been reduced."""
         self.observer.dropped()
@@ -72,6 +84,7 @@ class Reducer:
         """Makes one reduce-scatter for each dtype. A weight without a gradient on this rank gets zeros."""
         self._rank_check.note(Collective.REDUCE, weights)
         self.count += 1
+        self.reduced.update(weights)
         batches: dict[Hashable, list[ShardedParam]] = defaultdict(list)
         for weight in weights:
             if weight.size:
@@ -93,13 +106,18 @@ class Reducer:
         partial = [self.partial.pop(weight, None) for weight in weights]
         self._streams.wait_for_gradients([gradient for gradient in in_grad + partial if gradient is not None])
         gradients = []
+        computed = set(weights)
         for weight, gradient, part in zip(weights, in_grad, partial, strict=True):
             weight.parameter.grad = None
-            if gradient is None:
-                gradient = zeros_for(weight) if part is None else part
+            if gradient is None and part is None:
+                gradient = zeros_for(weight)
+                computed.remove(weight)
+            elif gradient is None:
+                gradient = part
             elif part is not None:
                 gradient = gradient + part
             gradients.append(gradient)
+        self.computed.update(computed)
         return gradients
 
     def _pack(self, weights: list[ShardedParam], dtype: torch.dtype) -> Tensor:

@@ -187,6 +187,7 @@ class Step:
             self._rank_check.note(Collective.DISCARD)
         self._reductions_when_empty = self._reducer.count
         zero_grad(*args, **kwargs)
+        self._reducer.shards_cleared()
         self._reducer.observer.cleared()
         self._clear()
 

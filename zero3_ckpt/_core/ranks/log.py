@@ -21,6 +21,7 @@ class Collective(IntEnum):
     STEP = 4
     CACHE_CHECK = 5
     CALL_CHECK = 6
+    NORM = 7
 
 
 class Entry(NamedTuple):

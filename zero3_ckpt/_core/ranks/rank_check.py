@@ -17,6 +17,8 @@ from zero3_ckpt._core.ranks.log import Collective, CollectiveLog
 from zero3_ckpt._core.ranks.watchdog import Watchdog
 from zero3_ckpt._errors import UNEVEN_RANKS_REMEDY, RankMismatchError, Zero3CkptError
 
+_SINCE_THE_LAST_STEP = "gathered, reduced, clipped or discarded different things since the last step"
+
 
 class RankCheck:
     """Notes one model's collectives in the log of its ranks, and compares that log with the other ranks'."""
@@ -46,20 +48,29 @@ class RankCheck:
         dist.all_reduce(extremes, dist.ReduceOp.MAX, self.group)
         return extremes.tolist()
 
-    def compare(self, fault: int = 0) -> int:
-        """Raises on every rank, now and at every later step, if they differ. Returns any rank's highest `fault`."""
+    def compare(self, fault: int, lacks_a_gradient: bool) -> tuple[int, bool]:
+        """Raises on every rank, now and at every later step, if they differ. Returns each argument's highest value."""
         log = self.log
         if self.has_failed():
             kind, message = log.failures[-1]
             raise kind(message)
         self.note(Collective.STEP)
-        highest, lowest_negated, log.length, fault = self.highest(log.hash, -log.hash, log.length, fault)
+        values = (log.hash, -log.hash, log.length, fault, int(lacks_a_gradient))
+        highest, lowest_negated, log.length, fault, any_lacks_one = self.highest(*values)
         log.recent.clear()
         log.hash = 0
         if highest != -lowest_negated:
-            self._fail_with_mismatch("gathered, reduced or discarded different things since the last step", "gradients")
+            self._fail_with_mismatch(_SINCE_THE_LAST_STEP, "gradients")
         log.steps += 1
-        return fault
+        return fault, bool(any_lacks_one)
+
+    def compare_before_norm(self) -> None:
+        """This sends as many values as `compare`, so all raise if one rank takes a norm while the others step."""
+        log = self.log
+        self.note(Collective.NORM)
+        highest, lowest_negated, *_ = self.highest(log.hash, -log.hash, log.length, 0, 0)
+        if highest != -lowest_negated:
+            self._fail_with_mismatch(_SINCE_THE_LAST_STEP, "gradients")
 
     @outside_modes
     def compare_after_call(self, fault: torch.Tensor | None, waits: bool) -> int:

@@ -1,0 +1,131 @@
+"""Divides a `loss.backward()` by the accumulation steps at the loss, as `engine.backward(loss)` does.
+
+DeepSpeed divides the gradient where it passes an engine's outputs. That misses each part of the graph that goes around
+them, such as a loss on features that a hook took. A backward that passes no engine's output is left as it is, and so
+is one through engines that accumulate over different numbers of steps.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from deepspeed import DeepSpeedEngine
+from deepspeed.runtime.base_optimizer import ZeROOptimizer
+from torch import Tensor
+
+from zero3_ckpt._compat import engines, releases, torch_internals
+from zero3_ckpt._core.calls.tensors import find_tensors
+from zero3_ckpt._patching.patches import Shared, patch
+
+_MARK = "zero3_ckpt.engine_output"  # The key in the metadata of each node that made an engine's output.
+
+
+class _Mark(NamedTuple):
+    """What a later backward needs to know of the engine."""
+
+    steps: int
+    is_patched: bool
+
+
+class _Running:
+    """Counts the backwards in this process whose loss has been divided. Their hooks may run on any thread."""
+
+    engine_backwards = 0
+    divided_backwards = 0
+
+
+def divide_at_the_loss(undo: ExitStack, engine: engines.Engine) -> None:
+    """The patches concern every engine, since one graph may pass several. They last while one needs them."""
+    if not releases.supports_loss_backward(engine):
+        return
+    if engine.gradient_accumulation_steps() > 1:
+        _PATCHES.share(undo)
+        return
+    # `undo` is emptied into another stack once the engine is patched, so what comes later needs one of its own.
+    later = undo.enter_context(ExitStack())
+
+    def set_batch_size(set_size: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        set_size(*args, **kwargs)  # This changes the number of accumulation steps.
+        _PATCHES.share(later)
+
+    patch(undo, engine, "engine.set_train_batch_size", set_batch_size)
+
+
+def _patch(undo: ExitStack) -> None:
+    patch(undo, DeepSpeedEngine, "DeepSpeedEngine.forward", _engine_forward)
+    patch(undo, DeepSpeedEngine, "DeepSpeedEngine.backward", _engine_backward)
+    patch(undo, DeepSpeedEngine, "DeepSpeedEngine._backward_prologue_per_tensor", _divide_output_gradient)
+    patch(undo, torch.autograd, "autograd.backward", _backward)
+
+
+_PATCHES = Shared(_patch)
+
+
+def _engine_forward(forward: Callable[..., Any], engine: engines.Engine, /, *args: Any, **kwargs: Any) -> Any:
+    outputs = forward(*args, **kwargs)
+    _mark(outputs, engine)
+    return outputs
+
+
+@torch.compiler.disable
+def _mark(outputs: Any, engine: engines.Engine) -> None:
+    if isinstance(engine.optimizer, ZeROOptimizer):
+        mark = _Mark(engine.gradient_accumulation_steps(), hasattr(engine, "_zero3_ckpt"))
+        for output in find_tensors(outputs, objects_deep=0):  # DeepSpeed too looks only into containers.
+            node: torch_internals.Node = output.grad_fn
+            if node is not None:
+                node.metadata[_MARK] = mark
+
+
+def _engine_backward(backward: Callable[..., Any], engine: engines.Engine, /, *args: Any, **kwargs: Any) -> Any:
+    _Running.engine_backwards += 1
+    try:
+        return backward(*args, **kwargs)
+    finally:
+        _Running.engine_backwards -= 1
+
+
+def _divide_output_gradient(divide: Callable[[Any], Any], engine: engines.Engine, gradient: Any) -> Any:
+    return gradient if _Running.divided_backwards else divide(gradient)
+
+
+def _backward(backward: Callable[..., None], tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
+    if _Running.engine_backwards or torch_internals.in_backward():
+        return backward(tensors, grad_tensors, *args, **kwargs)
+    roots = list(tensors) if isinstance(tensors, tuple | list) else [tensors]
+    steps = _accumulation_steps_behind(roots)
+    if steps == 1:
+        return backward(tensors, grad_tensors, *args, **kwargs)
+    if grad_tensors is None:
+        grad_tensors = [None] * len(roots)
+    elif isinstance(grad_tensors, Tensor):
+        grad_tensors = [grad_tensors]
+    divided = [_divided(root, gradient, steps) for root, gradient in zip(roots, grad_tensors, strict=True)]
+    _Running.divided_backwards += 1
+    try:
+        return backward(roots, divided, *args, **kwargs)
+    finally:
+        _Running.divided_backwards -= 1
+
+
+def _divided(root: Tensor, gradient: Tensor | None, steps: int) -> Tensor | None:
+    if gradient is not None:
+        return gradient / steps
+    return torch.ones_like(root) / steps if root.numel() == 1 else None  # torch refuses any other root itself.
+
+
+def _accumulation_steps_behind(roots: list[Any]) -> int:
+    """The number that all engines in the graph share, provided that one of them is patched. Otherwise it is 1."""
+    pending: list[torch_internals.Node] = [root.grad_fn for root in roots if isinstance(root, Tensor)]
+    seen = {None}
+    marks = set()
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            pending += [child for child, _ in node.next_functions]
+            if _MARK in node.metadata:
+                marks.add(node.metadata[_MARK])
+    counts = {mark.steps for mark in marks}
+    return counts.pop() if len(counts) == 1 and any(mark.is_patched for mark in marks) else 1

@@ -1,0 +1,119 @@
+"""Keeps the optimizer's parameter groups where the user put them.
+
+DeepSpeed deletes each empty group, although a scheduler has one learning rate for every group. Older releases also
+skip a wholly frozen group when they number the others, and so train those with a neighbour's options. Both are put
+right here. Checkpoints keep DeepSpeed's own layout, so that stock DeepSpeed can load them.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from deepspeed import DeepSpeedEngine
+
+from zero3_ckpt._compat.engines import Engine, Parameter, torch_optimizers
+from zero3_ckpt._patching.patches import patch
+
+_RECORD = "_zero3_ckpt_given_groups"  # The engine's attribute that holds its `GivenGroups`.
+
+
+@dataclass
+class GivenGroups:
+    """What the optimizer held before DeepSpeed took it apart. The engine's constructor fills it, for `attach`."""
+
+    empty: dict[int, dict[str, Any]] = field(default_factory=dict)  # The empty groups, by their index.
+    members: list[list[Parameter]] = field(default_factory=list)  # The parameters of each of the others.
+
+
+def record_given_groups(undo: ExitStack) -> None:
+    """Makes every new ZeRO-3 engine keep a record of its optimizer's groups."""
+    patch(undo, DeepSpeedEngine, "DeepSpeedEngine._configure_optimizer", _record_empty_groups)
+    patch(undo, DeepSpeedEngine, "DeepSpeedEngine._configure_zero_optimizer", _record_members)
+
+
+def given_groups(engine: Engine) -> GivenGroups:
+    return engine.__dict__.setdefault(_RECORD, GivenGroups())
+
+
+def _record_empty_groups(configure: Callable[..., Any], engine: Engine, *args: Any, **kwargs: Any) -> Any:
+    groups = getattr(engine.client_optimizer, "param_groups", [])  # It may also be None, or a function.
+    if engine.zero_optimization_partition_weights():
+        given_groups(engine).empty = {index: group for index, group in enumerate(groups) if not group["params"]}
+    return configure(*args, **kwargs)
+
+
+def _record_members(configure: Callable[..., Any], engine: Engine, optimizer: Any) -> Any:
+    if optimizer is not None and engine.zero_optimization_partition_weights():
+        given_groups(engine).members = [list(group["params"]) for group in optimizer.param_groups]
+    return configure(optimizer)
+
+
+class GroupLayout:
+    """Gives one engine's optimizer the user's layout of groups, except while a checkpoint is saved or loaded."""
+
+    def __init__(self, undo: ExitStack, engine: Engine) -> None:
+        self._optimizer = optimizer = engine.optimizer
+        given = given_groups(engine)
+        _put_users_optimizer_back(engine)
+        self._empty = given.empty if _are_empty_groups_missed(engine, given) else {}
+        # DeepSpeed trains sub-groups, which are pieces of the groups. These two map each to the index of its group.
+        self._stock_indices: dict[int, int] = optimizer.sub_group_to_group_id
+        self._user_indices = self._find_user_indices(given)
+        self._is_stock_layout = True
+        if not self._empty and self._user_indices == self._stock_indices:
+            return
+        self._to_user_layout()
+        undo.callback(self._to_stock_layout)
+        patch(undo, engine, "engine.load_checkpoint", self._in_stock_layout)
+        patch(undo, optimizer, "optimizer.state_dict", self._in_stock_layout)
+        patch(undo, optimizer, "optimizer.load_state_dict", self._in_stock_layout)
+
+    def _find_user_indices(self, given: GivenGroups) -> dict[int, int]:
+        count = len(given.members) + len(self._empty)
+        indices = [index for index in range(count) if index not in self._empty]
+        index_of = {
+            id(member): index for index, members in zip(indices, given.members, strict=True) for member in members
+        }
+        return {sub_group: index_of[id(members[0])] for sub_group, members in enumerate(self._optimizer.fp16_groups)}
+
+    def _in_stock_layout(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._is_stock_layout:
+            return method(*args, **kwargs)
+        self._to_stock_layout()
+        try:
+            return method(*args, **kwargs)
+        finally:
+            self._to_user_layout()
+
+    def _to_user_layout(self) -> None:
+        for inner in torch_optimizers(self._optimizer):
+            for index, group in self._empty.items():
+                inner.param_groups.insert(index, group)
+        self._optimizer.sub_group_to_group_id = self._user_indices
+        self._is_stock_layout = False
+
+    def _to_stock_layout(self) -> None:
+        for inner in torch_optimizers(self._optimizer):
+            for index in reversed(self._empty):
+                del inner.param_groups[index]
+        self._optimizer.sub_group_to_group_id = self._stock_indices
+        self._is_stock_layout = True
+
+
+def _are_empty_groups_missed(engine: Engine, given: GivenGroups) -> bool:
+    """Those that nothing counts on stay deleted, so that a later scheduler saves the same state as on stock."""
+    if engine.lr_scheduler is not None:
+        return engine.lr_scheduler is engine.client_lr_scheduler  # Otherwise DeepSpeed made it, without those groups.
+    has_scheduler = any("initial_lr" in group for group in given.empty.values())
+    have_others_moved = any(index < len(given.members) for index in given.empty)
+    return has_scheduler or have_others_moved
+
+
+def _put_users_optimizer_back(engine: Engine) -> None:
+    """DeepSpeed replaces an Adagrad with a new one, which the user's scheduler does not reach."""
+    given, replacement = engine.basic_optimizer, engine.optimizer.optimizer
+    is_scheduled_by_config = engine.lr_scheduler is not None and engine.client_lr_scheduler is None
+    if given is not replacement and not is_scheduled_by_config:
+        given.state = replacement.state
+        engine.optimizer.optimizer = given

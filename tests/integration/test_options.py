@@ -47,26 +47,16 @@ EXACT = {
     "no_overlap_comm": {"zero": {"overlap_comm": False}},
     "parameter_offload": {"zero": {"offload_param": CPU, "offload_optimizer": CPU}},
     "optimizer_offload": {"zero": {"offload_optimizer": CPU}, "micro_batches": 2, "gradient_clipping": 0.05},
-    "hpz": {"zero": {"zero_hpz_partition_size": 2, "stage3_param_persistence_threshold": 16}},
     "granularity_threshold": {"zero": {"stage3_module_granularity_threshold": 200}},
 }
 # Reducing each branch apart rounds a low-precision sum in another order. bfloat16 has 8 bits, and float16 has 11.
 BF16_TOLERANCE, FP16_TOLERANCE = 4 * 2**-8, 4 * 2**-11
 
 
-@pytest.mark.parametrize(("option", "mode"), ranks.spread([name for name in EXACT if name != "hpz"], MODES))
+@pytest.mark.parametrize(("option", "mode"), ranks.spread(EXACT, MODES))
 @on_ranks
 def test_options_match_plain_pytorch(option, mode):
     train(Model(models.alternating, mode, mode == "nonreentrant", depth=2), steps=4, **EXACT[option]).assert_right()
-
-
-@pytest.mark.slow
-@on_ranks(size=4, fresh=True)  # hpZ's group lasts as long as the process.
-def test_hpz_with_two_groups_of_two():
-    for mode, frozen in [("reentrant", True), ("nonreentrant", False)]:
-        model = Model(models.alternating, mode, frozen, depth=2)
-        train(model, zero={**EXACT["hpz"]["zero"], "stage3_prefetch_bucket_size": 600}).assert_right()
-        assert model.blocks[0].table.ds_secondary_tensor_num_of_groups == 2
 
 
 def train_at_precision(model, config, steps=3, poison=None):

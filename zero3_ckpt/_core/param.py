@@ -74,10 +74,14 @@ class ShardedParam:
         # These describe the present gathered copy.
         self.gather: PendingGather | None = None
         self.cached: Tensor | None = None
-        self.is_plain = False  # It holds the exact values of this rank's only shard, which is in memory.
+        self.is_plain = False  # It holds the exact values of a shard in memory, which the patch gathers itself.
         self.may_be_stale = False  # It comes from the cache, and has not been compared with the shard.
         self.made_on: tuple[Any, Any] | None = None  # The stream that wrote it, and an event that follows the write.
         self.checksums: Tensor | None = None  # What the self-check expects of it and of the shard.
+
+        # These serve hpZ. See [Note: secondary shards].
+        self.secondary: Tensor | None = None  # It has a row for each node, with the shard of this rank's peer there.
+        self.is_secondary_checked = False  # This pass has compared it with the shards, and no gather has followed.
 
         # These follow edits. See [Note: edits in forward].
         self.version: int = parameter._version  # As of the last change in place that the patch knows of.
@@ -132,8 +136,8 @@ class ShardedParam:
         self.checksums = None
         self.may_be_stale = False
         self.slice_before_edits = None
-        has_one_shard = parameter.nvme_swapper is None and parameter.ds_zero_param_process_group is None
-        self.is_plain = has_one_shard and self.is_exact()
+        self.is_secondary_checked = False
+        self.is_plain = not (parameter.nvme_swapper or parameter.ds_zero_param_process_group) and self.is_exact()
 
     def to_in_flight(self, gather: PendingGather) -> None:
         self.gather = gather

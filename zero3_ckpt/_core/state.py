@@ -258,7 +258,7 @@ class ModelState:
         self.gatherer.wait(self.weights)
         for weight in self.weights:
             weight.holders.clear()
-        if any(w.parameter.nvme_swapper or w.parameter.ds_zero_param_process_group for w in self.weights[:1]):
+        if any(weight.parameter.nvme_swapper for weight in self.weights[:1]):
             return False
         self.gatherer.drop([weight for weight in self.weights if weight.parameter.ds_status is AVAILABLE])
         return True

@@ -12,7 +12,7 @@ from zero3_ckpt._compat import engines
 from zero3_ckpt._core.blocks import describe_blocks
 from zero3_ckpt._core.param import is_sharded
 from zero3_ckpt._errors import Zero3CkptError, Zero3CkptWarning
-from zero3_ckpt._patching import build, preflight
+from zero3_ckpt._patching import build, hpz, preflight
 from zero3_ckpt._patching.engine import PatchedEngine
 from zero3_ckpt._switches import Options
 from zero3_ckpt._uneven import connect as uneven
@@ -48,6 +48,7 @@ def attach(engine: engines.Engine) -> None:
             state = build.state_of_engine(undo, engine, options, negotiation)
             uneven.serve_after_generation(undo, state)
             patched = PatchedEngine(undo, engine, state, options)
+            hpz.take_over(undo, state)
         except Exception as error:
             cause = f"patching this engine failed ({type(error).__name__}: {error}), and was undone"
             raise preflight.DEEPSPEED.refusal(cause) from error

@@ -14,6 +14,9 @@ from zero3_ckpt._core.gathers.prefetcher import Prefetcher
 from zero3_ckpt._core.gradients.grad_sync import GradSync
 from zero3_ckpt._core.gradients.reducer import Reducer
 from zero3_ckpt._core.gradients.step import Step
+from zero3_ckpt._core.hpz.gatherer import TwoLevelGatherer
+from zero3_ckpt._core.hpz.nodes import nodes_for
+from zero3_ckpt._core.hpz.reducer import TwoLevelReducer
 from zero3_ckpt._core.param import ShardedParam, weights_in
 from zero3_ckpt._core.self_check.checker import SelfCheck
 from zero3_ckpt._core.sizes import Sizes
@@ -54,8 +57,19 @@ def state_of_engine(
     check = SelfCheck(
         options.first_checked_steps, model, weights, sizes.scratch, streams, rank_check, optimizer, quantizes
     )
-    gatherer = Gatherer(streams, rank_check, check.weights, _swapper_of(weights), quantizes, is_sequential)
-    reducer = None if check.gradients is None else Reducer(optimizer, streams, rank_check, check.gradients)
+    reducer = None
+    nodes = nodes_for(weights, quantizes)
+    if nodes is None:
+        gatherer = Gatherer(streams, rank_check, check.weights, _swapper_of(weights), quantizes, is_sequential)
+        if check.gradients is not None:
+            reducer = Reducer(optimizer, streams, rank_check, check.gradients)
+    else:
+        checks_each_gather = negotiation is not None or not sizes.prefetches
+        gatherer = TwoLevelGatherer(
+            streams, rank_check, check.weights, is_sequential, nodes, weights, sizes.scratch, checks_each_gather
+        )
+        if check.gradients is not None:
+            reducer = TwoLevelReducer(optimizer, streams, rank_check, check.gradients, nodes)
     if negotiation is None:
         collectives = Collectives(gatherer, reducer, check)
     else:

@@ -6,6 +6,8 @@ from typing import Any
 
 from zero3_ckpt._compat import engines
 from zero3_ckpt._core.context import CommContext
+from zero3_ckpt._core.hpz.nodes import can_take_over
+from zero3_ckpt._core.param import weights_in
 from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._patching.patches import patch
@@ -17,10 +19,14 @@ from zero3_ckpt._uneven.negotiation import Negotiation
 def connect(engine: engines.Engine) -> Negotiation:
     """Raises, with the engine untouched, unless it can train uneven ranks and all ranks have asked for that."""
     parameter = next(engine.module.parameters())
-    if parameter.ds_zero_param_process_group is not None or parameter.nvme_swapper is not None:
+    offload: engines.Offload = engines.offload_of(engine)
+    has_hpz = parameter.ds_zero_param_process_group is not None
+    has_stock_hpz = has_hpz and not can_take_over(weights_in(offload.module), offload.zero_quantized_weights)
+    if has_stock_hpz or parameter.nvme_swapper is not None:
         raise Zero3CkptError(
-            f"{UNEVEN_RANKS}=1 does not work with hpZ or with parameters on NVMe, because what a rank has at hand "
-            "there depends on the modules that it called. Remove zero_hpz_partition_size, or offload to the CPU."
+            f"{UNEVEN_RANKS}=1 does not work with parameters on NVMe, or with hpZ where weights are quantized, "
+            "autocast by DeepSpeed or sharded over some of the ranks. What a rank has at hand there depends on the "
+            "modules that it called. Offload to the CPU, or remove zero_hpz_partition_size."
         )
     context = CommContext.of(engines.process_group(engine))
     negotiation = context.negotiator

@@ -2,5 +2,5 @@
 
 Everything really runs in order. Beside that, a fake accelerator notes which stream each operator would be on and
 what waits for what. So a report means that two accesses could overlap on a GPU, whatever the timing here.
-It does not model NCCL's deadlocks, pinned memory, NVMe, hpZ or autocast.
+It does not model NCCL's deadlocks, pinned memory, NVMe or autocast.
 """

@@ -1,6 +1,6 @@
 """The two ways to carry out one all-gather: the patch's own, and DeepSpeed's for shards of a special layout."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from deepspeed import comm
@@ -12,11 +12,15 @@ from zero3_ckpt._core.param import ShardedParam
 from zero3_ckpt._core.streams import Streams
 
 
-class PlainAllGather:
-    """Gathers into a buffer with a row for each rank. A row holds that rank's shard of every weight.
+class AllGather(Protocol):
+    """A collective that its constructor has started. A `Gatherer` makes it, and calls `finish` once."""
 
-    The constructor starts the collective. A `Gatherer` makes it, and calls `finish` once.
-    """
+    def finish(self) -> None:
+        """Makes the current stream wait for the collective, and gives each weight its data."""
+
+
+class PlainAllGather:
+    """Gathers into a buffer with a row for each rank. A row holds that rank's shard of every weight."""
 
     def __init__(self, weights: list[ShardedParam], streams: Streams) -> None:
         self._weights = weights
@@ -31,7 +35,7 @@ class PlainAllGather:
         elif weights[0].ranks == 1 and not is_offloaded:
             self._rows = shard  # A lone rank gathers one weight at a time, and its shard is that weight.
         elif is_offloaded and not get_accelerator().is_pinned(shard):
-            with streams.gathering_apart(reads_device=_reads_device(weights)):
+            with streams.gathering_apart(reads_device=reads_device(weights)):
                 self._allocated_on = streams.current()
                 self._rows = self._new_rows()
                 self._send()
@@ -41,7 +45,6 @@ class PlainAllGather:
                 self._send()
 
     def finish(self) -> None:
-        """Makes the current stream wait for the collective, and gives each weight its data."""
         if self._done is not None:
             self._done.wait()
         rows = self._rows
@@ -49,9 +52,7 @@ class PlainAllGather:
             self._streams.mark_in_use([rows])
         first = self._weights[0]
         if first.parameter.ds_persist and first.ranks > 1:
-            slices = rows[first.rank].clone().split_with_sizes(self._sizes)
-            for weight, own in zip(self._weights, slices, strict=True):
-                weight.slice_before_edits = own
+            keep_own_slices(self._weights, rows[first.rank], self._sizes)
         parts = [rows]
         if len(self._weights) > 1:
             # Each weight gets memory of its own, so that a view which the user keeps holds nothing else.
@@ -81,13 +82,13 @@ class PlainAllGather:
 
 
 class DeepSpeedAllGather:
-    """Like `PlainAllGather`, for shards that are quantized, on NVMe, doubled by hpZ, or sent in another dtype."""
+    """Like `PlainAllGather`, for shards that are quantized, on NVMe, or sent in another dtype."""
 
     def __init__(self, weights: list[ShardedParam], streams: Streams, quantize: bool) -> None:
         self._weights = weights
         self._streams = streams
         parameters = [weight.parameter for weight in weights]
-        with streams.gathering_apart(reads_device=_reads_device(weights)):
+        with streams.gathering_apart(reads_device=reads_device(weights)):
             self._done = parameters[0].all_gather_coalesced(parameters, quantize=quantize)
             if streams.exist:
                 self._done.wait()  # This unpacks the weights on the side stream, and does not hold up the host.
@@ -100,6 +101,12 @@ class DeepSpeedAllGather:
             weight.to_gathered(weight.parameter.data)
 
 
-def _reads_device(weights: list[ShardedParam]) -> bool:
+def keep_own_slices(weights: list[ShardedParam], own_row: Tensor, sizes: list[int]) -> None:
+    """A persistent weight stays gathered for long, and only these values will tell what has been edited in it."""
+    for weight, own in zip(weights, own_row.clone().split_with_sizes(sizes), strict=True):
+        weight.slice_before_edits = own
+
+
+def reads_device(weights: list[ShardedParam]) -> bool:
     shards = [shard for w in weights for shard in (w.parameter.ds_tensor, w.parameter.ds_secondary_tensor)]
     return any(shard is not None and get_accelerator().on_accelerator(shard) for shard in shards)

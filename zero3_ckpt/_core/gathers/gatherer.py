@@ -8,7 +8,7 @@ from typing import Any
 
 from zero3_ckpt._compat.torch_internals import outside_modes, profiler_range
 from zero3_ckpt._core.gathers import cache
-from zero3_ckpt._core.gathers.all_gather import DeepSpeedAllGather, PlainAllGather
+from zero3_ckpt._core.gathers.all_gather import AllGather, DeepSpeedAllGather, PlainAllGather
 from zero3_ckpt._core.gathers.swap_buffers import SwapBuffers
 from zero3_ckpt._core.observers import WeightObserver
 from zero3_ckpt._core.param import AVAILABLE, WHILE_EMPTY, ShardedParam, in_batches, missing, warn_of_lost_writes
@@ -25,7 +25,7 @@ class _InFlight:
     def __init__(
         self,
         weights: list[ShardedParam],
-        all_gather: PlainAllGather | DeepSpeedAllGather,
+        all_gather: AllGather,
         streams: Streams,
         observer: WeightObserver,
         swap_buffers: SwapBuffers | None,
@@ -149,7 +149,7 @@ class Gatherer:
                 weight.to_sharded()
             else:
                 self.streams.use([weight])
-                parameter.partition()  # Under hpZ this also keeps a second, larger shard.
+                parameter.partition()  # Where hpZ is left to DeepSpeed, this makes its secondary shard.
 
     @outside_modes
     def drop(self, weights: Iterable[ShardedParam]) -> None:
@@ -194,11 +194,10 @@ class Gatherer:
 
     def _start_batch(self, batch: list[ShardedParam]) -> None:
         first = batch[0]
-        all_gather: PlainAllGather | DeepSpeedAllGather
         try:
             with profiler_range(f"zero3_ckpt::all_gather {first.name}"):
                 if first.is_plain and not self.quantizes:
-                    all_gather = PlainAllGather(batch, self.streams)
+                    all_gather = self._plain_all_gather(batch)
                 else:
                     all_gather = DeepSpeedAllGather(batch, self.streams, self.quantizes or first.is_quantized())
         except BaseException:
@@ -210,6 +209,9 @@ class Gatherer:
         self._started.append(gather)
         for weight in batch:
             weight.to_in_flight(gather)
+
+    def _plain_all_gather(self, batch: list[ShardedParam]) -> AllGather:
+        return PlainAllGather(batch, self.streams)
 
 
 def _to_sharded(weights: Iterable[ShardedParam]) -> None:

@@ -264,6 +264,10 @@ class Int8Kernels:
 @pytest.mark.parametrize("option", ["zero_quantized_weights", "zero_quantized_nontrainable_weights"])
 @on_ranks(fresh=True)
 def test_quantized_weights(option):
+    assert_quantized_like_stock({option: True})
+
+
+def assert_quantized_like_stock(zero):
     def program(job):
         def block():
             narrow, wide = nn.Linear(64, 64, bias=False), nn.Linear(64, 128, bias=False)
@@ -273,7 +277,7 @@ def test_quantized_weights(option):
             )
 
         engine = job.engine(nn.Sequential(block(), block()))
-        if option.endswith("nontrainable_weights"):
+        if "zero_quantized_nontrainable_weights" in zero:
             engine.optimizer.quantize_nontrainable_params()
         job.train(engine, loss=lambda step: engine(job.batch(step, 3, 64).half()).float().pow(2).mean())
         return {name: p.ds_tensor.float() for name, p in engine.module.named_parameters() if p.requires_grad}
@@ -281,6 +285,6 @@ def test_quantized_weights(option):
     config = {"fp16": {"enabled": True, "initial_scale_power": 4}}
     with mock.patch.object(deepspeed.ops.op_builder, "QuantizerBuilder", Int8Kernels):
         with stock():
-            expected = Job(False, {option: True}, **config).run(program)
-        found = Job(False, {option: True, "stage3_prefetch_bucket_size": 10**5}, **config).run(program)
+            expected = Job(False, zero, **config).run(program)
+        found = Job(False, {**zero, "stage3_prefetch_bucket_size": 10**5}, **config).run(program)
     torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)

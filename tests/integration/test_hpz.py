@@ -13,13 +13,15 @@ from torch import nn
 
 from tests.integration import test_invisible_cache as cache
 from tests.integration import test_streams as streams
+from tests.integration.test_features import assert_quantized_like_stock
+from tests.integration.test_options import on_nvme
 from tests.integration.test_own_collectives import contrastive_loss
 from tests.support import models, ranks
 from tests.support.faults import checked_steps
 from tests.support.jobs import OFFLOAD, PREFETCH, ROOMY, WIDTH, Job, assert_like_plain, own_part, stack, weights
 from tests.support.models import Model
 from tests.support.ranks import slow
-from tests.support.training import train, uneven_ranks
+from tests.support.training import device, train, uneven_ranks
 
 HPZ = {"zero_hpz_partition_size": 2}
 SETTINGS = {
@@ -239,7 +241,26 @@ def test_an_average_of_the_student_as_its_teacher(setting):
 
 @pytest.mark.slow
 @on_nodes
-def test_two_engines_that_train_one_trunk_in_turn():
+def test_a_model_without_an_engine():
+    def program(job):
+        own_group = groups._get_zero_param_intra_parallel_group()
+        with deepspeed.zero.Init(zero_param_parallel_group=own_group, dtype=torch.float32):
+            model = stack(4).requires_grad_(False)
+        cache.evaluate(job, model)
+        cache.on_the_last_rank_alone(job, model[2][0].weight)
+        with between_nodes() as counts:
+            found = cache.evaluate(job, model)
+        plain = stack(4).to(device())
+        plain.load_state_dict({name.removeprefix("0."): value for name, value in weights(model).items()})
+        torch.testing.assert_close(found, cache.evaluate(job, plain))
+        assert counts["gathered"] == WIDTH * WIDTH // 4
+
+    Job().run(program)
+
+
+@pytest.mark.slow
+@on_nodes
+def test_two_engines_that_share_a_trunk():
     def program(job):
         trunk = stack().requires_grad_(False)
         first = job.engine(nn.Sequential(stack(1), trunk))
@@ -294,7 +315,7 @@ def test_a_destroyed_engine_gives_hpz_back():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(ranks.release() < (0, 17, 2), reason="DeepSpeed's autocast came in 0.17.2")
+@pytest.mark.skipif(not hasattr(deepspeed.DeepSpeedEngine, "torch_autocast_enabled"), reason="no such option yet")
 @on_nodes
 def test_weights_that_are_rounded_on_the_way_keep_deepspeeds_hpz():
     def program(job):
@@ -306,6 +327,26 @@ def test_weights_that_are_rounded_on_the_way_keep_deepspeeds_hpz():
     assert secondary is not None
     with mock.patch.object(groups, "_ZERO_PARAM_INTRA_PARALLEL_GROUP", None):
         torch.testing.assert_close(found, Job(False, PREFETCH).run(program)[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("option", ["zero_quantized_weights", "zero_quantized_nontrainable_weights"])
+@on_nodes
+def test_quantized_weights_keep_deepspeeds_hpz(option):
+    assert_quantized_like_stock({**HPZ, option: True})
+
+
+@pytest.mark.slow
+@ranks.on_ranks(size=4, fresh=True, timeout=1500)  # This compiles DeepSpeed's ops, and needs libaio.
+def test_shards_on_nvme_keep_deepspeeds_hpz(tmp_path):
+    def program(job):
+        model = nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 1024), nn.Linear(1024, 1024))
+        engine = job.engine(model, lambda model: torch.optim.Adam(model.parameters(), lr=1e-4, eps=1e-3))
+        job.train(engine, loss=lambda step: engine(job.batch(step, 3, 1024)).pow(2).mean())
+        with torch.no_grad():
+            return engine(job.batch(0, 3, 1024))
+
+    assert_like_plain(program, {**HPZ, **on_nvme(tmp_path)}, aio={"block_size": 2**16})
 
 
 @pytest.mark.skipif(ranks.gpu_count() > 0, reason="the fake GPU needs DS_ACCELERATOR=cpu")

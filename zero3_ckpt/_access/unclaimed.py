@@ -14,7 +14,7 @@ from torch import nn
 from zero3_ckpt._compat import torch_internals
 from zero3_ckpt._core.on_touch import OnTouch
 from zero3_ckpt._core.param import AVAILABLE, NOT_AVAILABLE, is_sharded
-from zero3_ckpt._patching import build, hooks
+from zero3_ckpt._patching import build, hooks, hpz
 
 _END = "_zero3_ckpt_end"  # Each module of such a runtime has the function that ends it under this name.
 
@@ -67,6 +67,7 @@ def _start_runtime(model: nn.Module) -> hooks.Hook:
         state = build.state_without_engine(undo, model)
         state.streams.synchronize()
         before, after = hooks.connect(undo, state)
+        hpz.take_over(undo, state)
         for weight in state.weights:
             weight.gathered_by_user = weight.parameter.ds_status is AVAILABLE and not weight.parameter.ds_persist
         for module in model.modules():

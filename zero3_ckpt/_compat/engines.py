@@ -52,6 +52,12 @@ def optimizer_of(engine: Engine) -> Optimizer | None:
     return engine.optimizer if isinstance(engine.optimizer, DeepSpeedZeroOptimizer_Stage3) else None
 
 
+def may_quantize(engine: Engine) -> bool:
+    """Frozen weights may be quantized at any time after the engine is built."""
+    offload: Offload = offload_of(engine)
+    return offload.zero_quantized_weights or offload.zero_quantized_nontrainable_weights
+
+
 def trained_parameters(optimizer: Optimizer) -> list[Parameter]:
     return [parameter for group in optimizer.fp16_groups for parameter in group if parameter.requires_grad]
 

@@ -48,7 +48,7 @@ def attach(engine: engines.Engine) -> None:
             state = build.state_of_engine(undo, engine, options, negotiation)
             uneven.serve_after_generation(undo, state)
             patched = PatchedEngine(undo, engine, state, options)
-            hpz.take_over(undo, state)
+            hpz.take_over(undo, state, engines.may_quantize(engine))
         except Exception as error:
             cause = f"patching this engine failed ({type(error).__name__}: {error}), and was undone"
             raise preflight.DEEPSPEED.refusal(cause) from error

@@ -58,16 +58,14 @@ def state_of_engine(
         options.first_checked_steps, model, weights, sizes.scratch, streams, rank_check, optimizer, quantizes
     )
     reducer = None
-    nodes = nodes_for(weights, quantizes)
+    nodes = nodes_for(weights, engines.may_quantize(engine))
     if nodes is None:
         gatherer = Gatherer(streams, rank_check, check.weights, _swapper_of(weights), quantizes, is_sequential)
         if check.gradients is not None:
             reducer = Reducer(optimizer, streams, rank_check, check.gradients)
     else:
-        checks_each_gather = negotiation is not None or not sizes.prefetches
-        gatherer = TwoLevelGatherer(
-            streams, rank_check, check.weights, is_sequential, nodes, weights, sizes.scratch, checks_each_gather
-        )
+        is_uneven = negotiation is not None
+        gatherer = TwoLevelGatherer(streams, rank_check, check.weights, nodes, weights, sizes, is_sequential, is_uneven)
         if check.gradients is not None:
             reducer = TwoLevelReducer(optimizer, streams, rank_check, check.gradients, nodes)
     if negotiation is None:
@@ -93,7 +91,12 @@ def state_without_engine(undo: ExitStack, model: nn.Module) -> ModelState:
     rank_check = CommContext.of(weights[0].group).new_rank_check(weights[0].group)
     streams = Streams()
     check = SelfCheck(first_checked_steps(), model, weights, sizes.scratch, streams, rank_check)
-    collectives = Collectives(Gatherer(streams, rank_check, check.weights, _swapper_of(weights)), None, check)
+    nodes = nodes_for(weights)
+    if nodes is None:
+        gatherer = Gatherer(streams, rank_check, check.weights, _swapper_of(weights))
+    else:
+        gatherer = TwoLevelGatherer(streams, rank_check, check.weights, nodes, weights, sizes)
+    collectives = Collectives(gatherer, None, check)
     prefetcher = Prefetcher(collectives, sizes, weights, peers=())
     return ModelState(undo, model, blocks, sizes, collectives, prefetcher, step=None, peers=None)
 

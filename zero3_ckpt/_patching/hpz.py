@@ -1,4 +1,4 @@
-"""Takes hpZ over from DeepSpeed, for the engines whose shards the patch moves itself. See [Note: two levels]."""
+"""Takes hpZ over from DeepSpeed, for the models whose shards the patch moves itself. See [Note: two levels]."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,9 +13,9 @@ from zero3_ckpt._patching.parameters import ATTACHMENT
 from zero3_ckpt._patching.patches import Shared, patch, patch_item
 
 
-def take_over(undo: ExitStack, state: ModelState) -> None:
+def take_over(undo: ExitStack, state: ModelState, quantizes: bool = False) -> None:
     """Call this once the state's parameters are attached. To DeepSpeed they then look as they would without hpZ."""
-    if not can_take_over(state.weights, state.gatherer.quantizes):
+    if not can_take_over(state.weights, quantizes):
         return
     for weight in state.weights:
         parameter = weight.parameter

@@ -31,6 +31,7 @@ from zero3_ckpt._core.observers import WeightObserver
 from zero3_ckpt._core.param import ShardedParam, in_batches, missing
 from zero3_ckpt._core.ranks.log import Collective
 from zero3_ckpt._core.ranks.rank_check import RankCheck
+from zero3_ckpt._core.sizes import Sizes
 from zero3_ckpt._core.streams import Streams
 
 # Each gather is checked by itself for this many optimizer steps, or for this many forwards and backwards if that is
@@ -47,18 +48,19 @@ class TwoLevelGatherer(Gatherer):
         streams: Streams,
         rank_check: RankCheck,
         observer: WeightObserver,
-        singly: bool,
         nodes: Nodes,
         weights: Sequence[ShardedParam],
-        scratch_size: int,
-        checks_each_gather: bool,
+        sizes: Sizes,
+        singly: bool = False,
+        has_uneven_ranks: bool = False,
     ) -> None:
-        """`checks_each_gather` is for uneven ranks, which hold different weights, and for a job without prefetch."""
         super().__init__(streams, rank_check, observer, singly=singly)
         self._nodes = nodes
         self._weights = weights
-        self._batch_size = scratch_size * nodes.size  # The shards of so many elements are a small part of a block.
-        self._checks_each_gather = checks_each_gather
+        self._batch_size = sizes.scratch * nodes.size  # The shards of so many elements are a small part of a block.
+        # Uneven ranks hold different weights, so they could not agree on a check ahead. Without prefetch, a forward can
+        # rely on each weight being read from its shards only when its module is called.
+        self._checks_each_gather = has_uneven_ranks or not sizes.prefetches
         self._checked: list[ShardedParam] = []  # Those that this pass has checked ahead of their gathers.
         self._become_wary()
 
@@ -147,6 +149,8 @@ class TwoLevelGatherer(Gatherer):
         return torch.stack(answers).int().tolist()
 
     def _differs(self, batch: list[ShardedParam]) -> Tensor:
-        shards = [weight.parameter.ds_tensor for weight in batch]
+        shards = torch.cat([weight.parameter.ds_tensor for weight in batch])
         copies = [weight.secondary[self._nodes.index] for weight in batch if weight.secondary is not None]
-        return bits.differ(torch.cat(shards), torch.cat(copies))
+        if {(copy.device, copy.dtype) for copy in copies} != {(shards.device, shards.dtype)}:
+            return torch.tensor(True)  # The user's code has moved or cast a shard.
+        return bits.differ(shards, torch.cat(copies))

@@ -31,7 +31,7 @@ def can_take_over(weights: Sequence[ShardedParam], quantizes: bool) -> bool:
     )
 
 
-def nodes_for(weights: Sequence[ShardedParam], quantizes: bool) -> Nodes | None:
+def nodes_for(weights: Sequence[ShardedParam], quantizes: bool = False) -> Nodes | None:
     """This is None if the weights are sent in one level, as they also are when hpZ puts all ranks into one node.
 
     The first call that finds several nodes makes process groups, and so needs every rank.

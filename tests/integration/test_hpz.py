@@ -8,6 +8,7 @@ import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.zero import partition_parameters
 from deepspeed.utils import groups
 from torch import nn
 
@@ -225,8 +226,8 @@ def test_an_edit_in_forward_reaches_a_second_call_in_that_forward(first_step):
 @on_nodes
 def test_an_average_of_the_student_as_its_teacher(setting):
     def program(job):
-        student = job.engine(stack())
-        teacher = job.engine(stack().requires_grad_(False))
+        student = job.engine(cache.matrices())
+        teacher = job.engine(cache.matrices().requires_grad_(False))
         for step in range(SETTLED + 2):
             with torch.no_grad():
                 target = teacher(job.batch(step))
@@ -329,8 +330,16 @@ def test_weights_that_are_rounded_on_the_way_keep_deepspeeds_hpz():
         torch.testing.assert_close(found, Job(False, PREFETCH).run(program)[0])
 
 
+needs_right_scales = pytest.mark.skipif(
+    not hasattr(partition_parameters, "_quantize_nontrainable_partition"),
+    reason="this release takes a frozen secondary shard's scales from uninitialized memory",
+)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("option", ["zero_quantized_weights", "zero_quantized_nontrainable_weights"])
+@pytest.mark.parametrize(
+    "option", ["zero_quantized_weights", pytest.param("zero_quantized_nontrainable_weights", marks=needs_right_scales)]
+)
 @on_nodes
 def test_quantized_weights_keep_deepspeeds_hpz(option):
     assert_quantized_like_stock({**HPZ, option: True})

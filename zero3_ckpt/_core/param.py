@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core import bits, masters
 from zero3_ckpt._core.gradients.step_state import StepState
+from zero3_ckpt._core.sized import size_of as size_of
 from zero3_ckpt._errors import EDIT_REMEDY, Zero3CkptWarning
 
 AVAILABLE = ZeroParamStatus.AVAILABLE
@@ -328,10 +329,6 @@ def weights_in(model: nn.Module) -> list[ShardedParam]:
 def missing(weights: Iterable[ShardedParam]) -> list[ShardedParam]:
     """Those that are neither gathered nor in flight."""
     return [weight for weight in weights if weight.parameter.ds_status is NOT_AVAILABLE]
-
-
-def size_of(weights: Iterable[ShardedParam]) -> int:
-    return sum([weight.size for weight in weights])
 
 
 def in_batches(weights: Iterable[ShardedParam], most_elements: int) -> Iterator[list[ShardedParam]]:

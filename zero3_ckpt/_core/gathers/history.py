@@ -2,10 +2,12 @@
 
 import functools
 from collections import deque
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Generic
 
 from zero3_ckpt._core.gathers.plan import Plan
 from zero3_ckpt._core.gathers.record import Pass, Use
+from zero3_ckpt._core.sized import Weight
 from zero3_ckpt._core.sizes import Sizes
 
 _MOST_PASSES = 256  # This bounds the record of a loop that never takes a step.
@@ -15,15 +17,16 @@ _MOST_DISTINCT_PASSES = 32
 _MOST_PLANS = 8
 
 
-class Prediction(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Prediction(Generic[Weight]):
     """What is expected of the pass that begins."""
 
-    expected: Pass
-    plan: Plan
+    expected: Pass[Weight]
+    plan: Plan[Weight]
     first_slot: int
 
 
-class History:
+class History(Generic[Weight]):
     """Owns the records and plans of one model. Its `Prefetcher` reports each pass and each step."""
 
     def __init__(self, sizes: Sizes) -> None:
@@ -32,13 +35,13 @@ class History:
             functools.partial(Pass, bucket_size=sizes.gather_bucket)
         )
         self._plan_of = functools.lru_cache(_MOST_PLANS)(functools.partial(Plan, sizes=sizes))
-        self.last_step: tuple[Pass, ...] = ()
+        self.last_step: tuple[Pass[Weight], ...] = ()
         self._next = 0  # The index in `last_step` of the pass that is expected next.
-        self._this_step: deque[Pass] = deque(maxlen=_MOST_PASSES)
+        self._this_step: deque[Pass[Weight]] = deque(maxlen=_MOST_PASSES)
         self._repeats = 0
-        self._latest: dict[object, Pass] = {}  # By kind, from any step.
+        self._latest: dict[object, Pass[Weight]] = {}  # By kind, from any step.
 
-    def predict(self, kind: object) -> Prediction | None:
+    def predict(self, kind: object) -> Prediction[Weight] | None:
         """A pass of this kind begins. Returns None if there has been none before."""
         kinds = [one_pass.kind for one_pass in self.last_step]
         if kinds[self._next : self._next + 1] == [kind]:
@@ -53,7 +56,7 @@ class History:
             return self._from_start((self._latest[kind],), ends_in_step=True)
         return None
 
-    def record(self, kind: object, uses: list[Use]) -> None:
+    def record(self, kind: object, uses: list[Use[Weight]]) -> None:
         one_pass = self._latest[kind] = self._pass_of(kind, tuple(uses))
         is_repeat = bool(self._this_step) and self._this_step[-1] is one_pass
         self._repeats = self._repeats + 1 if is_repeat else 1
@@ -66,10 +69,10 @@ class History:
         self._this_step.clear()
         self._next = 0
 
-    def _follow_last_step(self, index: int) -> Prediction:
+    def _follow_last_step(self, index: int) -> Prediction[Weight]:
         self._next = index + 1
         plan = self._plan_of(self.last_step, ends_in_step=True)
         return Prediction(self.last_step[index], plan, plan.first_slots[index])
 
-    def _from_start(self, cycle: tuple[Pass, ...], ends_in_step: bool) -> Prediction:
+    def _from_start(self, cycle: tuple[Pass[Weight], ...], ends_in_step: bool) -> Prediction[Weight]:
         return Prediction(cycle[0], self._plan_of(cycle, ends_in_step=ends_in_step), 0)

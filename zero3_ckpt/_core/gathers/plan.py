@@ -18,9 +18,10 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Generic
 
 from zero3_ckpt._core.gathers.record import Bucket, Pass
-from zero3_ckpt._core.param import ShardedParam, size_of
+from zero3_ckpt._core.sized import Weight, size_of
 from zero3_ckpt._core.sizes import Sizes
 
 # Starting a gather takes the host a while, in which the device may have nothing to compute. So a slot starts few.
@@ -28,32 +29,32 @@ _EARLY_GATHERS_IN_A_SLOT = 2
 
 
 @dataclass(eq=False, slots=True)
-class Slot:
+class Slot(Generic[Weight]):
     """What happens while one bucket is in use."""
 
     index: int
-    bucket: Bucket
-    following: Bucket | None  # The next bucket of the same pass.
+    bucket: Bucket[Weight]
+    following: Bucket[Weight] | None  # The next bucket of the same pass.
     room: int
     lead: int  # How many slots earlier this bucket's all-gather starts.
-    kept: set[ShardedParam] = field(default_factory=set)  # Those of its weights that stay until their next use.
-    arriving: set[ShardedParam] = field(default_factory=set)  # Those that were not kept, and have to be gathered.
+    kept: set[Weight] = field(default_factory=set)  # Those of its weights that stay until their next use.
+    arriving: set[Weight] = field(default_factory=set)  # Those that were not kept, and have to be gathered.
     # The all-gathers that start here for buckets beyond `following`.
-    early: list[list[ShardedParam]] = field(default_factory=list)
+    early: list[list[Weight]] = field(default_factory=list)
 
 
-class Plan:
+class Plan(Generic[Weight]):
     """Says for each slot of a cycle what is gathered and kept. `History` makes it, and a `Prefetcher` follows it."""
 
-    def __init__(self, passes: Sequence[Pass], ends_in_step: bool, sizes: Sizes) -> None:
+    def __init__(self, passes: Sequence[Pass[Weight]], ends_in_step: bool, sizes: Sizes) -> None:
         """The passes are expected to repeat. If an optimizer's step lies between, no trained weight outlasts it."""
         self._bucket_size = sizes.gather_bucket
-        self.slots: list[Slot] = []
+        self.slots: list[Slot[Weight]] = []
         self.first_slots: list[int] = []  # The index of each pass's first slot.
         for one_pass in passes:
             self.first_slots.append(len(self.slots))
             self._add_slots(one_pass, sizes)
-        self._used_in: dict[ShardedParam, list[int]] = defaultdict(list)
+        self._used_in: dict[Weight, list[int]] = defaultdict(list)
         for slot in self.slots:
             for weight in slot.bucket.weights:
                 self._used_in[weight].append(slot.index)
@@ -62,15 +63,15 @@ class Plan:
             self._start_gathers_early(self.slots[first:end])
             self._gather_for_next_pass(self.slots[first:end], crosses_step=ends_in_step and end == len(self.slots))
 
-    def has(self, weight: ShardedParam) -> bool:
+    def has(self, weight: Weight) -> bool:
         return weight in self._used_in
 
-    def is_gathered(self, weight: ShardedParam, slot: Slot) -> bool:
+    def is_gathered(self, weight: Weight, slot: Slot[Weight]) -> bool:
         """Whether one of its weights, which the slot's own bucket lacks, is kept or gathered ahead in that slot."""
         previous, following = self._uses_around(weight, slot)
         return weight in previous.kept or (following.index - slot.index) % len(self.slots) <= following.lead
 
-    def slots_until_use(self, weight: ShardedParam, slot: Slot) -> int:
+    def slots_until_use(self, weight: Weight, slot: Slot[Weight]) -> int:
         if not self.has(weight):
             return len(self.slots)
         return (self._uses_around(weight, slot)[1].index - slot.index) % len(self.slots)
@@ -79,12 +80,12 @@ class Plan:
         """The size of all all-gathers in one cycle."""
         return sum(size_of(slot.arriving) for slot in self.slots)
 
-    def _uses_around(self, weight: ShardedParam, slot: Slot) -> tuple[Slot, Slot]:
+    def _uses_around(self, weight: Weight, slot: Slot[Weight]) -> tuple[Slot[Weight], Slot[Weight]]:
         indices = self._used_in[weight]
         place = bisect_right(indices, slot.index)
         return self.slots[indices[place - 1]], self.slots[indices[place % len(indices)]]
 
-    def _add_slots(self, one_pass: Pass, sizes: Sizes) -> None:
+    def _add_slots(self, one_pass: Pass[Weight], sizes: Sizes) -> None:
         first = len(self.slots)
         # The empty bucket at the end stands for the user's code.
         for bucket, following in itertools.zip_longest([*one_pass.buckets, Bucket()], one_pass.buckets[1:]):
@@ -97,7 +98,7 @@ class Plan:
 
     def _keep_over_shortest_gaps(self, ends_in_step: bool) -> None:
         count = len(self.slots)
-        gaps: dict[tuple[int, int], list[ShardedParam]] = defaultdict(list)
+        gaps: dict[tuple[int, int], list[Weight]] = defaultdict(list)
         for weight, indices in self._used_in.items():
             for gap in itertools.pairwise(indices):
                 gaps[gap].append(weight)
@@ -121,7 +122,7 @@ class Plan:
                 self.slots[start].kept.update(kept)
                 target.arriving.difference_update(kept)
 
-    def _start_gathers_early(self, slots: list[Slot]) -> None:
+    def _start_gathers_early(self, slots: list[Slot[Weight]]) -> None:
         """Within one pass, gathers start in the order of their uses."""
         earliest = 0
         for position, target in enumerate(slots):
@@ -129,7 +130,7 @@ class Plan:
                 self._move_up(target, slots[earliest : position - target.lead])
                 earliest = position - target.lead
 
-    def _gather_for_next_pass(self, slots: list[Slot], crosses_step: bool) -> None:
+    def _gather_for_next_pass(self, slots: list[Slot[Weight]], crosses_step: bool) -> None:
         """This gather comes after all of the pass's own. It is finished before the user's code runs."""
         target = self.slots[(slots[-1].index + 1) % len(self.slots)]
         if not target.arriving or (crosses_step and any(weight.trained_by for weight in target.arriving)):
@@ -142,7 +143,7 @@ class Plan:
                 earliest = max(earliest, position - slot.lead)
         self._move_up(target, slots[earliest:])
 
-    def _move_up(self, target: Slot, before: list[Slot]) -> None:
+    def _move_up(self, target: Slot[Weight], before: list[Slot[Weight]]) -> None:
         """Starts the target's all-gather in the earliest of these slots from which on there is room for it."""
         size = size_of(target.arriving)
         passed = []
@@ -161,12 +162,12 @@ class Plan:
         for slot in passed:
             slot.room -= size
 
-    def _can_join(self, slot: Slot, size: int) -> bool:
+    def _can_join(self, slot: Slot[Weight], size: int) -> bool:
         """Small gathers share a collective, as those of adapters do whose blocks were kept."""
         return bool(slot.early) and size_of(slot.early[-1]) + size <= self._bucket_size
 
 
-def _that_fit(weights: list[ShardedParam], room: int) -> list[ShardedParam]:
+def _that_fit(weights: list[Weight], room: int) -> list[Weight]:
     """As many elements as fit the room, starting with the largest weights."""
     chosen = []
     for weight in sorted(weights, key=lambda weight: (-weight.size, weight.index)):

@@ -36,7 +36,7 @@ class Prefetcher:
         self._peers = peers
         self._sharded = {weight for weight in weights if not weight.parameter.ds_persist}
         self._fits_whole = size_of(self._sharded) <= sizes.max_kept
-        self.history = History(sizes)
+        self.history: History[ShardedParam] = History(sizes)
         self._live: dict[ShardedParam, None] = {}  # The gathered weights that it has to hide or free.
         self._live_size = 0
         # What was kept when control last returned. This list stays the same on all ranks even if one of them drops the
@@ -47,10 +47,10 @@ class Prefetcher:
         # The running pass.
         self._starting: object = None  # The outermost module or BACKWARD, until it acquires its first sharded weight.
         self._kinds: dict[object, None] = {}  # The outermost modules of this pass.
-        self._uses: list[Use] = []
-        self._prediction: Prediction | None = None
+        self._uses: list[Use[ShardedParam]] = []
+        self._prediction: Prediction[ShardedParam] | None = None
         self._cursor = 0  # The position in the expected pass of the use that should come next.
-        self._slot: Slot | None = None
+        self._slot: Slot[ShardedParam] | None = None
 
     def begin(self, kind: object) -> None:
         """Control leaves the user's code. A call that gathers nothing leaves no trace, so one rank may make it."""
@@ -133,7 +133,7 @@ class Prefetcher:
 
     # Following the plan
 
-    def _gather_for(self, use: Use) -> None:
+    def _gather_for(self, use: Use[ShardedParam]) -> None:
         """This comes before the wait for the use's own weights, so that the network is never idle."""
         is_new_pass = False
         if self._starting is not None:
@@ -177,12 +177,13 @@ class Prefetcher:
         self._cursor = 0
         self._slot = None
 
-    def _follow(self, use: Use) -> bool:
+    def _follow(self, use: Use[ShardedParam]) -> bool:
         """Records a use and moves through the plan. Returns whether it was the expected one."""
         self._uses.append(use)
         if self._prediction is None:
             return True
-        expected, plan, first_slot = self._prediction
+        prediction = self._prediction
+        expected = prediction.expected
         position = self._cursor
         is_expected = position < len(expected.uses) and expected.uses[position] == use
         if not is_expected:
@@ -191,10 +192,10 @@ class Prefetcher:
                 return False
             position = found
         self._cursor = position + 1
-        self._slot = plan.slots[first_slot + expected.bucket_indices[position]]
+        self._slot = prediction.plan.slots[prediction.first_slot + expected.bucket_indices[position]]
         return is_expected
 
-    def _rest_of_bucket(self, use: Use) -> list[ShardedParam]:
+    def _rest_of_bucket(self, use: Use[ShardedParam]) -> list[ShardedParam]:
         if self._slot is None:
             return []
         last_use = self._slot.bucket.weights

@@ -3,31 +3,32 @@
 from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Generic
 
-from zero3_ckpt._core.param import ShardedParam, size_of
+from zero3_ckpt._core.sized import Weight, size_of
 
 BACKWARD = "backward"  # The kind of a backward. That of a forward is the module that it starts with.
-Use = tuple[ShardedParam, ...]  # The sharded weights that one call acquires.
-RETURN: Use = ()  # This marks where control went back to the user's code.
+Use = tuple[Weight, ...]  # The sharded weights that one call acquires.
+RETURN: tuple[()] = ()  # This marks where control went back to the user's code.
 
 
 @dataclass(eq=False, slots=True)
-class Bucket:
+class Bucket(Generic[Weight]):
     """Consecutive uses that are gathered together. They are no larger than a block, unless there is only one."""
 
     size: int = 0
-    weights: dict[ShardedParam, int] = field(default_factory=dict)  # For each, the position of its last use here.
+    weights: dict[Weight, int] = field(default_factory=dict)  # For each, the position of its last use here.
 
 
-class Pass:
+class Pass(Generic[Weight]):
     """One backward, or one call of the model with whatever modules the loop calls directly after it."""
 
-    def __init__(self, kind: object, uses: tuple[Use, ...], bucket_size: int) -> None:
+    def __init__(self, kind: object, uses: tuple[Use[Weight], ...], bucket_size: int) -> None:
         self.kind = kind
         self.uses = uses
-        self.buckets = [Bucket()]
+        self.buckets: list[Bucket[Weight]] = [Bucket()]
         self.bucket_indices: list[int] = []  # For each use, the index of its bucket.
-        self._positions: dict[Use, list[int]] = defaultdict(list)
+        self._positions: dict[Use[Weight], list[int]] = defaultdict(list)
         has_returned = False
         for position, use in enumerate(uses):
             bucket = self.buckets[-1]
@@ -42,7 +43,7 @@ class Pass:
             self.bucket_indices.append(len(self.buckets) - 1)
             self._positions[use].append(position)
 
-    def find(self, use: Use, start: int) -> int | None:
+    def find(self, use: Use[Weight], start: int) -> int | None:
         """Where a use that was not expected at `start` fits: further on if possible, and else from the beginning."""
         positions = self._positions.get(use)
         return positions[bisect_left(positions, start) % len(positions)] if positions else None

@@ -15,35 +15,36 @@ import math
 import operator
 from collections import deque
 from collections.abc import Iterable, Sequence
+from typing import Generic
 
-from zero3_ckpt._core.param import ShardedParam, size_of
+from zero3_ckpt._core.sized import Weight, size_of
 from zero3_ckpt._core.sizes import Sizes
 
 # From this many calls in close succession, a weight is taken for part of a recurrence, and waits for its next call.
 _CALLS_IN_A_RECURRENCE = 3
 
 
-class PendingReductions:
+class PendingReductions(Generic[Weight]):
     """Keeps count of what waits in one backward. It touches no tensor: `GradSync` reduces the lists that it returns."""
 
-    def __init__(self, trained: Sequence[ShardedParam], sizes: Sizes) -> None:
+    def __init__(self, trained: Sequence[Weight], sizes: Sizes) -> None:
         # Gradients that all fit DeepSpeed's bucket wait there on stock. Waiting here too, they round as on stock.
         self._bucket_size = math.inf if size_of(trained) <= sizes.unsplit_gradients else sizes.reduce_bucket
         self._recurrence = sizes.recurrence
         self.reset()
 
     def reset(self) -> None:
-        self._pending: set[ShardedParam] = set()
-        self._ready: set[ShardedParam] = set()  # Those that are pending, and that no call is about to add to.
+        self._pending: set[Weight] = set()
+        self._ready: set[Weight] = set()  # Those that are pending, and that no call is about to add to.
         self._ready_size = 0
-        self._at_the_end: set[ShardedParam] = set()
-        self._open_calls: dict[ShardedParam, int] = {}
+        self._at_the_end: set[Weight] = set()
+        self._open_calls: dict[Weight, int] = {}
         self._clock = 0  # The elements that have become pending in this backward.
         # For each weight, the clock when it last became pending, and its calls in close succession up to then.
-        self._last_closed: dict[ShardedParam, tuple[int, int]] = {}
-        self._recurring: deque[tuple[int, ShardedParam]] = deque()
+        self._last_closed: dict[Weight, tuple[int, int]] = {}
+        self._recurring: deque[tuple[int, Weight]] = deque()
 
-    def call_opening(self, weights: Sequence[ShardedParam], may_reduce: bool = True) -> list[ShardedParam]:
+    def call_opening(self, weights: Sequence[Weight], may_reduce: bool = True) -> list[Weight]:
         """Returns what is to be reduced now. That leaves out what this call or one around it is about to add to."""
         for weight in weights:
             self._open_calls[weight] = self._open_calls.get(weight, 0) + 1
@@ -58,7 +59,7 @@ class PendingReductions:
             return self._take(self._ready)
         return []
 
-    def call_closed(self, weights: Sequence[ShardedParam], trained: Sequence[ShardedParam]) -> None:
+    def call_closed(self, weights: Sequence[Weight], trained: Sequence[Weight]) -> None:
         """`trained` has those of the call's weights whose reductions become pending."""
         start = self._clock
         self._clock += size_of(trained)
@@ -76,27 +77,27 @@ class PendingReductions:
                 else:
                     self._make_ready(weight)
 
-    def gradient_arrived(self, weight: ShardedParam) -> None:
+    def gradient_arrived(self, weight: Weight) -> None:
         """Covers a gradient that no call will make pending, such as that of a weight used outside its module."""
         self._pending.add(weight)
         self._make_ready(weight)
 
-    def leave_for_the_end(self, weights: Iterable[ShardedParam]) -> None:
+    def leave_for_the_end(self, weights: Iterable[Weight]) -> None:
         self._at_the_end.update(weights)
 
-    def backward_ended(self) -> list[ShardedParam]:
+    def backward_ended(self) -> list[Weight]:
         """Returns all that is left to be reduced."""
         self._pending |= self._at_the_end
         rest = self._take(self._pending)
         self.reset()
         return rest
 
-    def _make_ready(self, weight: ShardedParam) -> None:
+    def _make_ready(self, weight: Weight) -> None:
         if not self._open_calls.get(weight) and weight in self._pending and weight not in self._ready:
             self._ready.add(weight)
             self._ready_size += weight.size
 
-    def _take(self, weights: Iterable[ShardedParam]) -> list[ShardedParam]:
+    def _take(self, weights: Iterable[Weight]) -> list[Weight]:
         # DeepSpeed's tiled layers mark their weights as not ready until the last tile.
         taken = [weight for weight in weights if getattr(weight.parameter, "ds_grad_is_ready", True)]
         self._ready = set()

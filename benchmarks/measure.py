@@ -11,10 +11,11 @@ from unittest import mock
 import deepspeed
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from tuned_fsdp2 import shard_tuned
 from workloads import Job
 
 import zero3_ckpt
@@ -98,7 +99,7 @@ class Run:
         self, job: Job, engine_name: str, dtype: torch.dtype, is_real_size: bool = False, limit: int | None = None
     ) -> None:
         self.zero3_settings = zero3_settings(job.width, is_real_size, limit)
-        self.job, self.dtype, self.is_fsdp2 = job, dtype, engine_name == "fsdp2"
+        self.job, self.dtype, self.is_fsdp2 = job, dtype, engine_name in ("fsdp2", "tuned-fsdp2")
         self.device = torch.device(deepspeed.get_accelerator().current_device_name())
         torch.manual_seed(0)
         with torch.device("meta" if is_real_size else self.device):
@@ -106,14 +107,26 @@ class Run:
         model.to(dtype)
         self.elements = sum(p.numel() for p in model.parameters())
         if self.is_fsdp2:
-            mesh = dist.init_device_mesh(self.device.type, (dist.get_world_size(),))
-            for module in (*units, model):  # If ZeRO-3 may keep the whole model, so may FSDP2.
-                fully_shard(module, mesh=mesh, reshard_after_forward=(limit or 0) < self.elements)
+            self._shard(model, units, engine_name, limit)
         if is_real_size:
             model.to_empty(device=self.device)  # Pages that nothing touches take no memory.
         self.optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1e-6)
         self.model = model if self.is_fsdp2 else self._initialize(model, engine_name)
         self.linear = TORCH_LINEAR if self.is_fsdp2 else torch.nn.functional.linear
+
+    def _shard(self, model: torch.nn.Module, units: list[torch.nn.Module], engine_name: str, limit: int | None) -> None:
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.float()  # ZeRO-3 trains float32 copies too.
+        options = {
+            "mesh": dist.init_device_mesh(self.device.type, (dist.get_world_size(),)),
+            "mp_policy": MixedPrecisionPolicy(self.dtype, cast_forward_inputs=False),
+        }
+        if engine_name == "tuned-fsdp2":
+            shard_tuned(model, units, self.zero3_settings["stage3_max_live_parameters"], **options)
+            return
+        for module in (*units, model):  # If ZeRO-3 may keep the whole model, so may FSDP2.
+            fully_shard(module, reshard_after_forward=(limit or 0) < self.elements, **options)
 
     def _initialize(self, model: torch.nn.Module, engine_name: str) -> deepspeed.DeepSpeedEngine:
         (zero3_ckpt.uninstall if engine_name == "stock" else zero3_ckpt.install)()

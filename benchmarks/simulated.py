@@ -4,7 +4,9 @@ import argparse
 import multiprocessing
 import os
 
-os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", RANK="0", LOCAL_RANK="0", LOCAL_SIZE="8")
+os.environ.update(
+    DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", RANK="0", LOCAL_RANK="0", LOCAL_SIZE="8", HF_HUB_OFFLINE="1"
+)
 
 import simulated_gpu  # noqa: E402
 import torch  # noqa: E402
@@ -18,29 +20,39 @@ JOBS = {
     "wan-animate-2-lora": Wan(calls=1, lora=True, checkpointing=True, depth=40, width=5120, tokens=8192),
     "llama-8b-full-once": Llama(calls=1, lora=False, tokens=8192, **LLAMA_8B),
 }
+ALL_ENGINES = [*ENGINES, "tuned-fsdp2"]
+_STEPS_TO_WARM_UP = 2  # The first steps have no prefetch, and the patch checks itself in them.
 
 
-def predict(name: str, engine: str, ranks: int) -> tuple[float, int]:
-    os.environ["WORLD_SIZE"] = str(ranks)
-    simulated_gpu.become_rank_0_of(ranks)
+def predict(name: str, engine: str, network: simulated_gpu.Network, limit: int | None) -> tuple[float, int]:
+    os.environ["WORLD_SIZE"] = str(network.ranks)
+    simulated_gpu.become_rank_0_of(network)
     start_quietly("gloo")
     with simulated_gpu.Operators():
-        run = Run(JOBS[name], engine, torch.bfloat16, is_real_size=True)
-        for _ in range(3):  # The first steps have no prefetch.
-            found = simulated_gpu.measure(lambda: (run.differentiate(), run.update()))
-    return found
+        run = Run(JOBS[name], engine, torch.bfloat16, is_real_size=True, limit=limit)
+        for parameter in run.model.parameters():  # They came from the meta device, so no operator has counted them.
+            simulated_gpu.Memory.note(getattr(parameter, "_local_tensor", parameter).untyped_storage())
+
+        def step() -> None:
+            run.differentiate()
+            run.update()
+
+        for _ in range(_STEPS_TO_WARM_UP):
+            step()
+        return simulated_gpu.measure(step)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
-    parser.add_argument("--ranks", type=int, nargs="+", choices=simulated_gpu.NETWORKS, default=[8])
+    parser.add_argument("--engines", nargs="+", choices=ALL_ENGINES, default=ALL_ENGINES)
+    parser.add_argument("--network", choices=simulated_gpu.NETWORKS, default="infiniband-64")
+    parser.add_argument("--limit", type=lambda text: int(float(text)), help="ZeRO-3's two limits, in place of 1e9")
     arguments = parser.parse_args()
-    print("| Job | Ranks | Engine | Simulated step ms | Simulated peak GiB |\n|---|--:|---|--:|--:|")
+    network = simulated_gpu.NETWORKS[arguments.network]
+    print("| Job | Engine | Simulated step ms | Simulated peak GiB |\n|---|---|--:|--:|")
     for name in arguments.jobs:
-        for ranks in arguments.ranks:
-            for engine in arguments.engines:
-                with multiprocessing.get_context("fork").Pool(1) as process:  # Each engine changes its process.
-                    seconds, peak = process.apply(predict, (name, engine, ranks))
-                print(f"| {name} | {ranks} | {engine} | {1000 * seconds:.0f} | {peak / 2**30:.1f} |", flush=True)
+        for engine in arguments.engines:
+            with multiprocessing.get_context("fork").Pool(1) as process:  # Each engine changes its process.
+                seconds, peak = process.apply(predict, (name, engine, network, arguments.limit))
+            print(f"| {name} | {engine} | {1000 * seconds:.0f} | {peak / 2**30:.1f} |", flush=True)

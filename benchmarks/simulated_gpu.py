@@ -1,13 +1,14 @@
 """Stands in for one H100 of many, so that an engine's real code can be timed and weighed at real size on a CPU.
 
 Large operators do not run. They return untouched memory of the right shape, and add their time to a stream's clock.
-The host's clock advances by a fixed amount for each Python call, so the figures are the same on any machine.
+The host's clock advances by a fixed amount for each bytecode, so the figures are the same on any machine.
 """
 
 import contextlib
 import functools
 import sys
 import weakref
+from typing import NamedTuple
 
 import deepspeed
 import torch
@@ -20,17 +21,41 @@ from torch.utils.flop_counter import flop_registry
 
 # These are the assumed rates, in seconds, bytes and floating-point operations. docs/benchmarks.md repeats them.
 MATMUL_RATE, ATTENTION_RATE, MEMORY_RATE = 650e12, 400e12, 2.8e12
-PER_PYTHON_CALL, PER_VIEW, PER_LAUNCH, PER_EVENT, PER_COLLECTIVE = 0.25e-6, 1.5e-6, 7e-6, 3e-6, 30e-6
-NETWORKS = {8: (300e9, 30e-6), 64: (100e9, 200e-6), 512: (100e9, 600e-6)}  # The bandwidth and latency, by ranks.
+PER_BYTECODE, PER_VIEW, PER_LAUNCH, PER_EVENT, PER_COLLECTIVE = 20e-9, 1.5e-6, 7e-6, 3e-6, 30e-6
 _MOST_ELEMENTS_COMPUTED = 2**14  # Small operators do run, because code branches on positions and counters.
 
 
+class Network(NamedTuple):
+    ranks: int
+    bandwidth: float
+    latency: float
+
+
+NETWORKS = {
+    "nvlink-8": Network(8, 300e9, 30e-6),
+    "infiniband-64": Network(64, 100e9, 200e-6),
+    "infiniband-512": Network(512, 100e9, 600e-6),
+    "pcie-8": Network(8, 15e9, 50e-6),
+}
+
+
 class Host:
+    """The clock of the process that launches the kernels. Its two methods are functions for `sys.settrace`."""
+
     now = 0.0
 
     @staticmethod
+    def follow(frame, event, argument):
+        if frame.f_code.co_filename == __file__:
+            return None  # The simulator's own Python is no work of the engine's.
+        frame.f_trace_lines = False
+        frame.f_trace_opcodes = True
+        return Host.tick
+
+    @staticmethod
     def tick(frame, event, argument) -> None:
-        Host.now += PER_PYTHON_CALL * event.endswith("call")
+        if event == "opcode":
+            Host.now += PER_BYTECODE
 
 
 def takes(seconds: float):
@@ -39,13 +64,13 @@ def takes(seconds: float):
     def decorate(function):
         @functools.wraps(function)
         def charged(*args, **kwargs):
-            ticking = sys.getprofile()
-            sys.setprofile(None)
+            ticking = sys.gettrace()
+            sys.settrace(None)
             Host.now += seconds if ticking else 0
             try:
                 return function(*args, **kwargs)
             finally:
-                sys.setprofile(ticking)
+                sys.settrace(ticking)
 
         return charged
 
@@ -221,8 +246,8 @@ class Transfer(dist.Work):
         return True
 
 
-def _collective(passes: int, ranks: int):
-    bandwidth, latency = NETWORKS[ranks]
+def _collective(passes: int, network: Network):
+    ranks, bandwidth, latency = network
 
     @takes(PER_COLLECTIVE)
     def start(*args, async_op=False, **kwargs):
@@ -235,7 +260,7 @@ def _collective(passes: int, ranks: int):
     return start
 
 
-def become_rank_0_of(ranks: int) -> None:
+def become_rank_0_of(network: Network) -> None:
     class Accelerator(type(deepspeed.get_accelerator())):
         is_synchronized_device = staticmethod(lambda: False)
         use_host_timers = staticmethod(lambda: True)
@@ -258,19 +283,19 @@ def become_rank_0_of(ranks: int) -> None:
     torch.UntypedStorage.resize_ = takes(PER_VIEW)(lambda storage, size: Memory.note(resize(storage, size)) or storage)
     for name in dir(dist):
         if name.startswith(("all_gather", "reduce_scatter", "all_reduce", "broadcast", "barrier")):
-            setattr(dist, name, _collective(2 if name == "all_reduce" else 1, ranks))
-    dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+            setattr(dist, name, _collective(2 if name == "all_reduce" else 1, network))
+    dist.init_process_group("fake", rank=0, world_size=network.ranks, store=FakeStore())
 
 
 def measure(step) -> tuple[float, int]:
-    """The step's seconds, and its peak in bytes above what is held between steps."""
+    """The step's seconds, and its peak in bytes. That includes shards, and weights that are kept between steps."""
     synchronize()
-    started, held = Host.now, Memory.in_use
-    Memory.peak = held
-    sys.setprofile(Host.tick)
+    started = Host.now
+    Memory.peak = Memory.in_use
+    sys.settrace(Host.follow)
     try:
         step()
     finally:
-        sys.setprofile(None)
+        sys.settrace(None)
     synchronize()
-    return Host.now - started, Memory.peak - held
+    return Host.now - started, Memory.peak

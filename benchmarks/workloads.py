@@ -36,7 +36,7 @@ class Llama(Job):
     vocabulary: int = 256
 
     def build(self) -> tuple[nn.Module, list[nn.Module]]:
-        """Also returns the modules that FSDP2 gathers apart."""
+        """Also returns the modules that FSDP2 gathers apart, in the order of their calls."""
         heads = max(4, self.width // 128)
         config = transformers.LlamaConfig(
             vocab_size=self.vocabulary, hidden_size=self.width, intermediate_size=7 * self.width // 2,
@@ -46,7 +46,7 @@ class Llama(Job):
         if self.checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         targets = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
-        return self.with_adapters(model, targets), [*model.model.layers, model.model.embed_tokens, model.lm_head]
+        return self.with_adapters(model, targets), [model.model.embed_tokens, *model.model.layers, model.lm_head]
 
     def loss(self, model: nn.Module, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
         batches = torch.randint(self.vocabulary, (self.calls, 1, self.tokens), device=device)

@@ -35,6 +35,7 @@ setup(
         "packaging>=20",
         "psutil",
         "pydantic>=2",
+        "typing_extensions",
         "wrapt>=1.14,<3",
     ],
     extras_require={

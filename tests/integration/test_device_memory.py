@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import gc
 import json
+import math
 import re
 
 import pytest
@@ -11,10 +12,20 @@ import torch
 
 import zero3_ckpt
 from tests.support import commands, ranks
-from tests.support.training import device, engine_for, make_config, peak_bytes, stock, stock_defaults
+from tests.support.training import (
+    device,
+    engine_for,
+    make_config,
+    peak_bytes,
+    stock,
+    stock_defaults,
+    without_lasting_hpz,
+)
 from zero3_ckpt.diagnostics._fit import Job
+from zero3_ckpt.diagnostics._measurements import REUSE
 
 WIDTH, LAYERS, VOCABULARY = 512, 8, 2000
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}}  # The optimizer's step then does not set the peak.
 
 
 def build(family, tuning):
@@ -55,28 +66,35 @@ def watched(family, tuning, tokens, is_patched=True):
 
 
 def measured(family, tuning, tokens, settings):
-    """Every tensor on the device between steps, and the allocator's peak above that."""
+    """Every tensor on the device before the first step, and the allocator's peak above that in three steps."""
     gc.collect()
-    with engine_for(build(family, tuning), settings, adam) as engine:
-        for _ in range(2):
-            step(engine, tokens)
-        above = peak_bytes(lambda: step(engine, tokens))
+    with without_lasting_hpz(), engine_for(build(family, tuning), settings, adam) as engine:
         if device().type == "cuda":
-            return torch.cuda.memory_allocated() + above
+            torch.cuda.reset_peak_memory_stats()
+            for _ in range(3):
+                step(engine, tokens)
+            return torch.cuda.memory_stats()["active_bytes.all.peak"]
         storages = [
             item.untyped_storage() for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)
         ]
-        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()) + above
+        before = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        del storages
+        # The profiler misses the release of what it has not seen allocated, so it starts before any weight is kept.
+        return before + peak_bytes(lambda: [step(engine, tokens) for _ in range(3)])
 
 
 def choices(job):
-    """The settings for a roomy device, for one just too small for those, and so on down to the most frugal."""
-    size = 2**40
-    with contextlib.suppress(zero3_ckpt.Zero3CkptError):
-        while True:
-            yield (settings := job.fit(size))
-            size = job.peak(settings) - 1
-            size += job._reserve(size)
+    """The settings for a roomy device, for one that holds a part of the model, and for the two tightest kinds."""
+
+    def fit(peak):
+        return job.fit(math.ceil((peak + job._reserve(0)) / 0.95) + 1)
+
+    roomy = fit(2**40)
+    frugal = job._frugal()
+    two_blocks = job._with_prefetch(1, job.peak(roomy) - 1) | {REUSE: 0}
+    low, high = job.peak(two_blocks), job.peak(roomy)
+    found = [roomy, *(fit(peak) for peak in ((low + high) / 2, low)), frugal]
+    return [settings for index, settings in enumerate(found) if settings not in found[:index]]
 
 
 @pytest.mark.parametrize(
@@ -96,6 +114,17 @@ def test_the_prediction_is_within_15_percent_and_never_under(family, tuning, tok
         ratios.append(job.peak(settings) / peak)
     print(f"{family}, {tuning}: predicted over measured is {min(ratios):.2f} to {max(ratios):.2f}")
     assert ratios and all(1 <= ratio <= 1.15 for ratio in ratios), ratios
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tuning", ["full", "lora"])
+def test_the_prediction_with_hpz_is_never_under(tuning):
+    (report,) = ranks.run(watched, "llama", tuning, 16, size=ranks.SIMULATED)
+    job = Job.of([[report]], None, None, ranks_per_node=4)
+    settings = job.fit(job.peak(job.fit(2**40)) * 3 // 4)
+    (peak,) = ranks.run(measured, "llama", tuning, 16, settings, size=ranks.SIMULATED)
+    print(f"llama, {tuning}, hpZ: predicted over measured is {job.peak(settings) / peak:.2f}")
+    assert settings["zero_hpz_partition_size"] == 4 and peak <= job.peak(settings)
 
 
 @pytest.fixture(scope="module")
@@ -124,11 +153,55 @@ def test_it_writes_the_users_config_with_the_fitting_values(ask, tmp_path):
     given, written = json.loads(before), json.loads((tmp_path / "out.json").read_text())
     zero, fitted = given.pop("zero_optimization"), written.pop("zero_optimization")
     assert written == given and list(fitted) == list(zero) and fitted["stage3_param_persistence_threshold"] == "auto"
-    assert 0 < fitted["stage3_max_reuse_distance"] < fitted["stage3_max_live_parameters"] < 30_000_000
+    assert 0 < fitted["stage3_max_reuse_distance"] == fitted["stage3_max_live_parameters"] < 30_000_000
+    assert re.search(r"as watched +as below\n  by each rank +[\d.]+ MiB +[\d.]+ MiB", output), output
     code, output = ask("200MiB", "--config", "in.json", "--write", tmp_path / "in.json")
     assert code == 1 and "--overwrite" in output and (tmp_path / "in.json").read_text() == before
     assert ask("200MiB", "--config", "in.json", "--write", "in.json", "--overwrite")[0] == 0
     assert (tmp_path / "in.json").read_text() == (tmp_path / "out.json").read_text()
+
+
+def test_more_memory_never_sends_more(report):
+    job = Job.of([[report]], None, None)
+    sent = [job.traffic(settings).by_each_rank for settings in choices(job)]
+    assert sent == sorted(sent) and sent[0] < sent[1] < sent[-1]
+
+
+def test_a_job_that_spans_nodes_gets_hpz_where_that_fits(ask, report, tmp_path):
+    options = ["--ranks", "16", "--config", "in.json", "--write", "out.json"]
+
+    def hpz_ranks():
+        return json.loads((tmp_path / "out.json").read_text())["zero_optimization"].get("zero_hpz_partition_size")
+
+    code, output = ask("1GiB", *options)
+    assert code == 0 and hpz_ranks() is None and "each node" not in output, output
+    code, output = ask("1GiB", *options, "--ranks-per-node", "4")
+    assert code == 0 and hpz_ranks() == 4 and "by each node of 4 ranks" in output, output
+    assert ask("1GiB", *options, footprint={**report.footprint, "ranks_per_node": 2})[0] == 0 and hpz_ranks() == 2
+    assert ask("170MiB", *options, "--ranks-per-node", "2")[0] == 0 and hpz_ranks() is None
+    code, output = ask("1GiB", *options, "--ranks-per-node", "5")
+    assert code == 1 and "do not fill nodes of 5" in output, output
+
+
+def test_a_report_without_an_order_of_calls_gets_settings_and_a_damaged_one_an_error(ask, report):
+    older = {
+        key: value
+        for key, value in report.footprint.items()
+        if key not in ("ranks_per_node", "hpz_ranks", "has_plain_shards")
+    }
+    code, output = ask("250MiB", order=None, footprint=older)
+    assert code == 0 and "no record of a whole step" in output and "stage3_max_live_parameters" in output, output
+    code, output = ask("250MiB", order={**report.order, "modules": []})
+    assert code == 1 and "damaged" in output and "Traceback" not in output, output
+
+
+def test_the_command_needs_no_torch(ask, tmp_path):
+    (tmp_path / "hidden").mkdir()
+    (tmp_path / "hidden/torch.py").write_text("raise ImportError('torch is hidden')")
+    assert ask("200MiB")[0] == 0
+    path = f"{tmp_path / 'hidden'}:{commands.ROOT}"
+    code, output = commands.zero3_ckpt("report", tmp_path / "reports", "--device-memory", "200MiB", PYTHONPATH=path)
+    assert code == 0 and "by each rank" in output, output
 
 
 def test_where_nothing_fits_it_says_what_would(ask, tmp_path):
@@ -138,6 +211,15 @@ def test_where_nothing_fits_it_says_what_would(ask, tmp_path):
     assert ask("90MiB", "--ranks", enough)[0] == 0 and ask("90MiB", "--ranks", int(enough) // 2)[0] == 1
     (tmp_path / "in.json").write_text('{"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}}}')
     assert ask("90MiB", "--config", "in.json")[0] == 0
+
+
+def test_prefetch_goes_off_last_and_an_automatic_one_is_named(report):
+    job = Job.of([[report]], {"zero_optimization": {"stage": 3, **OFFLOAD}}, None)
+    size = math.ceil((job.peak(job._frugal()) + job._reserve(0)) / 0.95) + 1
+    assert job.fit(size)["stage3_prefetch_bucket_size"] == 0 < job.fit(4 * size)["stage3_prefetch_bucket_size"]
+    config = {"zero_optimization": {"stage": 3, "stage3_prefetch_bucket_size": "auto", **OFFLOAD}}
+    with pytest.raises(zero3_ckpt.Zero3CkptError, match='set stage3_prefetch_bucket_size to 0, in place of "auto"'):
+        Job.of([[report]], config, None).fit(size)
 
 
 def test_a_report_of_a_crash_says_what_it_lacks_and_spends_nothing(ask, report, tmp_path):

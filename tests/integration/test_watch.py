@@ -25,6 +25,7 @@ from tests.support.training import (
     torch_linear,
     weights_of,
 )
+from zero3_ckpt.diagnostics import _advice
 from zero3_ckpt.diagnostics._timeline import MOST_POINTS
 
 
@@ -220,14 +221,50 @@ def test_suggested_settings_meet_their_budget_at_the_first_try(patched, mode):
     assert max(after.forward_peak_bytes, after.backward_peak_bytes) == smallest
 
 
+def pairs_and_a_large_head(model, a, b):
+    """A checkpoint of two blocks is in use while the largest module is gathered ahead."""
+    x = model.stem(a)
+    for first, second in zip(model.blocks[::2], model.blocks[1::2], strict=True):
+        x = model.region(lambda x, first=first, second=second: second(first(x)), x)
+    return model.second_head(model.head(x)[:, :16]).pow(2).mean()
+
+
+def peaks_under_budgets(mode, with_order):
+    def build():
+        model = Model(pairs_and_a_large_head, mode, depth=8)
+        model.head, model.second_head = torch.nn.Linear(16, 60), torch.nn.Linear(16, 50)
+        return model
+
+    with stock():
+        report = watched(build(), steps=1)[0]
+    report = dataclasses.replace(report, order=report.order if with_order else None)
+    found = []
+    for budget in range(_advice.smallest_budget(report), report.model_bytes * 3 // 4, 1600):
+        settings = report.suggest(budget)
+        with engine_for(build(), settings) as engine:
+            meter = Meter(engine.module)
+            take_steps(engine, 3)
+        found.append((budget, 4 * meter.peak, settings["stage3_prefetch_bucket_size"] > 0))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("mode", "with_order"), [("nonreentrant", True), *ranks.slow(("off", True), ("nonreentrant", False))]
+)
+def test_a_budget_without_room_for_two_blocks_turns_prefetch_off(mode, with_order):
+    (found,) = ranks.run(peaks_under_budgets, mode, with_order, size=ranks.SIMULATED)
+    assert all(peak <= budget for budget, peak, _ in found), found
+    assert not found[0][2] and found[-1][2]
+
+
 @pytest.mark.parametrize("budget", ["400KiB", "0.4 mb", "400k", "409600"])
 def test_a_budget_is_taken_as_people_type_it(budget):
     code, output = commands.zero3_ckpt("report", commands.ROOT / "tests/data/report_format_1.json", "--budget", budget)
     assert (
         code == 0
-        and 60_000
+        and 30_000
         < json.loads(output[output.index("{") :].rpartition("}")[0] + "}")["stage3_max_live_parameters"]
-        < 70_000
+        < 35_000
     )
 
 

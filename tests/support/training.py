@@ -68,6 +68,11 @@ def stock():
         zero3_ckpt.install()
 
 
+def without_lasting_hpz():
+    """DeepSpeed keeps hpZ's process group in a global, which would turn hpZ on for every later engine."""
+    return mock.patch.object(deepspeed.utils.groups, "_ZERO_PARAM_INTRA_PARALLEL_GROUP", None)
+
+
 def uneven_ranks():
     return mock.patch.dict(os.environ, ZERO3_CKPT_UNEVEN_RANKS="1")
 

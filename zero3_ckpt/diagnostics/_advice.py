@@ -4,7 +4,8 @@ import json
 import math
 
 from zero3_ckpt._errors import Zero3CkptError
-from zero3_ckpt.diagnostics._measurements import IN_USE, LIVE, PERSISTENCE, PREFETCH, REUSE, Measurements
+from zero3_ckpt.diagnostics._measurements import IN_USE, LIVE, PERSISTENCE, PREFETCH, REUSE, Measurements, Settings
+from zero3_ckpt.diagnostics._replay import Replay
 from zero3_ckpt.diagnostics._sizes import largest, show_size
 
 _LARGE_SHARE = 0.25  # The verdict mentions whatever takes at least this fraction of the model's size.
@@ -47,6 +48,20 @@ def smallest_budget(report: Measurements) -> int:
     return min(report.model_bytes, needed + report.inherited_persistent_bytes)
 
 
+def needed_with_prefetch(report: Measurements) -> int:
+    """The bytes that prefetch gathers whatever the limits, if blocks are whole: the block in use and the next one."""
+    floor = smallest_budget(report)
+    block = report.footprint.get("block", report.model_bytes)  # Releases before 0.3 did not save these sizes.
+    largest_module = report.footprint.get("largest_module", floor)
+    if report.order is None:
+        return floor + block + max(block, largest_module)
+    # A step that was not recorded may call the two largest one after the other.
+    two_largest = max(floor, block, largest_module) + max(block, report.footprint.get("second_module", floor))
+    replay = Replay(report.order, {PREFETCH: 1, LIVE: 2 * report.model_parameters, REUSE: 0, PERSISTENCE: 0})
+    recorded = max((one_pass.most_needed_bytes() for one_pass in replay.distinct_passes), default=0)
+    return max(two_largest, recorded + report.inherited_persistent_bytes)
+
+
 def unseen(report: Measurements) -> str | None:
     """A sentence that says which part of a step the run did not reach, or None if it reached them all."""
     if not report.has_optimizer:
@@ -64,11 +79,11 @@ def unseen(report: Measurements) -> str | None:
     return None
 
 
-def suggest(report: Measurements, budget: float) -> dict[str, int]:
+def suggest(report: Measurements, budget: float) -> Settings:
     """Divides a budget of gathered bytes among the settings.
 
-    A patched engine gathers at most the weights that are needed at once, the persistent weights, and as many more as
-    stage3_max_live_parameters allows. The first are fixed, and the persistent weights get up to half of the rest.
+    Beside its persistent weights, a patched engine gathers what stage3_max_live_parameters allows or what it needs,
+    whichever is more. It needs more with prefetch on. Persistent weights get up to half of what is spare.
     """
     floor = smallest_budget(report)
     if not floor or not report.model_parameters:
@@ -85,7 +100,8 @@ def suggest(report: Measurements, budget: float) -> dict[str, int]:
     whole = report.model_parameters
     if budget >= report.model_bytes:
         return {REUSE: 2 * whole, LIVE: whole, PREFETCH: _DEFAULT_PREFETCH, PERSISTENCE: threshold}
-    spare = int(budget) - floor
+    two_blocks = needed_with_prefetch(report)
+    spare = int(budget - (two_blocks if two_blocks <= budget else floor))
     persistent = 0
     fitting_threshold = 0
     for elements, size in zip(report.tensor_sizes, report.bytes_of_each_size, strict=False):
@@ -93,7 +109,14 @@ def suggest(report: Measurements, budget: float) -> dict[str, int]:
             break
         persistent += size
         fitting_threshold = elements
-    live = (spare - persistent) // (report.bytes_per_element or math.ceil(report.model_bytes / whole))
+    if two_blocks <= budget:
+        live_bytes = int(budget) - persistent - report.inherited_persistent_bytes
+    else:
+        # A block that exceeds the live limit is split. So the one in use adds at most that limit to the floor, and
+        # the next one is within the limit too, unless it is a single module.
+        left = spare - persistent
+        live_bytes = max(0, min(left // 2, left - report.footprint.get("largest_module", floor)))
+    live = live_bytes // (report.bytes_per_element or math.ceil(report.model_bytes / whole))
     return {REUSE: live, LIVE: live, PREFETCH: min(live, _DEFAULT_PREFETCH), PERSISTENCE: fitting_threshold}
 
 
@@ -177,4 +200,6 @@ def _main_finding(report: Measurements) -> tuple[list[str], str]:
             steps.append(
                 f"To gather at most {show_size(budget)} with the patch on, put these into zero_optimization: {values}"
             )
+    if report.patched and share(report, report.kept_bytes[PREFETCH]) >= _LARGE_SHARE:
+        found.append(f"Prefetch gathers the next block whatever the limits, unless {PREFETCH} is 0.")
     return found, " ".join(steps)

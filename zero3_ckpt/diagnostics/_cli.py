@@ -43,6 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--write", type=Path, metavar="OUT", help="write that config with the fitting values")
     report.add_argument("--overwrite", action="store_true", help="let --write replace the file given to --config")
     report.add_argument("--ranks", type=_count, metavar="N", help="answer for this many ranks")
+    report.add_argument("--ranks-per-node", type=_count, metavar="N", help="answer for nodes of this many ranks")
     return parser
 
 
@@ -66,8 +67,9 @@ def main() -> int:
             return check()
         from zero3_ckpt.diagnostics._show import show
 
-        if arguments.device_memory is None and (arguments.config or arguments.write or arguments.ranks):
-            parser.error("--config, --write and --ranks need --device-memory")
+        job_options = (arguments.config, arguments.write, arguments.ranks, arguments.ranks_per_node)
+        if arguments.device_memory is None and any(job_options):
+            parser.error("--config, --write, --ranks and --ranks-per-node need --device-memory")
         if arguments.write and not arguments.config:
             parser.error("--write needs --config, the file to start from")
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt.diagnostics import _advice, _config_file
-from zero3_ckpt.diagnostics._measurements import LIVE, PERSISTENCE, PREFETCH, REUSE
+from zero3_ckpt.diagnostics._measurements import BUCKET, HPZ, LIVE, PERSISTENCE, PREFETCH, REUSE, Settings
+from zero3_ckpt.diagnostics._replay import Replay
 from zero3_ckpt.diagnostics._report import Report
 from zero3_ckpt.diagnostics._sizes import show_size
+from zero3_ckpt.diagnostics._traffic import Traffic, predict_traffic
 
-BUCKET = "reduce_bucket_size"
-Settings = dict[str, int]
 # torch's allocator rounds up and fragments, and the CUDA context and NCCL's buffers lie outside it.
 _SHARE_LEFT_FREE = 0.05
 _BYTES_OUTSIDE_THE_ALLOCATOR = 3 * 2**29
@@ -24,7 +26,7 @@ _MOST_RANKS = 4096
 _ACTIVATIONS = "activations"
 _GATHERED = "gathered weights"
 _REDUCED = "full-size gradients and reduce buffers"
-_STEP = "the optimizer step's own buffers"
+_STEP = "the optimizer step's buffers and weights"
 
 
 @dataclass
@@ -57,6 +59,10 @@ class Footprint:
     idle: int = 0  # At the start of a step, when there are no activations.
     between_blocks: int = 0  # The most between two blocks, where gathers and reductions need their buffers.
     busiest: int = 0  # The most at any time.
+    # Files from release 0.4 and earlier lack these.
+    ranks_per_node: int = 0
+    hpz_ranks: int = 1  # DeepSpeed's zero_hpz_partition_size.
+    has_plain_shards: int = 1  # Otherwise hpZ is DeepSpeed's own, whose traffic is not predicted.
 
 
 @dataclass(frozen=True)
@@ -70,9 +76,9 @@ class _Engine:
     def of(cls, reports: list[Report]) -> _Engine:
         """Takes the worst of each figure over the ranks."""
         try:
-            keys = Footprint.__dataclass_fields__
+            keys = Footprint.__dataclass_fields__.keys() & reports[0].footprint.keys()
             sizes = Footprint(**{key: max(report.footprint[key] for report in reports) for key in keys})
-        except KeyError:
+        except (KeyError, TypeError):
             raise Zero3CkptError(
                 "This report has no figures for activations and optimizer states, which releases before 0.3.0 did not "
                 "measure. Watch the job again. --budget, which counts gathered parameters alone, works with it."
@@ -86,19 +92,46 @@ class _Engine:
         small = sum(size for elements, size in sizes if elements <= settings[PERSISTENCE])
         return small + self.report.inherited_persistent_bytes
 
+    def watched_settings(self) -> Settings:
+        bucket = self.report.reduce_bucket_bytes // self.report.bytes_per_element
+        defaults = dict.fromkeys([PREFETCH, PERSISTENCE, LIVE, REUSE], 0)
+        return {**defaults, **self.report.settings, BUCKET: bucket, HPZ: self.sizes.hpz_ranks}
+
+    @cached_property
+    def two_blocks(self) -> int:
+        return _advice.needed_with_prefetch(self.report)
+
+    @cached_property
+    def reuses_after_backward(self) -> bool:
+        """Whether a block may stay gathered once backward has passed it, because something is going to use it again."""
+        if self.report.order is None or self.sizes.trained_elements < self.report.model_parameters:
+            return True
+        return not Replay(self.report.order, self.watched_settings()).ends_in_one_simple_backward()
+
+    def cache(self, settings: Settings) -> int:
+        """The most bytes that the two limits let the engine keep, beside the block in use and the next one."""
+        return min(settings[LIVE], settings[REUSE]) * self.report.bytes_per_element if settings[PREFETCH] else 0
+
     def keeps_all(self, settings: Settings) -> bool:
         """Whether the whole model fits both limits, and so stays gathered through a step."""
-        sharded = self.report.model_bytes - self.persistent(settings)
-        return sharded <= min(settings[LIVE], settings[REUSE]) * self.report.bytes_per_element
+        return self.report.model_bytes - self.persistent(settings) <= self.cache(settings)
 
     def gathered(self, settings: Settings) -> int:
-        """The most bytes that are gathered at once in a training step. This mirrors the prefetcher's rules."""
-        sizes = self.sizes
-        needed = max(_advice.smallest_budget(self.report), self.sizes.largest_module)
-        if _gathers_blocks(settings):
-            needed = max(needed, sizes.block) + max(sizes.block, sizes.second_module)
-        whole = self.report.model_bytes
-        return whole if self.keeps_all(settings) else min(whole, self.persistent(settings) + needed)
+        """The most bytes that are gathered at once. See [Note: the limits as a cache]."""
+        one_call = max(_advice.smallest_budget(self.report), self.sizes.largest_module)
+        if not settings[PREFETCH]:
+            sharded = one_call
+        elif not settings[LIVE]:  # Every block is split, so prefetch gathers one module ahead.
+            sharded = min(self.two_blocks, one_call + self.sizes.largest_module)
+        else:
+            live = settings[LIVE] * self.report.bytes_per_element
+            sharded = max(self.two_blocks, min(live, self.two_blocks + self.cache(settings)))
+        return min(self.report.model_bytes, self.persistent(settings) + sharded)
+
+    def gathered_in_step(self, settings: Settings) -> int:
+        """Persistent weights stay gathered while the optimizer steps, and so may frozen ones."""
+        frozen = (self.report.model_parameters - self.sizes.trained_elements) * self.report.bytes_per_element
+        return min(self.report.model_bytes, self.persistent(settings) + min(frozen, self.cache(settings)))
 
     def moments(self, settings: Settings) -> list[tuple[int, int, int]]:
         """The activations, gathered weights and full-size gradients at each point where the peak may be."""
@@ -107,19 +140,25 @@ class _Engine:
         trained = sizes.trained_elements * self.report.bytes_per_element
         bucket = settings[BUCKET] * self.report.bytes_per_element
         most_activations = max(0, sizes.busiest - sizes.idle)
-        if _gathers_blocks(settings) and sizes.block:
+        if settings[PREFETCH] and settings[LIVE] and sizes.block:
             activations_between = max(0, sizes.between_blocks - sizes.idle)
             gather_buffer = max(sizes.largest_joint_module, sizes.block)
             block_gradients = sizes.trained_in_block
-            released = 0 if self.keeps_all(settings) else sizes.block
+            released = 0 if self.cache(settings) and self.reuses_after_backward else sizes.block
         else:
             activations_between = most_activations
             gather_buffer = sizes.largest_joint_module
             block_gradients = 0
             released = 0
+        hpz_ranks = settings.get(HPZ, 1)
+        if hpz_ranks > 1:
+            gather_buffer = max(gather_buffer, sizes.largest_module)  # Even a lone weight is copied out.
+            gathered += gathered // hpz_ranks  # A gather in flight also has a buffer for what crosses between nodes.
         pending = trained if trained <= bucket else min(bucket, sizes.block // 2)
         reduce_buffer = min(trained, pending + max(block_gradients, sizes.trained_in_module))
         in_flight = reduce_buffer if sizes.is_gpu else 0  # A GPU's stream may still be sending the previous buffer.
+        if hpz_ranks > 1:
+            in_flight += in_flight // hpz_ranks
         return [
             # A block is computing.
             (most_activations, gathered, max(pending, block_gradients) + in_flight),
@@ -140,11 +179,18 @@ class Job:
     engines: list[_Engine]
     config: dict[str, Any] | None
     ranks: int
+    ranks_per_node: int
     offloads_parameters: bool
     offloads_optimizer: bool
 
     @classmethod
-    def of(cls, reports: list[list[Report]], config: dict[str, Any] | None, ranks: int | None) -> Job:
+    def of(
+        cls,
+        reports: list[list[Report]],
+        config: dict[str, Any] | None,
+        ranks: int | None,
+        ranks_per_node: int | None = None,
+    ) -> Job:
         engines = sorted(map(_Engine.of, reports), key=lambda engine: -engine.sizes.trained_elements)
         sizes = engines[0].sizes
         if config is None:
@@ -153,7 +199,15 @@ class Job:
         else:
             offloads_parameters = _config_file.offloads(config, "offload_param")
             offloads_optimizer = _config_file.offloads(config, "offload_optimizer")
-        return cls(engines, config, ranks or sizes.ranks, offloads_parameters, offloads_optimizer)
+        ranks = ranks or sizes.ranks
+        if ranks_per_node is None:
+            # A run on one node does not show how many more ranks that node could hold.
+            ranks_per_node = sizes.ranks_per_node if 0 < sizes.ranks_per_node < sizes.ranks else ranks
+        elif ranks % ranks_per_node:
+            raise Zero3CkptError(
+                f"{ranks} ranks do not fill nodes of {ranks_per_node}. Change --ranks-per-node or --ranks."
+            )
+        return cls(engines, config, ranks, ranks_per_node, offloads_parameters, offloads_optimizer)
 
     # Predicting the peak
 
@@ -165,6 +219,8 @@ class Job:
             states = _states(engine, self.ranks, self.offloads_parameters, self.offloads_optimizer)
             for label, size in zip(labels, states, strict=True):
                 found[label] += size
+        if not self.offloads_parameters and (secondary := self._secondary_shards(settings)):
+            found["hpZ's secondary shards"] = secondary
         # The first engine measured the other engines' states as idle memory, and they must not count twice.
         counted_above = 0.0
         for engine in self.engines[1:]:
@@ -178,8 +234,12 @@ class Job:
             _, gathered, reduced = max(engine.moments(settings), key=sum)
             found[_GATHERED] += gathered
             found[_REDUCED] += reduced
-        found[_STEP] = self._step_buffers() + sum(engine.persistent(settings) for engine in self.engines)
+        found[_STEP] = self._step_buffers() + sum(engine.gathered_in_step(settings) for engine in self.engines)
         return {name: math.ceil(size) for name, size in found.items()}
+
+    def _secondary_shards(self, settings: Settings) -> float:
+        hpz_ranks = settings.get(HPZ, 1)
+        return sum(engine.report.model_bytes for engine in self.engines) / hpz_ranks if hpz_ranks > 1 else 0
 
     def _step_buffers(self) -> float:
         sizes = self.engines[0].sizes
@@ -196,50 +256,84 @@ class Job:
         in_backward = found[_ACTIVATIONS] + found[_GATHERED] + found[_REDUCED]
         return math.ceil((sum(found.values()) - min(in_backward, found[_STEP])) * (1 + _MARGIN))
 
-    def most_gathered(self, settings: Settings) -> int:
-        return max(self.engines[0].gathered(settings), settings[LIVE] * self.engines[0].report.bytes_per_element)
-
     def _reserve(self, device: int) -> int:
         return int(device * _SHARE_LEFT_FREE) + _BYTES_OUTSIDE_THE_ALLOCATOR * self.engines[0].sizes.is_gpu
+
+    # Predicting the traffic
+
+    def traffic(self, settings: Settings) -> Traffic | None:
+        """What all engines send in a step of the first one, or None if no such step was recorded."""
+        step = self.engines[0].report.order
+        if step is None:
+            return None
+        total = Traffic(0, 0)
+        for engine in self.engines:
+            if engine.report.order is not None:
+                times = engine.report.order["times_seen"] / max(1, step["times_seen"])
+                total += predict_traffic(engine.report, settings, self.ranks, self.ranks_per_node) * times
+        return total
 
     # Choosing the settings
 
     def fit(self, device: int) -> Settings:
         usable = device - self._reserve(device)
-        candidates = list(self._candidates(usable))
-        if _advice.unseen(self.engines[0].report):
-            candidates = candidates[-1:]  # The part of the step that was not watched may need all spare memory.
-        for settings in candidates:
-            if self.peak(settings) <= usable:
-                return settings
+        frugal = self._frugal()
+        # The part of a step that was not watched may need all spare memory.
+        if not _advice.unseen(self.engines[0].report):
+            fitting = [self._with_prefetch(hpz_ranks, usable) for hpz_ranks in self._hpz_choices()]
+            if options := [settings for settings in fitting if settings is not None]:
+                return min(options, key=lambda settings: self.traffic(settings) or Traffic(0, 0))
+        if self.peak(frugal) <= usable:
+            return frugal
         raise Zero3CkptError(
-            f"No settings fit. With the most frugal ones:\n{self.describe(candidates[-1], device)}\n"
-            + "\n".join(["What would fit:", *self._remedies(candidates[-1], usable)])
+            f"No settings fit. With the most frugal ones:\n{self.describe(frugal, device)}\n"
+            + "\n".join(["What would fit:", *self._remedies(frugal, usable)])
         )
 
-    def _candidates(self, usable: int) -> Iterator[Settings]:
-        """Yields settings in order, from the quickest to the one that needs the least memory."""
-        report = self.engines[0].report
-        sizes = self.engines[0].sizes
-        element_size = report.bytes_per_element
+    def _hpz_choices(self) -> list[int]:
+        """hpZ needs several whole nodes. Where it would be DeepSpeed's own, the choice is left to the user."""
+        if not all(engine.sizes.has_plain_shards for engine in self.engines):
+            return [self.engines[0].sizes.hpz_ranks]
+        spans_nodes = 1 < self.ranks_per_node < self.ranks and self.ranks % self.ranks_per_node == 0
+        return [1, self.ranks_per_node] if spans_nodes else [1]
+
+    def _with_prefetch(self, hpz_ranks: int, usable: int) -> Settings | None:
+        """The settings with the largest limits that fit, or None if there is no room for two blocks."""
+        watched = self.engines[0].watched_settings()
+        block = self._block_elements()
+        two_blocks = max(math.ceil(engine.two_blocks / engine.report.bytes_per_element) for engine in self.engines)
         whole = max(engine.report.model_parameters for engine in self.engines)
-        watched = {**dict.fromkeys([PREFETCH, PERSISTENCE], 0), **report.settings}
-        watched[BUCKET] = report.reduce_bucket_bytes // element_size
-        automatic = {key: watched.get(key, 0) for key in self._automatic()}
-        module = sizes.largest_module // element_size
-        block = sizes.block // element_size or module
-        quick = {PERSISTENCE: watched[PERSISTENCE], BUCKET: block, PREFETCH: watched[PREFETCH] or block}
-        yield {**quick, LIVE: whole, REUSE: 2 * whole, **automatic}
-        for threshold in (watched[PERSISTENCE], 0):
-            two_groups = max(block, module) + max(block, sizes.second_module // element_size)
-            settings = {**quick, PERSISTENCE: threshold, LIVE: two_groups, REUSE: 0, **automatic}
-            # Spare memory lets generation and evaluation keep weights. The limit stays below the whole model, which
-            # would otherwise be kept in training too.
-            spare = (usable - self.peak(settings)) / (1 + _MARGIN) / element_size / len(self.engines)
-            sharded = min((e.report.model_bytes - e.persistent(settings)) // element_size for e in self.engines)
-            kept = int(max(0, min(spare, sharded - 1)))
-            yield {**settings, LIVE: two_groups + kept, REUSE: kept, **automatic}
-        yield {PERSISTENCE: 0, BUCKET: max(1, block // 8), PREFETCH: 0, LIVE: 0, REUSE: 0, **automatic}
+        limits = range(min(two_blocks, whole), whole + 1)
+
+        def settings(threshold: int, live: int, reuse: int) -> Settings:
+            chosen = {PERSISTENCE: threshold, BUCKET: block, PREFETCH: watched[PREFETCH] or block}
+            return self._completed({**chosen, LIVE: live, REUSE: reuse}, hpz_ranks)
+
+        def is_too_large(limit: int) -> bool:
+            return self.peak(settings(watched[PERSISTENCE], limit, limit)) > usable
+
+        if fitting_count := bisect.bisect_left(limits, True, key=is_too_large):
+            limit = limits[fitting_count - 1]
+            # Stock measures the distance between two uses, which may span forward and backward.
+            return settings(watched[PERSISTENCE], limit, 2 * whole if limit == whole else limit)
+        without_cache = [settings(threshold, limits[0], 0) for threshold in (watched[PERSISTENCE], 0)]
+        return next((option for option in without_cache if self.peak(option) <= usable), None)
+
+    def _frugal(self) -> Settings:
+        bucket = max(1, self._block_elements() // 8)
+        return self._completed({PERSISTENCE: 0, BUCKET: bucket, PREFETCH: 0, LIVE: 0, REUSE: 0}, hpz_ranks=1)
+
+    def _block_elements(self) -> int:
+        main = self.engines[0]
+        return (main.sizes.block or main.sizes.largest_module) // main.report.bytes_per_element
+
+    def _completed(self, settings: Settings, hpz_ranks: int) -> Settings:
+        """Adds the automatic settings, and hpZ's unless that is off and has been off."""
+        watched = self.engines[0].watched_settings()
+        configured = watched[HPZ] if self.config is None else self.config[_config_file.ZERO].get(HPZ, 1)
+        if hpz_ranks > 1 or configured != 1:
+            settings = {**settings, HPZ: hpz_ranks}
+        return {**settings, **{key: watched[key] for key in self._automatic()}}
 
     def _automatic(self) -> list[str]:
         """The settings that the config leaves at "auto". They keep the values of the watched run."""
@@ -255,6 +349,8 @@ class Job:
     def _remedies(self, frugal: Settings, usable: int) -> list[str]:
         found = self.breakdown(frugal)
         options = []
+        if frugal[PREFETCH] and self.peak({**frugal, PREFETCH: 0}) <= usable:
+            options.append(f'No prefetch: set {PREFETCH} to 0, in place of "auto".')
         counts = (self.ranks * 2**power for power in range(1, 13) if self.ranks * 2**power <= _MOST_RANKS)
         if enough := next((n for n in counts if replace(self, ranks=n).peak(frugal) <= usable), None):
             options.append(f"More ranks: {enough} are enough.")
@@ -285,14 +381,35 @@ class Job:
         title = f"On each of {self.ranks} ranks, with the patch on:"
         return "\n".join([title, *lines, *self._notes(settings)])
 
+    def describe_traffic(self, settings: Settings) -> str:
+        watched = self.engines[0].watched_settings()
+        if self.ranks % max(1, watched[HPZ]):
+            watched[HPZ] = 1
+        before = self.traffic(watched)
+        after = self.traffic(settings)
+        if before is None or after is None:
+            return "This report has no record of a whole step. Watch one to see the bytes that it will send."
+        rows = [
+            ("Sent in a step, with the patch on", "as watched", "as below"),
+            ("  by each rank", show_size(before.by_each_rank), show_size(after.by_each_rank)),
+        ]
+        if self.ranks > self.ranks_per_node:
+            label = f"  by each node of {self.ranks_per_node} ranks to the others"
+            rows.append((label, show_size(before.between_nodes), show_size(after.between_nodes)))
+        return "\n".join(f"{label:<46}{first:>10}{second:>12}" for label, first, second in rows)
+
     def _notes(self, settings: Settings) -> Iterator[str]:
         main = self.engines[0]
         config = self.config or {}
         yield f"The step's buffers are never held together with the three rows above them. The peak adds {_MARGIN:.0%}."
         if main.keeps_all(settings):
             yield "The whole model stays gathered from one optimizer step to the next."
-        elif settings[REUSE]:
-            yield f"Generation and evaluation may keep up to {show_size(self.most_gathered(settings))} gathered."
+        elif main.cache(settings):
+            yield "The memory that was free keeps weights gathered from one use to the next."
+        elif not settings[PREFETCH]:
+            yield "Prefetch is off, so computation waits for each gather."
+        if self.offloads_parameters and (secondary := self._secondary_shards(settings)):
+            yield f"hpZ's secondary shards take {show_size(secondary)} of host memory for each rank."
         if unseen := _advice.unseen(main.report):
             yield f"{unseen} So the peak may be higher, and these are the most frugal settings. Watch a run with them."
         if not main.report.steps and main.sizes.trained_elements:
@@ -312,7 +429,3 @@ def _states(engine: _Engine, ranks: int, offloads_parameters: int, offloads_opti
     trained = 0 if offloads_optimizer else sizes.trained_elements / ranks
     weights = 0 if offloads_parameters else engine.report.model_bytes / ranks
     return [weights, trained * sizes.gradient_bytes_each, trained * (sizes.master_bytes_each + sizes.state_bytes_each)]
-
-
-def _gathers_blocks(settings: Settings) -> bool:
-    return bool(settings[PREFETCH] and settings[LIVE])

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import sys
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
@@ -119,6 +120,7 @@ class FootprintMeter:
     def _rest(self, allocated: int) -> int:
         gathered = (p for p in self._sizes if _probes.is_gathered(p) and not _probes.is_its_own_shard(p))
         explained = self._states + self._waiting_on_stock + sum(map(self._sizes.__getitem__, gathered))
+        explained += _bytes_of(filter(get_accelerator().on_accelerator, _probes.hpz_shards(self._sizes)))
         if self._report.patched:  # On stock, `.grad` is a view of the bucket.
             explained += sum(size for p, size in self._sizes.items() if _probes.has_full_gradient(self._engine, p))
         else:
@@ -168,8 +170,13 @@ def _describe(engine: engines.Engine, sizes: dict[Parameter, int], blocks: set[A
     in_blocks = [set(block.parameters()) for block in blocks]
     modules = list({frozenset(module.parameters(recurse=False)) for module in model.modules()})
     second, largest = sorted([0, 0, *map(size, modules)])[-2:]
+    ranks = torch.distributed.get_world_size(engines.process_group(engine))
     return Footprint(
-        ranks=torch.distributed.get_world_size(engines.process_group(engine)),
+        ranks=ranks,
+        # torchrun sets the first of these, and DeepSpeed's launcher the second.
+        ranks_per_node=int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or ranks),
+        hpz_ranks=int(engine.zero_hpz_partition_size()),
+        has_plain_shards=int(_probes.has_plain_shards(engine, sizes)),
         is_gpu=int(is_gpu),
         micro_batch=engine.train_micro_batch_size_per_gpu(),
         offloads_parameters=int(

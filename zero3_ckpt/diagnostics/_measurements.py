@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from zero3_ckpt.diagnostics._order import Order
 from zero3_ckpt.diagnostics._report_file import Figure
 
 # The reasons why a weight is gathered, and DeepSpeed's settings. They are the keys of `holders` and `settings`.
@@ -11,6 +12,9 @@ REUSE = "stage3_max_reuse_distance"
 LIVE = "stage3_max_live_parameters"
 PREFETCH = "stage3_prefetch_bucket_size"
 PERSISTENCE = "stage3_param_persistence_threshold"
+BUCKET = "reduce_bucket_size"
+HPZ = "zero_hpz_partition_size"
+Settings = dict[str, int]
 FIRST_OPTIONAL_FIELD = "engine"
 
 
@@ -51,6 +55,8 @@ class Measurements:
     # Files from release 0.3.1 and earlier lack these.
     has_optimizer: bool = True
     error: str = ""
+    # This is None until a whole step has been seen, and in files from release 0.4 and earlier.
+    order: Order | None = field(default=None, repr=False)
 
     @property
     def leaked_bytes(self) -> int:

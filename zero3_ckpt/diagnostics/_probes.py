@@ -73,6 +73,20 @@ def _cached(parameter: Parameter) -> torch.Tensor | None:
     return None if weight is None else weight.cached
 
 
+def hpz_shards(parameters: Collection[Parameter]) -> list[torch.Tensor]:
+    """The secondary shards that hpZ holds at present, whether DeepSpeed or the patch has made them."""
+    shards = [parameter.ds_secondary_tensor for parameter in parameters]
+    shards += [weight_of(parameter).secondary for parameter in parameters if RECORD in vars(parameter)]
+    return [shard for shard in shards if shard is not None]
+
+
+def has_plain_shards(engine: engines.Engine, parameters: Collection[Parameter]) -> bool:
+    """Whether no weight is quantized, on NVMe, or gathered in another dtype."""
+    return not engine.zero_quantized_weights() and all(
+        p.nvme_swapper is None and p.ds_tensor.dtype == p.dtype == getattr(p, "comm_dtype", p.dtype) for p in parameters
+    )
+
+
 def without_cpu_staging() -> ExitStack:
     """Stock 0.20.3 and 0.20.4 lose every reduction that they move to the CPU for gloo, which hides other faults."""
     undo = ExitStack()

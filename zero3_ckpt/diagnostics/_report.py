@@ -59,7 +59,8 @@ class Report(Measurements):
                 label = reason if reason == IN_USE else f"kept by {reason}"
                 rows.append(self._row(f"  {label}", sum(modules.values()), largest(modules)))
         if PREFETCH in self.holders:
-            rows.append(f"    (prefetch runs ahead up to {LIVE})")
+            ahead = f"one block, and further within {LIVE}" if self.patched else f"up to {LIVE}"
+            rows.append(f"    (prefetch runs ahead {ahead})")
         rows.append(self._row(f"  {LEAKED}", self.leaked_bytes, largest(self.leaking_modules)))
         rows.append(self._row("full-size gradients waiting", self.gradient_peak_bytes))
         if self.saved_by_autograd_bytes:
@@ -80,7 +81,8 @@ class Report(Measurements):
             budget_bytes: The most that may be gathered on one rank. Activations and gradients are not part of it.
 
         Returns:
-            Four entries for the config's `zero_optimization`. Set them all together.
+            Four entries for the config's `zero_optimization`. Set them all together. They turn prefetch off if
+            the budget has no room for it.
 
         Raises:
             Zero3CkptError: No settings meet the budget. The message has the smallest budget that can be met, and

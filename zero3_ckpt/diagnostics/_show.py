@@ -70,14 +70,15 @@ def _show_fit(engines: list[list[Report]], device: int, arguments: Namespace) ->
     is_the_input = arguments.write and arguments.write.exists() and arguments.write.samefile(arguments.config)
     if is_the_input and not arguments.overwrite:
         raise Zero3CkptError(f"--write would replace {arguments.config}. Name another file, or add --overwrite.")
-    job = _fit.Job.of(engines, config, arguments.ranks)
+    job = _fit.Job.of(engines, config, arguments.ranks, arguments.ranks_per_node)
     settings = job.fit(device)
     print(job.describe(settings, device))
+    print(job.describe_traffic(settings))
     print(f"For zero_optimization, with the patch on:\n{json.dumps(job.to_write(settings), indent=2)}")
     if config is not None and arguments.write:
         _config_file.write(arguments.write, config, job.to_write(settings))
         print(f"Wrote {arguments.write}.")
-    return job.most_gathered(settings)
+    return job.engines[0].gathered(settings)
 
 
 def _in_folder(folder: Path) -> list[Path]:

@@ -19,7 +19,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from zero3_ckpt._compat import engines, torch_internals
 from zero3_ckpt._compat.checkpoints import Checkpoints
 from zero3_ckpt._core.calls import graph
-from zero3_ckpt._core.calls.tensors import find_tensors
+from zero3_ckpt._core.calls.tensors import find_side_results, find_tensors
 from zero3_ckpt._core.param import IN_FLIGHT, is_sharded
 from zero3_ckpt._core.state import is_held_by_a_tail, is_held_for_no_module
 from zero3_ckpt._patching.engine import PatchedEngine
@@ -27,6 +27,7 @@ from zero3_ckpt._patching.patches import patch
 from zero3_ckpt.diagnostics import _probes
 from zero3_ckpt.diagnostics._footprint import FootprintMeter
 from zero3_ckpt.diagnostics._measurements import IN_USE, LEAKED, PERSISTENCE, PREFETCH, REUSE
+from zero3_ckpt.diagnostics._order_recorder import OrderRecorder
 from zero3_ckpt.diagnostics._probes import Parameter
 from zero3_ckpt.diagnostics._report import Report
 from zero3_ckpt.diagnostics._timeline import Timeline
@@ -104,6 +105,7 @@ class Watcher:
         self._stopped = False
         self._undo = undo = ExitStack()
         self._footprint = FootprintMeter(undo, engine, self._sizes, self.report)
+        self._order = OrderRecorder(engine, self._sizes, self.report)
         before, during, after = map(_as_hook, (self._before_forward, self._before_release, self._after_forward))
         for module in offload.module.modules():
             undo.enter_context(module.register_forward_pre_hook(before, prepend=True))
@@ -145,6 +147,8 @@ class Watcher:
 
     def _finish(self) -> None:
         self._stopped = True  # a graph may outlive the watch
+        if not self.report.has_optimizer:
+            self._order.stepped()
         self.publish()
 
     def _before_forward(self, module: nn.Module, args: Any) -> None:
@@ -164,10 +168,12 @@ class Watcher:
                 self._keep_timeline()
                 self._timeline = Timeline()  # With no steps to show, the chart shows one call.
         self._running.append(module)
+        self._order.forward_began(module)
         if module in self._footprint.blocks:
             self._footprint.sample_between_blocks()
 
     def _before_release(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._order.forward_ending(module, find_tensors(output))
         self._sample(module)
         if not torch.is_grad_enabled() or torch_internals.in_backward():
             return
@@ -186,6 +192,7 @@ class Watcher:
     def _after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
         if self._running and self._running[-1] is module:
             self._running.pop()
+            self._order.forward_ended(find_tensors(output) or find_side_results(module, args))
         if not self._running:
             self._count_saved_weights()
             self._footprint.follow_backward(find_tensors(output))
@@ -225,6 +232,7 @@ class Watcher:
         result = step(*args, **kwargs)
         self.report.steps += 1
         self._footprint.stepped()
+        self._order.stepped()
         self._sample_device()
         self.publish()
         self._timeline = Timeline()

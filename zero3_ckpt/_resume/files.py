@@ -1,0 +1,132 @@
+"""Finds and opens the files of a ZeRO-3 checkpoint. Nothing here writes to them."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from zero3_ckpt._errors import Zero3CkptError
+
+_MODEL_FILE = re.compile(r"zero_pp_rank_(\d+)_mp_rank_(\d+)_model_states\.pt")
+_SWAP_FILES = "offloaded_tensors"
+_ZIP_SIGNATURE = b"PK\x03\x04"
+_REMEDY = "Copy the checkpoint again, or load an earlier one."
+
+
+def read_tag(path: Path) -> str | None:
+    """The tag that a `latest` file names, or None if there is no such file."""
+    if not path.is_file():
+        return None
+    return path.read_text(encoding="utf-8-sig").strip()
+
+
+def open_file(path: Path) -> Any:
+    """Maps a file of `torch.save` into memory, so that only the elements which are used get read.
+
+    A later save may overwrite the file, so whatever outlives the load has to be copied out of the result.
+    """
+    if not path.is_file():
+        raise missing_file(path)
+    try:
+        with path.open("rb") as file:
+            # With `checkpoint_serialization` off, DeepSpeed writes torch's older format, which cannot be mapped.
+            is_zip = file.read(len(_ZIP_SIGNATURE)) == _ZIP_SIGNATURE
+        return torch.load(path, map_location="cpu", mmap=is_zip, weights_only=False)
+    except Exception as error:
+        raise damaged_file(path, f"{type(error).__name__}: {error}") from error
+
+
+def open_model_file(path: Path) -> dict[str, Any]:
+    states = open_file(path)
+    if not isinstance(states, dict) or "dp_world_size" not in states:
+        raise foreign_file(path, "it holds no model states of DeepSpeed's")
+    return states
+
+
+def open_optimizer_file(path: Path) -> dict[str, Any]:
+    """Returns the state dict of the ZeRO optimizer, inside which is that of the torch optimizer."""
+    contents = open_file(path)
+    if not isinstance(contents, dict) or "fp32_flat_groups" not in contents.get("optimizer_state_dict", {}):
+        raise foreign_file(path, "it holds no states of a ZeRO-3 optimizer")
+    return contents["optimizer_state_dict"]
+
+
+def missing_file(path: Path) -> Zero3CkptError:
+    return Zero3CkptError(
+        f"{path} is missing. If each node saved to its own disk, put the files of all nodes into one folder that "
+        f"every rank can read. Otherwise the checkpoint is incomplete. {_REMEDY}"
+    )
+
+
+def damaged_file(path: Path, cause: str) -> Zero3CkptError:
+    return Zero3CkptError(f"{path} is cut off, damaged or unreadable ({cause}). {_REMEDY}")
+
+
+def foreign_file(path: Path, cause: str) -> Zero3CkptError:
+    return Zero3CkptError(f"{path} does not belong with the checkpoint's other files: {cause}. {_REMEDY}")
+
+
+class Folder:
+    """The folder of one tag. It knows the names of each saved rank's files, and a load asks it for their paths."""
+
+    def __init__(self, path: Path, tensor_parallel_rank: int | None, prefers_bf16: bool) -> None:
+        """`tensor_parallel_rank` is None unless the engine holds only a part of the model."""
+        if not path.is_dir():
+            raise Zero3CkptError(f"There is no checkpoint at {path}. Check the folder, and the tag or `latest` file.")
+        self.path = path
+        self._tensor_parallel_rank = tensor_parallel_rank
+        self._prefixes = ["bf16_", ""] if prefers_bf16 else ["", "bf16_"]
+        self._names = {entry.name for entry in path.iterdir()}
+        # Sequence parallelism also numbers its files by `mp_rank`, but it writes only one for each rank.
+        self._mp_ranks: dict[int, list[int]] = defaultdict(list)
+        for name in self._names:
+            if match := _MODEL_FILE.fullmatch(name):
+                self._mp_ranks[int(match[1])].append(int(match[2]))
+
+    @property
+    def is_universal(self) -> bool:
+        return "zero" in self._names
+
+    @property
+    def is_stage_3(self) -> bool:
+        return bool(self._mp_ranks)
+
+    @property
+    def is_tensor_parallel(self) -> bool:
+        return any(len(found) > 1 for found in self._mp_ranks.values())
+
+    @property
+    def has_swap_files(self) -> bool:
+        return _SWAP_FILES in self._names
+
+    def first_model_file(self) -> Path:
+        """The lowest rank's file is the newest: a save on fewer ranks leaves the higher ranks' old files behind."""
+        return self.model_file(min(self._mp_ranks))
+
+    def model_file(self, rank: int) -> Path:
+        return self.path / f"{self._stem(rank)}_model_states.pt"
+
+    def optimizer_file(self, rank: int) -> Path:
+        names = [f"{prefix}{self._stem(rank)}_optim_states.pt" for prefix in self._prefixes]
+        return self.path / next((name for name in names if name in self._names), names[0])
+
+    def swap_folder(self, optimizer_file: Path) -> Path:
+        """Where the same rank's tensors are, if it kept them on NVMe."""
+        if self.is_tensor_parallel:
+            raise Zero3CkptError(
+                "This checkpoint was saved with both tensor parallelism and NVMe offload. Load it with the same "
+                "number of ranks and the same settings."
+            )
+        rank = int(re.findall(r"zero_pp_rank_(\d+)", optimizer_file.name)[0])
+        return self.path / _SWAP_FILES / f"rank{rank:02d}"
+
+    def universal_file(self, *parts: str) -> Path:
+        return self.path.joinpath("zero", *parts)
+
+    def _stem(self, rank: int) -> str:
+        mp_rank = self._tensor_parallel_rank
+        if mp_rank is None:
+            mp_rank = min(self._mp_ranks.get(rank, [0]))
+        return f"zero_pp_rank_{rank}_mp_rank_{mp_rank:02d}"

@@ -1,0 +1,185 @@
+"""Stands in for `engine.load_checkpoint`.
+
+Every load is checked first. If the checkpoint is cut as the engine is, DeepSpeed then loads it. Otherwise each rank
+reads its own new shards, and the engine changes only once all ranks have theirs.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from zero3_ckpt._compat import engines
+from zero3_ckpt._errors import Zero3CkptError
+from zero3_ckpt._resume import checks, files, unsharded
+from zero3_ckpt._resume.checkpoint import Checkpoint, UniversalCheckpoint
+from zero3_ckpt._resume.consensus import Consensus
+from zero3_ckpt._resume.layout import Layout
+from zero3_ckpt._resume.shards import NewShards, is_packed_away
+
+# DeepSpeed's checkpoint engines that write plain files in the format of `torch.save`.
+_FILE_WRITERS = ("TorchCheckpointEngine", "FastCheckpointEngine", "DecoupledCheckpointEngine")
+
+Result = tuple[str | None, dict[str, Any] | None]  # The path of the model file, and the client's state.
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `load_checkpoint`, under DeepSpeed's names and in its order."""
+
+    load_dir: str | PathLike[str]
+    tag: str | int | None = None
+    load_module_strict: bool = True
+    load_optimizer_states: bool = True
+    load_lr_scheduler_states: bool = True
+    load_module_only: bool = False
+    custom_load_fn: Callable[..., Any] | None = None
+
+
+def load_checkpoint(engine: engines.Engine, stock_load: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
+    writer = engine.checkpoint_engine  # An engine without an optimizer has none.
+    if engine.has_moe_layers or (writer is not None and type(writer).__name__ not in _FILE_WRITERS):
+        return stock_load(*args, **kwargs)  # Expert parallelism, or another store, has files of its own kind.
+    return Load(engine, Request(*args, **kwargs)).run(stock_load)
+
+
+class Load:
+    """One call of `load_checkpoint` on one rank. It decides who loads the checkpoint, and orders the steps."""
+
+    def __init__(self, engine: engines.Engine, request: Request) -> None:
+        self._engine = engine
+        self._request = request
+        self._consensus = Consensus(engine)
+        self._layout = Layout.of_engine(engine)
+        self._group = engines.process_group(engine)
+        wants_optimizer = request.load_optimizer_states and not request.load_module_only
+        self._loads_optimizer = wants_optimizer and engines.optimizer_of(engine) is not None
+
+    def run(self, stock_load: Callable[..., Result]) -> Result:
+        with self._consensus.all_or_none():
+            tag = self._latest_tag() if self._request.tag is None else str(self._request.tag)
+            checkpoint = None if tag is None else self._open(tag)
+            is_for_stock = checkpoint is None or self._can_stock_load(checkpoint)
+        self._check_ranks_see_the_same(checkpoint)
+        if checkpoint is not None:
+            checks.warn_of_unsaved_parameters(checkpoint.layout, self._layout, checkpoint.model_states)
+            if self._loads_optimizer:
+                checks.warn_if_batch_size_changed(self._engine, checkpoint.model_states, self._layout.ranks)
+            if not self._consensus.is_true_everywhere(is_for_stock):
+                return self._cut_anew(checkpoint)
+        with unsharded.buffers_restored_on_error(self._engine.module):
+            return stock_load(**vars(self._request) | {"tag": tag})
+
+    def _latest_tag(self) -> str | None:
+        name = "latest_universal" if self._engine.load_universal_checkpoint() else "latest"
+        return files.read_tag(Path(self._request.load_dir, name))
+
+    def _open(self, tag: str) -> Checkpoint | None:
+        """Returns None for a universal checkpoint that needs DeepSpeed's knowledge of other kinds of parallelism."""
+        engine = self._engine
+        has_part_of_model = engine.mp_world_size > 1 and self._group.size() < dist.get_world_size()
+        tensor_parallel_rank = engine.mpu.get_model_parallel_rank() if has_part_of_model else None
+        folder = files.Folder(Path(self._request.load_dir, tag), tensor_parallel_rank, engine.bfloat16_enabled())
+        is_plain_stage_3 = folder.is_stage_3 and not folder.is_tensor_parallel and not has_part_of_model
+        if folder.is_universal and not is_plain_stage_3:
+            return None
+        if not folder.is_stage_3:
+            raise Zero3CkptError(
+                f"{folder.path} is not a ZeRO-3 checkpoint: it has no zero_pp_rank_*_model_states.pt. Convert a "
+                "checkpoint of another stage with DeepSpeed's ds_to_universal."
+            )
+        if folder.is_tensor_parallel and not has_part_of_model:
+            raise Zero3CkptError(
+                f"{folder.path} was saved with tensor parallelism, which this job does not use. Convert it with "
+                "DeepSpeed's ds_to_universal."
+            )
+        kind = UniversalCheckpoint if folder.is_universal else Checkpoint
+        checkpoint = kind(folder, self._group.rank(), self._group.size())
+        checkpoint.check_files()
+        if self._request.custom_load_fn is None:
+            checks.check_shapes(checkpoint.layout, self._layout)
+        return checkpoint
+
+    def _can_stock_load(self, checkpoint: Checkpoint) -> bool:
+        engine = self._engine
+        request = self._request
+        saved = checkpoint.layout
+        if checkpoint.folder.is_universal or engine.load_universal_checkpoint() or saved.ranks != self._layout.ranks:
+            return False
+        if not request.load_optimizer_states and request.custom_load_fn is not None:
+            return True  # Older releases hand this function the whole weights, which it may fit to another model.
+        if engines.optimizer_of(engine) is None or not checks.is_cut_alike(saved, self._layout):
+            return False
+        if checkpoint.folder.has_swap_files != engine.zero_nvme_offload_optimizer():
+            return False
+        if not self._has_the_same_frozen_parameters(checkpoint):
+            return False
+        if self._loads_optimizer or saved.places.keys() != self._layout.places.keys():
+            return True
+        if any(is_packed_away(p.ds_tensor) for p, name in engine.param_names.items() if name in self._layout.frozen):
+            return True
+        # Older releases load no trained weight for `load_module_only` alone. Without the optimizer's state, they
+        # take the weights from the latest tag, whichever was asked for, and cannot read them from swap files.
+        is_latest = checkpoint.folder.path.name == self._latest_tag()
+        return is_latest and not request.load_optimizer_states and not checkpoint.folder.has_swap_files
+
+    def _has_the_same_frozen_parameters(self, checkpoint: Checkpoint) -> bool:
+        """DeepSpeed restores those that are frozen now. It fails on one that was not, and skips one that is not."""
+        fragments = checkpoint.model_states.get("frozen_param_fragments")
+        if fragments is None:
+            return True
+        frozen_now = {name for parameter, name in self._engine.param_names.items() if not parameter.requires_grad}
+        thawed = (self._layout.frozen.keys() & fragments.keys()) - frozen_now
+        return frozen_now <= fragments.keys() and not thawed
+
+    def _check_ranks_see_the_same(self, checkpoint: Checkpoint | None) -> None:
+        seen = [0, 0] if checkpoint is None else [checkpoint.layout.ranks, checkpoint.global_steps]
+        if not self._consensus.is_same_everywhere(seen):
+            raise Zero3CkptError(
+                f"The checkpoint was not loaded, because the ranks find different ones in {self._request.load_dir}. "
+                "Pass all ranks the same tag, and see that every node has the same files, `latest` among them."
+            )
+
+    def _cut_anew(self, checkpoint: Checkpoint) -> Result:
+        engine = self._engine
+        request = self._request
+        with self._consensus.all_or_none():
+            checks.check_shapes(checkpoint.layout, self._layout)
+            checks.check_names(checkpoint.layout, self._layout, self._loads_optimizer)
+            model_states = unsharded.copy_out(checkpoint.model_states)
+            shards = NewShards(engine, checkpoint, self._layout, self._loads_optimizer)
+            self._prepare_schedule(model_states, shards)
+
+        # As on DeepSpeed, a universal checkpoint may lack the frozen weights without being loaded leniently.
+        lacks_frozen = checkpoint.folder.is_universal and model_states.get("frozen_param_shapes") is None
+        is_strict = request.load_module_strict and not lacks_frozen
+        offload: engines.Offload = engines.offload_of(engine)
+        offload.partition_all_parameters()
+        try:
+            with unsharded.buffers_restored_on_error(engine.module), self._consensus.all_or_none():
+                engine.load_module_state_dict(model_states, is_strict, request.custom_load_fn)
+            shards.apply()
+        finally:
+            if optimizer := engines.optimizer_of(engine):
+                optimizer.checkpoint_event_epilogue()
+
+        engine.loaded_checkpoint_dp_world_size = checkpoint.layout.ranks
+        if not request.load_module_only:
+            unsharded.restore_progress(engine, model_states, request.load_lr_scheduler_states)
+        client_state = unsharded.client_state(
+            model_states, request.load_module_only, request.load_lr_scheduler_states, request.load_optimizer_states
+        )
+        return str(checkpoint.folder.model_file(checkpoint.home_rank)), client_state
+
+    def _prepare_schedule(self, model_states: dict[str, Any], shards: NewShards) -> None:
+        request = self._request
+        if request.load_module_only or not request.load_lr_scheduler_states or self._engine.lr_scheduler is None:
+            return
+        if model_states["lr_scheduler"] is None:
+            raise Zero3CkptError("The saved job had no scheduler. Pass load_lr_scheduler_states=False.")
+        state = shards.optimizer_state
+        if state is not None and state.group_order != list(range(state.saved_group_count)):
+            unsharded.reorder_schedule(model_states["lr_scheduler"], state.group_order)

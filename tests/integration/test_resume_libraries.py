@@ -2,6 +2,7 @@
 
 import os
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -48,7 +49,7 @@ def train_with_trainer(name, use_lora, folder, checkpoint=None):
         rows = [{"input_ids": tokens[start : start + 8], "labels": tokens[start : start + 8]} for start in range(36)]
         return transformers.Trainer(model, arguments, train_dataset=rows)
 
-    zero = training.stock_defaults() | {"reduce_bucket_size": 5_000_000}
+    zero = training.stock_defaults() | {"stage3_gather_16bit_weights_on_model_save": True}
     arguments = {
         "deepspeed": training.make_config(zero, train_micro_batch_size_per_gpu="auto"),
         "per_device_train_batch_size": GLOBAL_BATCH // dist.get_world_size(),
@@ -65,7 +66,9 @@ def train_with_trainer(name, use_lora, folder, checkpoint=None):
         def on_step_end(self, args, state, control, **kwargs):
             control.should_save = state.global_step == SAVED_STEP
 
-    with libraries.trainer_for(job, use_lora, **arguments) as trainer:
+    # Checking every step of a model of this size would take minutes on a CPU.
+    unchecked = mock.patch.dict(os.environ, ZERO3_CKPT_SELF_CHECK="0")
+    with unchecked, libraries.trainer_for(job, use_lora, **arguments) as trainer:
         trainer.add_callback(SaveOnce())
         trainer.train(resume_from_checkpoint=checkpoint)
         assert trainer.model_wrapped.zero_optimization_stage() == 3

@@ -3,7 +3,9 @@
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
+import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
@@ -77,7 +79,7 @@ def test_it_follows_plain_pytorch_and_leaves_the_files_alone(original, size):
     torch.testing.assert_close(unbroken["weights"], plain, rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["sub_groups", "bf16", *slow(*sorted(SETUPS.keys() - {"sub_groups", "bf16"}))])
+@pytest.mark.parametrize("name", ["bf16", *slow(*sorted(SETUPS.keys() - {"bf16"}))])
 @pytest.mark.parametrize(("saved_size", "size"), [(3, 2), *slow((1, 3))])
 def test_every_state_is_restored_exactly(name, saved_size, size, tmp_path):
     assert_resumes(SETUPS[name], tmp_path, size, *save(SETUPS[name], tmp_path, saved_size))
@@ -165,8 +167,8 @@ def test_frozen_weights_that_were_left_out_keep_their_values(tmp_path):
     assert_same(loaded, saved | {"weights": before["weights"] | saved["masters"]})
 
 
-@pytest.mark.core
-@pytest.mark.parametrize(("name", "size"), [("sub_groups", 3), *slow(("bf16", 1), ("adam", 2))])
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "size"), [("sub_groups", 3), ("bf16", 1), ("adam", 2)])
 def test_a_universal_checkpoint(name, size, tmp_path):
     setup = SETUPS[name]
     states = save(setup, tmp_path)
@@ -282,6 +284,38 @@ def test_parameters_that_deepspeed_did_not_save_are_reported(tmp_path):
         engine.save_checkpoint(tmp_path)
         with pytest.warns(zero3_ckpt.Zero3CkptWarning, match="no values for 1 of the parameters, such as bias"):
             engine.load_checkpoint(tmp_path)
+
+
+def run_in_two_parts(folder, resumes):
+    """Even and odd ranks hold different models, as under tensor parallelism."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    pairs = [dist.new_group([first, first + 1]) for first in range(0, size, 2)]
+    replicas = [dist.new_group(list(range(part, size, 2))) for part in range(2)]
+    mpu = SimpleNamespace(
+        get_model_parallel_rank=lambda: rank % 2,
+        get_model_parallel_world_size=lambda: 2,
+        get_model_parallel_group=lambda: pairs[rank // 2],
+        get_data_parallel_rank=lambda: rank // 2,
+        get_data_parallel_world_size=lambda: size // 2,
+        get_data_parallel_group=lambda: replicas[rank % 2],
+    )
+    model, optimizer, scheduler = ADAM.build(seed=rank % 2 + 2 * resumes)
+    config = training.make_config(train_micro_batch_size_per_gpu=12 // size)
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, mpu=mpu, config=config)[0]
+    if resumes:
+        engine.load_checkpoint(folder)
+    else:
+        resuming.train(engine)
+        engine.save_checkpoint(folder)
+    return resuming.snapshot(engine)
+
+
+@pytest.mark.slow
+def test_tensor_parallelism_keeps_its_degree(tmp_path):
+    saved = ranks.run(run_in_two_parts, tmp_path, False, fresh=True)
+    for rank, loaded in enumerate(ranks.run(run_in_two_parts, tmp_path, True, size=4, fresh=True)):
+        assert_same(loaded, saved[rank % 2])
+    assert "saved with tensor parallelism" in ranks.run(resuming.refusal, ADAM, tmp_path)[0]
 
 
 @pytest.mark.slow

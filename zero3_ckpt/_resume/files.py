@@ -86,8 +86,12 @@ class Folder:
                 self._mp_ranks[int(match[1])].append(int(match[2]))
 
     @property
-    def is_universal(self) -> bool:
+    def has_universal_files(self) -> bool:
         return "zero" in self._names
+
+    @property
+    def has_optimizer_files(self) -> bool:
+        return any(name.endswith("_optim_states.pt") for name in self._names)
 
     @property
     def is_stage_3(self) -> bool:

@@ -84,19 +84,22 @@ class Load:
         tensor_parallel_rank = engine.mpu.get_model_parallel_rank() if has_part_of_model else None
         folder = files.Folder(Path(self._request.load_dir, tag), tensor_parallel_rank, engine.bfloat16_enabled())
         is_plain_stage_3 = folder.is_stage_3 and not folder.is_tensor_parallel and not has_part_of_model
-        if folder.is_universal and not is_plain_stage_3:
+        # A checkpoint that was converted in place is of both kinds.
+        prefers_universal = engine.load_universal_checkpoint() or not folder.has_optimizer_files
+        is_universal = folder.has_universal_files and prefers_universal
+        if is_universal and not is_plain_stage_3:
             return None
         if not folder.is_stage_3:
             raise Zero3CkptError(
-                f"{folder.path} is not a ZeRO-3 checkpoint: it has no zero_pp_rank_*_model_states.pt. Convert a "
-                "checkpoint of another stage with DeepSpeed's ds_to_universal."
+                f"{folder.path} is not a ZeRO-3 checkpoint: it has no zero_pp_rank_*_model_states.pt. Check the "
+                "tag or the `latest` file. Convert a checkpoint of another stage with DeepSpeed's ds_to_universal."
             )
         if folder.is_tensor_parallel and not has_part_of_model:
             raise Zero3CkptError(
                 f"{folder.path} was saved with tensor parallelism, which this job does not use. Convert it with "
                 "DeepSpeed's ds_to_universal."
             )
-        kind = UniversalCheckpoint if folder.is_universal else Checkpoint
+        kind = UniversalCheckpoint if is_universal else Checkpoint
         checkpoint = kind(folder, self._group.rank(), self._group.size())
         checkpoint.check_files()
         if self._request.custom_load_fn is None:
@@ -107,7 +110,8 @@ class Load:
         engine = self._engine
         request = self._request
         saved = checkpoint.layout
-        if checkpoint.folder.is_universal or engine.load_universal_checkpoint() or saved.ranks != self._layout.ranks:
+        is_universal = isinstance(checkpoint, UniversalCheckpoint) or engine.load_universal_checkpoint()
+        if is_universal or saved.ranks != self._layout.ranks:
             return False
         if not request.load_optimizer_states and request.custom_load_fn is not None:
             return True  # Older releases hand this function the whole weights, which it may fit to another model.
@@ -154,7 +158,7 @@ class Load:
             self._prepare_schedule(model_states, shards)
 
         # As on DeepSpeed, a universal checkpoint may lack the frozen weights without being loaded leniently.
-        lacks_frozen = checkpoint.folder.is_universal and model_states.get("frozen_param_shapes") is None
+        lacks_frozen = isinstance(checkpoint, UniversalCheckpoint) and model_states.get("frozen_param_shapes") is None
         is_strict = request.load_module_strict and not lacks_frozen
         offload: engines.Offload = engines.offload_of(engine)
         offload.partition_all_parameters()

@@ -126,7 +126,7 @@ def test_saving_over_a_checkpoint_of_more_ranks(original, folder):
 
 @pytest.mark.core
 @pytest.mark.parametrize("options", [{"load_module_only": True}, {"load_optimizer_states": False}], ids=str)
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, *slow(3)])
 def test_weights_only(original, folder, options, size):
     (folder / "latest").write_text("another_tag")
     for before, loaded, _ in ranks.run(resuming.resume, ADAM, folder, tag=TAG, size=size, **options):
@@ -185,7 +185,7 @@ def cut_off(path):
     path.write_bytes(path.read_bytes()[:-100])
 
 
-@pytest.mark.parametrize("size", [2, 3, *slow(1)])
+@pytest.mark.parametrize("size", [2, *slow(1, 3)])
 @pytest.mark.parametrize(
     ("kind", "damage", "cause"),
     [
@@ -201,6 +201,7 @@ def test_a_damaged_file_is_named_on_every_rank(folder, kind, damage, cause, size
         assert f"{path} {cause}" in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["model", "optim"])
 def test_a_file_of_another_save_is_refused(folder, kind, tmp_path):
     save(ADAM, tmp_path, size=3)
@@ -225,7 +226,7 @@ def test_another_job_is_refused(original, changes, cause, size):
         assert cause in message
 
 
-@pytest.mark.parametrize(("optimizer", "key"), [("BlockwiseSGD", "scales"), ("NormedSGD", "norm")])
+@pytest.mark.parametrize(("optimizer", "key"), [("BlockwiseSGD", "scales"), *slow(("NormedSGD", "norm"))])
 def test_state_that_cannot_be_cut_anew_still_loads_on_the_same_ranks(optimizer, key, tmp_path):
     ranks.run(save_without_a_snapshot, Setup(optimizer), tmp_path)
     for message in ranks.run(load_and_report, Setup(optimizer), tmp_path, size=3):

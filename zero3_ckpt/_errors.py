@@ -6,7 +6,7 @@ UNEVEN_RANKS_REMEDY = (
     "If ranks are meant to call different modules, set ZERO3_CKPT_UNEVEN_RANKS=1 on all of them, or start the job "
     "with `zero3-ckpt run --uneven-ranks`."
 )
-EDIT_REMEDY = "Make the change on every rank inside `with zero3_ckpt.whole_weights():`."
+EDIT_REMEDY = "Make the change on every rank, outside the forward."
 
 
 class Zero3CkptError(RuntimeError):
@@ -33,7 +33,6 @@ def abbreviate(items: Sequence[object], most: int = 3) -> str:
 
 def ungathered_use(names: list[str]) -> Zero3CkptError:
     return Zero3CkptError(
-        f"The loss uses {abbreviate(names)} where ZeRO-3 had not gathered it, as a penalty over model.parameters() "
-        "does, so it saw an empty tensor. Compute that term inside `with zero3_ckpt.whole_weights():`. For an L2 "
-        "penalty, the optimizer's weight_decay is cheaper."
+        f"The loss uses {abbreviate(names)} where ZeRO-3 had not gathered it, through code that bypasses torch's "
+        "operators, such as a custom autograd function. Pass `weight.clone()` to that code, or run it in a forward."
     )

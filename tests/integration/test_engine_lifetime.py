@@ -77,7 +77,7 @@ def test_users_hooks_see_what_they_see_on_stock():
         def look(when):
             def hook(module, *values):
                 tensors = [t.tolist() for value in values for t in (value if isinstance(value, tuple) else [value])]
-                seen.append((when, [p.numel() for p in module.parameters()], tensors))
+                seen.append((when, [p.ds_status.name for p in module.parameters()], tensors))
 
             return hook
 

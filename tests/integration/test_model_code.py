@@ -10,7 +10,7 @@ from tests.support import loops, models
 from tests.support.jobs import PREFETCH, assert_like_plain, stack, weights
 from tests.support.models import MODES, Block, Model, features
 from tests.support.ranks import on_ranks, spread
-from tests.support.training import batch, device, engine_for, take_steps, train
+from tests.support.training import device, engine_for, take_steps, train
 from zero3_ckpt._compat.torch_internals import CAN_INSPECT_SAVED_TENSORS
 
 pytestmark = pytest.mark.core
@@ -118,19 +118,6 @@ def test_a_replaced_parameter_is_named():
             take_steps(engine)
         model.blocks[1].table = original
         take_steps(engine)
-
-
-@pytest.mark.parametrize("first", [False, True], ids=["after_forward", "before_forward"])
-@pytest.mark.parametrize("use_norm", [False, True], ids=["squares", "norm"])
-@on_ranks
-def test_a_penalty_over_ungathered_parameters_is_named(use_norm, first):
-    def penalty():
-        return sum(p.norm() if use_norm else p.pow(2).sum() for p in engine.module.blocks[1].linear.parameters())
-
-    with engine_for(Model(depth=2)) as engine:
-        loss = penalty() + engine(*batch(0)) if first else engine(*batch(0)) + penalty()
-        with pytest.raises(zero3_ckpt.Zero3CkptError, match=r"The loss uses blocks\.1\.linear"):
-            engine.backward(loss)
 
 
 class EmptyMarkers(nn.Module):

@@ -33,8 +33,9 @@ def test_dpo_from_loading_to_export(tmp_path):
         losses = logged(output, name)
         assert losses[-1] < losses[0] and losses == pytest.approx(logged(on_stock, name), rel=1e-3)
     merged = weights_in(tmp_path / "patched/merged")
-    for other in ("stock", "resumed"):
-        torch.testing.assert_close(merged, weights_in(tmp_path / other / "merged"), atol=2e-5, rtol=0)
+    torch.testing.assert_close(merged, weights_in(tmp_path / "resumed/merged"), atol=2e-5, rtol=0)
+    adapters = [weights_in(tmp_path / run, "adapter_model") for run in ("patched", "stock")]
+    torch.testing.assert_close(*adapters, atol=2e-5, rtol=0)
     source = (
         "import peft, sys; model = peft.AutoPeftModelForCausalLM.from_pretrained(sys.argv[1]);"
         "model.merge_and_unload().save_pretrained(sys.argv[2])"
@@ -73,6 +74,16 @@ def test_momentum_towers():
         r"up to (\S+), and differ .* up to (\S+)\.", launch("examples/momentum_towers.py")
     ).groups()
     assert float(apart) < 1e-3 * float(moved)
+
+
+def test_the_diffusers_recipe(tmp_path):
+    script = "examples/diffusers_lora.py"
+    losses = logged(launch(script, "--output", tmp_path / "patched"), "validation")
+    expected = logged(launch(script, "--ddp", "--output", tmp_path / "ddp", is_patched=False), "validation")
+    assert len(losses) == 2 and losses == pytest.approx(expected, rel=1e-4)
+    found, on_ddp = (weights_in(tmp_path / run, "pytorch_lora_weights") for run in ("patched", "ddp"))
+    assert all(value.any() for value in found.values())
+    torch.testing.assert_close(found, on_ddp, atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("model", ["distilbert/distilgpt2", "facebook/wav2vec2-base-960h", "openai/whisper-tiny"])

@@ -11,7 +11,7 @@ import zero3_ckpt
 from tests.support import loops
 from tests.support.models import MODES, Block, Cache, Model
 from tests.support.ranks import on_ranks, spread
-from tests.support.training import batch, engine_for, gathered, take_steps, train, weights_of
+from tests.support.training import batch, engine_for, gathered, is_gathered, take_steps, train, weights_of
 
 pytestmark = pytest.mark.core
 PREFETCH = {"stage3_prefetch_bucket_size": 600, "stage3_max_reuse_distance": 10**9, "reduce_bucket_size": 700}
@@ -65,7 +65,7 @@ def test_nothing_stays_held_and_the_next_step_is_right(failure, direct):
     def fail(engine):
         depth = len(FWD_MODULE_STACK)
         fail_a_batch(engine, phase, direct)
-        assert engine.module.stem.weight.numel() == 0  # reading it must not gather it
+        assert not is_gathered(engine.module.stem.weight)  # reading it must not gather it
         assert gathered(engine.parameters()) == 0 and len(FWD_MODULE_STACK) == depth
         assert not any(p.ds_active_sub_modules for p in engine.parameters())
 

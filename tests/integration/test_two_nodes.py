@@ -55,6 +55,10 @@ def test_uneven_ranks(nodes, launcher, tmp_path):
     assert_on_every_rank(launch(nodes, launcher, tmp_path, ["--uneven-ranks"], "uneven"), "is right")
 
 
+def test_rank_zero_saves_alone_through_each_library(nodes, tmp_path):
+    assert_on_every_rank(launch(nodes, "torchrun", tmp_path, [], "save"), "is right")
+
+
 def test_the_guard_stops_nodes_that_diverge(nodes, tmp_path):
     output = launch(nodes, "torchrun", tmp_path, ["--check-ranks"], "diverge")
     assert_on_every_rank(output, "raised RankMismatchError")

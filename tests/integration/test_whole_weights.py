@@ -1,9 +1,10 @@
-"""Plain PyTorch code on ZeRO-3 parameters, inside `zero3_ckpt.whole_weights()`."""
+"""Plain PyTorch code on ZeRO-3 parameters, with the import alone and inside `whole_weights()`."""
 
 import contextlib
 import copy
 import functools
 import io
+from unittest import mock
 
 import pytest
 import torch
@@ -185,7 +186,16 @@ def test_it_does_what_plain_pytorch_does(program, setting):
     assert messages == []
 
 
-@pytest.mark.parametrize("program", [edits_of_every_kind, momentum_inside_forward, best_state_and_back])
+@pytest.mark.core
+@pytest.mark.parametrize(("program", "setting"), spread(PROGRAMS[::-1], SETTINGS))
+@on_ranks
+def test_the_import_alone_does_the_same(program, setting):
+    with our_warnings() as messages, mock.patch(f"{__name__}.whole_weights", contextlib.nullcontext):
+        assert_like_plain(program, SETTINGS[setting])
+    assert messages == []
+
+
+@pytest.mark.parametrize("program", [edits_of_every_kind, momentum_inside_forward, best_state_and_back, penalties])
 @on_ranks
 def test_with_the_patch_off(program):
     with stock():
@@ -282,20 +292,25 @@ def test_an_edit_reaches_the_master_copy_and_a_checkpoint_and_rounds_nothing_els
 
 
 @pytest.mark.parametrize("differs", ["weights", "count", "exception"])
-@on_ranks
-def test_ranks_that_differ_get_an_error_and_keep_their_weights(differs):
+@on_ranks(timeout=60)
+def test_ranks_that_write_differently_get_an_error_and_keep_their_weights(differs):
     def program(job):
         engine, rank = job.engine(model := stack()), dist.get_rank()
         job.train(engine, 1)
         before = weights(engine)
-        with pytest.raises((zero3_ckpt.RankMismatchError, ZeroDivisionError)), whole_weights():
-            model[0][0].bias.data.zero_()
-            if differs == "weights":
+        if differs == "weights":
+            with pytest.raises(zero3_ckpt.RankMismatchError, match=f"change {1 + rank}.0.weight"):
                 model[1 + rank][0].weight.data.zero_()
-            elif rank == 0:
-                model[1][0].bias.data.zero_() if differs == "count" else 1 / 0
+        elif differs == "exception":
+            with pytest.raises(RuntimeError, match="raised on another rank" if rank else "must match"):
+                model[1][0].weight.data.add_(job.batch(0, WIDTH + 1 - rank))
+        elif rank == 0:
+            with pytest.raises(zero3_ckpt.RankMismatchError, match="same change on every rank"):
+                model[1][0].bias.data.zero_()
         torch.testing.assert_close(weights(engine), before, atol=0, rtol=0)
         job.train(engine, 1)
+        model[1][0].bias.data.zero_()
+        assert not weights(engine)["0.1.0.bias"].any()
 
     Job(False, SETTINGS["roomy"]).run(program)
 
@@ -343,29 +358,27 @@ def test_memory_does_not_grow_with_depth(use):
         return peak_bytes(work), meter.forward_peak
 
     shallow, deep = (Job().run(functools.partial(peak, depth=depth)) for depth in (8, 32))
-    assert deep[0] < shallow[0] + 4 * 128**2 and 0 < deep[1] <= 3 * 128**2
+    assert deep[0] < shallow[0] + 4 * 128**2 and deep[1] <= 3 * 128**2
 
 
-@pytest.mark.parametrize("how", ["released", "without_modifier", "before_initialize", "reshaped"])
-@on_ranks(fresh=True)
-def test_a_write_that_is_lost_gets_one_warning(how):
+@pytest.mark.parametrize("how", ["without_modifier", "not_listed", "reshaped"])
+@on_ranks(timeout=60)
+def test_a_write_that_cannot_last_gets_a_warning(how):
     def program(job):
-        with job.init():
-            model = stack()
-        weight = model[1][0].weight
-        if how == "before_initialize":
-            nn.init.zeros_(weight)
-        engine = job.engine(model)
-        for _ in range(2):
-            if how == "reshaped" and not engine.global_steps:
-                with whole_weights():
-                    weight.data = weight.data[: WIDTH // 2]
-            elif how in ("released", "without_modifier"):
-                with job.gathered([weight] * (how == "without_modifier")):
+        engine = job.engine(model := stack())
+        weight, before = model[1][0].weight, weights(engine)
+        if how == "reshaped":
+            weight.data = weight.data[: WIDTH // 2]
+        elif how == "without_modifier":
+            with job.gathered([weight]):
+                nn.init.zeros_(weight)
+        else:
+            with job.gathered([model[0][0].weight], modifier_rank=0):
+                if dist.get_rank() == 0:
                     nn.init.zeros_(weight)
-            job.train(engine, 1)
+        torch.testing.assert_close(weights(engine), before, atol=0, rtol=0)
 
     with our_warnings() as messages:
         Job().run(program)
-    (message,) = messages
-    assert "1.0.weight" in message and "is lost" in message
+    assert len(messages) == (how != "not_listed" or dist.get_rank() == 0)
+    assert all("is lost" in message for message in messages)

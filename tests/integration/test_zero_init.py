@@ -52,7 +52,7 @@ def test_constructors_see_real_weights_and_rank_zeros_count(builder):
         with job.init():
             model = BUILDERS[builder]()
         # DeepSpeed shards a parameter that is added to a finished module only in `initialize`.
-        whole = [name for name, parameter in model.named_parameters() if parameter.numel()]
+        whole = [name for name, parameter in model.named_parameters() if not hasattr(parameter, "ds_id")]
         assert job.is_plain or all(name.endswith(("weight_g", "weight_v")) for name in whole)
         engine = job.engine(model)
         job.train(engine, loss=lambda step: (engine(job.batch(step)) * job.batch(step + 1)).mean())
@@ -64,14 +64,14 @@ def test_constructors_see_real_weights_and_rank_zeros_count(builder):
 
 
 @on_ranks
-def test_only_a_few_weights_are_whole_while_a_parent_initialises_them():
+def test_no_weight_stays_whole_while_a_parent_initialises_them():
     job, peaks = Job(), []
     with job.init():
         model = stack(16)
         for parameter in model.parameters():
             nn.init.normal_(parameter)
             peaks.append(gathered(model.parameters()))
-    assert 0 < max(peaks) <= 3 * WIDTH**2 and gathered(model.parameters()) == 0
+    assert max(peaks) == 0
 
 
 @on_ranks
@@ -144,7 +144,6 @@ def test_a_whole_script_inside_the_block():
     def program(job):
         with job.init():
             engine = job.engine(stack(layer=factory))
-            assert job.is_plain or not torch._C._len_torch_function_stack()
             job.train(engine)
         return weights(engine)
 
@@ -197,6 +196,36 @@ def test_an_engine_has_the_same_hooks_as_without_zero_init():
 @on_ranks
 def test_uninstall_restores_zero_init():
     with stock():
-        assert not {"__enter__", "__exit__"} & vars(deepspeed.zero.Init).keys()
+        assert not {"patch_init_and_builtins", "unpatch_init_and_builtins"} & vars(deepspeed.zero.Init).keys()
         with Job().init():
             assert nn.Linear(2, 2).weight.numel() == 0
+
+
+class Positions(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+        angles = torch.arange(2000, dtype=torch.float32)[:, None] * torch.exp(-torch.arange(0.0, WIDTH, 2))
+        table = torch.zeros(2000, WIDTH)
+        table[:, ::2] = angles.sin()
+        times = torch.arange(2000.0)
+        times /= 3
+        self.register_buffer("table", table)
+        self.register_buffer("waves", times.cos())
+        self.register_buffer("indices", torch.arange(2000.0).long())
+        self.learned = nn.Parameter(torch.arange(2000.0).sin())
+
+
+@on_ranks
+def test_a_table_of_positions_is_computed_in_float32_and_has_the_dtype_that_it_has_on_stock():
+    def build():
+        with Job(bf16={"enabled": True}).init():
+            return Positions()
+
+    with stock():
+        on_stock = build().state_dict()
+    with training.device():
+        expected = Positions().state_dict()
+    found = build().state_dict()
+    for name in ("table", "waves", "indices", "learned"):
+        assert type(found[name].clone()) is torch.Tensor and found[name].dtype == on_stock[name].dtype
+        torch.testing.assert_close(found[name].float(), expected[name].float(), atol=2**-8, rtol=0)

@@ -52,6 +52,11 @@ try:
     if scenario == "uneven":
         connect_without_gloos_variable()
         assert_like_plain(contrastive_loss, PREFETCH)
+    elif scenario == "save":
+        from tests.support.savers import SAVERS
+
+        for saver in SAVERS:
+            assert_like_plain(saver, tolerance=1e-4)
     elif scenario == "cut":
         Job(False, PREFETCH).run(even)
     else:

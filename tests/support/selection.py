@@ -21,6 +21,7 @@ SECOND_DEVICE_CORE = (
     "test_whole_weights.py::test_it_does_what_plain_pytorch_does",
     "test_whole_weights.py::test_an_edit_reaches_the_master_copy",
     "test_zero_init.py",
+    "test_lone_reads.py::test_plain_code",
     "test_libraries.py::test_packed_weights",
 )
 

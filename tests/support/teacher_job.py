@@ -1,6 +1,5 @@
 """Loads a pretrained model under zero.Init, and runs it with no engine. Usage: teacher_job.py NAME"""
 
-import contextlib
 import sys
 
 import deepspeed
@@ -10,7 +9,7 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
 import zero3_ckpt
 from tests.support.counting import Bytes
-from tests.support.training import device, make_config
+from tests.support.training import device, gathered, is_gathered, make_config
 
 name = sys.argv[1]
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -31,17 +30,16 @@ if "gpt2" in name:  # Stock crashes on the others.
     with Bytes() as sent_on_stock:
         transformers.AutoModel.from_pretrained(name)
 zero3_ckpt.install()
-# After zero.Init has ended, transformers initialises Whisper again, and reads the shape of an empty weight.
-with Bytes() as sent, zero3_ckpt.whole_weights() if "whisper" in name else contextlib.nullcontext():
+with Bytes() as sent:
     teacher = transformers.AutoModel.from_pretrained(name)
 if sent_on_stock:
     print(f"from_pretrained: {sent.total} bytes patched, and {sent_on_stock.total} on stock")
     assert sent.total <= sent_on_stock.total and sent.calls <= sent_on_stock.calls
-assert not any(parameter.numel() for parameter in teacher.parameters())
+assert not any(map(is_gathered, teacher.parameters()))
 
 peaks = []
 for module in teacher.modules():
-    module.register_forward_hook(lambda *_: peaks.append(sum(p.numel() for p in teacher.parameters())), prepend=True)
+    module.register_forward_hook(lambda *_: peaks.append(gathered(teacher.parameters())), prepend=True)
 with torch.no_grad():
     torch.testing.assert_close(teacher(**inputs).last_hidden_state, expected, atol=1e-4, rtol=1e-4)
 sizes = sorted(parameter.ds_numel for parameter in teacher.parameters())

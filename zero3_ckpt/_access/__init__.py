@@ -1,7 +1,12 @@
-"""Weights outside an engine's calls: in `whole_weights()`, under `zero.Init`, and in a model that has no engine.
+"""Makes plain PyTorch code work on a sharded parameter outside its module's call.
 
-[Note: gathering on touch]
-A torch function mode sees every operation of the user's code. One that needs a parameter's values gathers it, and
-the parameter that was gathered longest ago is written back and released. Before each gather, ranks confirm that they
-want the same weight. The mode exists only inside its block, so it costs the rest of a job nothing.
+From the user's code down to the other ranks:
+
+guard      the class that such a parameter has, which puts a lazy view in its place
+views      lazy views, whose operators say whether they read or write
+weight     gathers one weight for a read, and stores a write
+peers      decides between an all-gather (`meetings`) and a read by one rank alone (`server`)
+
+`zero_init`, `engine` and `whole_weights` guard parameters, and `process` has the patches that guarded ones need.
+`unclaimed` runs a model that has no engine.
 """

@@ -2,12 +2,11 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
 
-from zero3_ckpt._patching.patches import Shared, patch
+from zero3_ckpt._core.param import is_sharded
 
 _ENGINES_ATTRIBUTES = {
     "_external_params", "_original_parameters", "applied_pre_backward_ref_cnt", "ds_external_parameters",
@@ -16,7 +15,9 @@ _ENGINES_ATTRIBUTES = {
 }  # fmt: skip
 
 
-def _plain_state(get_state: Callable[[], dict[str, Any]], _: nn.Module) -> dict[str, Any]:
+def without_engine(get_state: Callable[[], dict[str, Any]], module: nn.Module) -> dict[str, Any]:
+    if "_external_params" not in vars(module) and not any(map(is_sharded, module.parameters())):
+        return get_state()
     state = {
         name: value
         for name, value in get_state().items()
@@ -30,10 +31,3 @@ def _plain_state(get_state: Callable[[], dict[str, Any]], _: nn.Module) -> dict[
 
 def _is_an_engines(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith(("deepspeed.", "zero3_ckpt."))
-
-
-def _apply(undo: ExitStack) -> None:
-    patch(undo, nn.Module, "Module.__getstate__", _plain_state)
-
-
-WITHOUT_ENGINE = Shared(_apply)

@@ -8,11 +8,11 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+from deepspeed.runtime.zero import partition_parameters
 from deepspeed.runtime.zero.partition_parameters import _init_external_params
 from torch import nn
 
 from zero3_ckpt._compat import torch_internals
-from zero3_ckpt._core.on_touch import OnTouch
 from zero3_ckpt._core.param import AVAILABLE, NOT_AVAILABLE, is_sharded
 from zero3_ckpt._patching import build, hooks, hpz
 
@@ -47,8 +47,10 @@ def _end_runtimes(model: nn.Module) -> None:
 
 
 def _first_call(module: nn.Module, args: Any, kwargs: Any) -> None:
-    if torch.compiler.is_compiling() or _END in vars(module) or "ds_id" in vars(module) or OnTouch.is_on():
+    if torch.compiler.is_compiling() or _END in vars(module) or "ds_id" in vars(module):
         return
+    if getattr(partition_parameters.top_level_context, "patched", False):
+        return  # A constructor calls a model that is unfinished. Its guarded parameters serve that call.
     sharded: list[Any] = [parameter for parameter in module.parameters() if is_sharded(parameter)]
     if not sharded:
         _unmark(module)  # This is a plain copy of such a model.

@@ -1,33 +1,35 @@
-"""Lets constructors under `zero.Init` see real weights, and keeps out of the way of `from_pretrained`."""
+"""Guards each parameter as `zero.Init` shards it, and mends what that block does to the rest of a constructor."""
 
 import functools
-import sys
-import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from deepspeed.runtime.zero import partition_parameters
-from deepspeed.runtime.zero.partition_parameters import Init
-from torch import nn
+from deepspeed.runtime.zero.partition_parameters import Init, get_all_subclasses
+from torch import Tensor, nn
 
-from zero3_ckpt._access import init_window, unclaimed
-from zero3_ckpt._access.mode import GatherOnTouch
-from zero3_ckpt._access.window import Window
-from zero3_ckpt._core.param import STORED_VERSION
-from zero3_ckpt._patching.patches import patch
+from zero3_ckpt._access import guard, positions, process, unclaimed
+from zero3_ckpt._core.param import is_sharded
+from zero3_ckpt._core.streams import Streams
+from zero3_ckpt._patching.patches import patch, patch_item
 
-_open: dict[Any, ExitStack] = {}  # The outermost `zero.Init`, with what ends its mode.
+
+class _Block:
+    """The outermost open `zero.Init`."""
+
+    undo = ExitStack()
+    loaders = 0  # The calls of `from_pretrained` that are running inside it.
 
 
 def install(undo: ExitStack) -> None:
-    patch(undo, Init, "Init.__enter__", _enter)
-    patch(undo, Init, "Init.__exit__", _exit)
-    patch(undo, Init, "Init.unpatch_init_and_builtins", _unpatch)
+    process.PATCHES.share(undo)
+    patch(undo, Init, "Init.patch_init_and_builtins", _block_begins)
+    patch(undo, Init, "Init.unpatch_init_and_builtins", _block_ends)
     patch(undo, Init, "Init._post_init_method", _module_built)
-    patch(undo, Init, "Init._partition", _partition)
-    patch(undo, partition_parameters, "partition_parameters.zero_wrapper_for_fp_tensor_constructor", _unless_on_meta)
+    patch(undo, Init, "Init.__init__", _shard_existing_module)
+    patch(undo, partition_parameters, "partition_parameters.zero_wrapper_for_fp_tensor_constructor", _constructor)
 
 
 def _is_plain(init: Any) -> bool:
@@ -35,77 +37,102 @@ def _is_plain(init: Any) -> bool:
     return type(init) is Init and init.enabled and not init.quantized_initialization
 
 
-def _enter(enter: Callable[[], Any], init: Any) -> Any:
+def _block_begins(begin: Callable[[], None], init: Any) -> None:
     def shard_copy(set_state: Callable[[Any], None], module: nn.Module, state: Any) -> None:
         set_state(state)
         init._post_init_method(module)
 
     with torch.device("meta"):
         torch.empty(0)  # torch lists its constructors on the first such use, and must not find DeepSpeed's there.
-    result = enter()
-    if _is_plain(init) and not _open:
-        undo = _open[init] = ExitStack()
-        # A block that the loader opens holds none of the script's code, and is spared the ranks' extra all-reduces.
-        window = Window() if _is_in_from_pretrained() else init_window.InitWindow(undo)
-        GatherOnTouch(undo, window, is_implicit=True)
+    begin()
+    if _is_plain(init):
+        process.keep_patches()
         # A deep copy runs no constructor, so DeepSpeed would leave it whole.
-        patch(undo, nn.Module, "Module.__setstate__", shard_copy)
-        undo.push(lambda kind, *_: window.close(has_raised=kind is not None))
-    return result
+        patch(_Block.undo, nn.Module, "Module.__setstate__", shard_copy)
+        _watch_loaders(_Block.undo)
 
 
-def _exit(leave: Callable[..., Any], init: Any, *error: Any) -> Any:
-    try:
-        if init in _open:
-            _open.pop(init).__exit__(*error)
-    finally:
-        result = leave(*error)
-    return result
+def _block_ends(end: Callable[[], None], _: Any) -> None:
+    """`deepspeed.initialize` also does this if it is called inside the block."""
+    _Block.undo.close()
+    positions.forget_all()
+    end()
 
 
-def _unpatch(unpatch: Callable[[], None], _: Any) -> None:
-    """`deepspeed.initialize` does this if it is called inside the block. Training then runs without the mode."""
-    while _open:
-        _open.popitem()[1].close()
-    unpatch()
+def _module_built(shard: Callable[[nn.Module], None], init: Any, module: nn.Module) -> None:
+    if _is_loading_on_meta():
+        return
+    with guard.as_on_stock():
+        shard(module)
+    if _is_plain(init):
+        _guard_new(module, recurse=False)
+        unclaimed.mark(module)
 
 
-def _is_building_on_meta() -> bool:
+def _shard_existing_module(construct: Callable[..., None], init: Any, *args: Any, **kwargs: Any) -> None:
+    """An engine that does this guards its parameters later, if it is patched."""
+    construct(*args, **kwargs)
+    module = kwargs.get("module", args[0] if args else None)
+    if module is not None and _is_plain(init) and not guard.is_as_on_stock():
+        process.keep_patches()
+        _guard_new(module, recurse=True)
+
+
+def _guard_new(module: nn.Module, recurse: bool) -> None:
+    if weights := [guard.guard(parameter) for parameter in module.parameters(recurse) if is_sharded(parameter)]:
+        with process.changing_shards(weights):
+            Streams().synchronize()  # Another rank's read is served from another stream.
+
+
+def _constructor(make_wrapper: Callable[..., Any], constructor: Any, *args: Any, **kwargs: Any) -> Any:
+    stock = make_wrapper(constructor, *args, **kwargs)
+
+    @functools.wraps(stock)
+    def construct(*args: Any, **kwargs: Any) -> Tensor:
+        if _is_loading_on_meta():
+            return constructor(*args, **kwargs)
+        tensor = stock(*args, **kwargs)
+        if constructor.__name__ == "arange" and tensor.is_floating_point():
+            return positions.rounded(tensor, constructor(*args, **{**kwargs, "device": tensor.device}))
+        return tensor
+
+    return construct
+
+
+def _is_loading_on_meta() -> bool:
     """Whether `from_pretrained` is building a model on the meta device, as it does if it does not know of ZeRO-3.
 
     DeepSpeed would make real tensors all the same, which other code relies on. But this loader would then take the
     buffers for initialised, after it has replaced them with empty memory. Its model is sharded by `initialize`.
     """
     # DeepSpeed does not wrap this constructor.
-    return torch.empty_strided((), ()).is_meta and _is_in_from_pretrained()
+    return _Block.loaders > 0 and torch.empty_strided((), ()).is_meta
 
 
-def _is_in_from_pretrained() -> bool:
-    return any(frame.f_code.co_name == "from_pretrained" for frame, _ in traceback.walk_stack(sys._getframe()))
+def _watch_loaders(undo: ExitStack) -> None:
+    """Wraps each class's `from_pretrained`. Libraries import their classes lazily, so some are yet to be defined."""
+    stock_hook = nn.Module.__init_subclass__.__func__  # type: ignore[attr-defined]
+
+    def watch(cls: type) -> None:
+        if isinstance(method := vars(cls).get("from_pretrained"), classmethod):
+            patch_item(undo, cls, "model_class.from_pretrained", classmethod(_counted(method.__func__)))
+
+    def init_subclass(cls: type, /, **kwargs: Any) -> None:
+        stock_hook(cls, **kwargs)
+        watch(cls)
+
+    for cls in get_all_subclasses(nn.Module):
+        watch(cls)
+    patch_item(undo, nn.Module, "Module.__init_subclass__", classmethod(init_subclass))
 
 
-def _unless_on_meta(make_wrapper: Callable[..., Any], constructor: Any, *args: Any, **kwargs: Any) -> Any:
-    deepspeeds = make_wrapper(constructor, *args, **kwargs)
+def _counted(from_pretrained: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(from_pretrained)
+    def load(*args: Any, **kwargs: Any) -> Any:
+        _Block.loaders += 1
+        try:
+            return from_pretrained(*args, **kwargs)
+        finally:
+            _Block.loaders -= 1
 
-    @functools.wraps(deepspeeds)
-    def construct(*args: Any, **kwargs: Any) -> Any:
-        return (constructor if _is_building_on_meta() else deepspeeds)(*args, **kwargs)
-
-    return construct
-
-
-def _module_built(shard: Callable[[nn.Module], None], init: Any, module: nn.Module) -> None:
-    if _is_building_on_meta():
-        return
-    shard(module)
-    if _is_plain(init):
-        unclaimed.mark(module)
-
-
-def _partition(partition: Callable[..., None], _: Any, parameters: list[Any], *args: Any, **kwargs: Any) -> None:
-    """Notes each version that reaches the shards, so that a write before `deepspeed.initialize` can be told as lost."""
-    stored = [p for p in parameters if p.ds_tensor is None or kwargs.get("has_been_updated")]
-    partition(parameters, *args, **kwargs)
-    for parameter in stored:
-        parameter.__dict__[STORED_VERSION] = parameter._version
-        init_window.PARAMETERS[parameter.ds_id] = parameter
+    return load

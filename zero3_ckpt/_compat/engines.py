@@ -169,3 +169,15 @@ def finish_stock_gather(parameter: Any) -> None:
     for model in parameter_offload.FWD_MODULE_STACK:
         if parameter in (in_flight := getattr(model, "ds_inflight_param_registry", {})):
             in_flight.pop(parameter).wait()
+
+
+def is_added_by_zero(name: str) -> bool:
+    """Whether DeepSpeed or the patch gives a sharded parameter this attribute."""
+    return name.startswith(("ds_", "_ds_", "_z3_", "_zero3_ckpt")) or name in _PARAMETER_ATTRIBUTES
+
+
+_PARAMETER_ATTRIBUTES = {
+    "aligned_size", "all_gather", "all_gather_coalesced", "comm_dtype", "convert_to_zero_parameters",
+    "is_external_param", "item", "nvme_swapper", "padding_size", "partition", "partition_gradients", "partition_numel",
+    "reduce_gradients_at_owner",
+}  # fmt: skip

@@ -45,3 +45,45 @@ def _wrap(undo: ExitStack) -> None:
 
 
 _WRAPPED = Shared(_wrap)
+
+
+def groups_that_include(ranks: tuple[int, ...]) -> list[dist.ProcessGroup]:
+    """Only groups whose backends count their collectives are listed."""
+    known = dist.distributed_c10d._world.pg_group_ranks
+    return [
+        group
+        for group, members in list(known.items())
+        if isinstance(group, dist.ProcessGroup) and members.keys() >= set(ranks) and _counts_collectives(group)
+    ]
+
+
+def collectives_started(group: dist.ProcessGroup) -> int:
+    return group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+
+
+def _counts_collectives(group: dist.ProcessGroup) -> bool:
+    try:
+        collectives_started(group)
+    except RuntimeError:
+        return False
+    return True
+
+
+def shared_store(prefix: str) -> dist.Store:
+    """A part of the rendezvous store."""
+    return dist.PrefixStore(prefix, _innermost_store())
+
+
+def store_with_own_connection(prefix: str) -> dist.Store:
+    """The same keys as `shared_store`. A TCP store's client serves one thread at a time, even while that waits."""
+    store = _innermost_store()
+    if isinstance(store, dist.TCPStore):
+        store = dist.TCPStore(store.host, store.port)
+    return dist.PrefixStore(prefix, store)
+
+
+def _innermost_store() -> dist.Store:
+    store = dist.distributed_c10d._get_default_store()
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -29,6 +28,10 @@ current_node: Callable[[], Node] = torch._C._current_autograd_node
 accumulates_every_gradient: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
+# These are the two halves of `Tensor.data`, without the checks that `_access/` adds.
+get_data: Callable[[Tensor], Tensor] = vars(torch._C.TensorBase)["data"].__get__
+set_data: Callable[[Tensor, Tensor], None] = vars(torch._C.TensorBase)["data"].__set__
+
 # Before torch 2.8, a saved tensor cannot be looked at without unpacking it, which may start a recomputation.
 CAN_INSPECT_SAVED_TENSORS = hasattr(SavedTensor, "unpack_hook") and hasattr(
     torch._C._autograd, "_top_saved_tensors_default_hooks"
@@ -49,11 +52,6 @@ def in_autograd_grad() -> bool:
     while frame is not None and frame.f_code is not _GRAD and frame.f_code is not _BACKWARD:
         frame = frame.f_back
     return frame is not None and frame.f_code is _GRAD
-
-
-def has_at_most_one_element(node: Node) -> bool:
-    """Whether the result of the node's forward was empty or a scalar."""
-    return all(math.prod(result.shape) <= 1 for result in getattr(node, "_input_metadata", ()))
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -112,20 +110,6 @@ def may_be_in_a_checkpoint() -> bool:
 
 def dispatch_modes() -> list[Any]:
     return [torch._C._get_dispatch_stack_at(index) for index in range(torch._C._len_torch_dispatch_stack())]
-
-
-def remove_function_mode(mode: Any) -> None:
-    """Takes it off the stack, even from under others."""
-    stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
-    for other in reversed(stack):
-        if other is not mode:
-            torch._C._push_on_torch_function_stack(other)
-
-
-def has_other_views(tensor: Tensor) -> bool:
-    """A storage is used by its Python object, and by each tensor over it."""
-    storage = tensor.untyped_storage()  # Older torch drops that object with its last reference.
-    return torch._C._storage_Use_Count(storage._cdata) > 2
 
 
 @functools.cache

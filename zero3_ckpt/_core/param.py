@@ -1,6 +1,5 @@
 """The one object that changes a sharded parameter's `.data` and `ds_status`, and writes edits back to its shard."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -12,19 +11,15 @@ from deepspeed.runtime.swap_tensor.partitioned_param_swapper import PartitionedP
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
 
-from zero3_ckpt._compat.torch_internals import outside_modes
+from zero3_ckpt._compat.torch_internals import get_data, outside_modes, set_data
 from zero3_ckpt._core import bits, masters
 from zero3_ckpt._core.gradients.step_state import StepState
 from zero3_ckpt._core.sized import size_of as size_of
-from zero3_ckpt._errors import EDIT_REMEDY, Zero3CkptWarning
 
 AVAILABLE = ZeroParamStatus.AVAILABLE
 IN_FLIGHT = ZeroParamStatus.INFLIGHT
 NOT_AVAILABLE = ZeroParamStatus.NOT_AVAILABLE
 RECORD = "_zero3_ckpt"  # The parameter's attribute that holds its `ShardedParam`.
-STORED_VERSION = "_zero3_ckpt_version"  # Its attribute that holds the last version to reach its shards.
-WHILE_EMPTY = "while ZeRO-3 had released it, and so changed an empty tensor"
-_warned: set[str] = set()
 
 
 class PendingGather(Protocol):
@@ -72,6 +67,10 @@ class ShardedParam:
         self.trained_by: dict[StepState, Any] = {}  # DeepSpeed's optimizer of each engine that trains it.
         self.times_stepped = 0  # How many optimizer steps have changed it.
 
+        # The parameter's class while a call holds it, and at other times. See [Note: guarded parameters].
+        self.plain_class = type(parameter)
+        self.idle_class = type(parameter)
+
         # These describe the present gathered copy.
         self.gather: PendingGather | None = None
         self.cached: Tensor | None = None
@@ -87,6 +86,8 @@ class ShardedParam:
         # These follow edits. See [Note: edits in forward].
         self.version: int = parameter._version  # As of the last change in place that the patch knows of.
         self.is_edited: bool | None = None  # Whether a forward changes it. None until a first call has shown that.
+        # A running call that does not follow its values has it put its checksum here if `.data` is taken.
+        self.unwatched_in: dict[ShardedParam, Tensor] | None = None
         self.has_unstored_edit = False  # It is persistent, and its gathered copy is newer than its shard.
         self.slice_before_edits: Tensor | None = None  # If it is persistent, this rank's part as it was gathered.
         self.prepare_for_gather()
@@ -146,13 +147,13 @@ class ShardedParam:
 
     def to_gathered(self, data: Tensor) -> None:
         self.gather = None
-        self.parameter.data = data
+        set_data(self.parameter, data)
         self.parameter.ds_status = AVAILABLE
 
     def to_sharded(self) -> None:
         """Drops the gathered copy, whoever holds it. This is DeepSpeed's `partition` without its logging and probes."""
         parameter = self.parameter
-        parameter.data = parameter.new_empty(0)
+        set_data(parameter, parameter.new_empty(0))
         parameter.ds_status = NOT_AVAILABLE
         self.gather = None
         self.cached = None
@@ -163,8 +164,8 @@ class ShardedParam:
     def hide(self) -> None:
         """Keeps the gathered copy for a later call, and makes the parameter look released."""
         parameter = self.parameter
-        self.cached = parameter.data
-        parameter.data = parameter.new_empty(0)
+        self.cached = get_data(parameter)
+        set_data(parameter, parameter.new_empty(0))
         parameter.ds_status = NOT_AVAILABLE
 
     def reveal(self) -> bool:
@@ -195,7 +196,7 @@ class ShardedParam:
     def put_aside(self) -> Iterator[None]:
         """Lets a gathered weight take part in another all-gather, and then gives it its present copy back."""
         parameter = self.parameter
-        data = parameter.data
+        data = get_data(parameter)
         described_by = ("made_on", "version", "checksums", "slice_before_edits")
         description = {name: getattr(self, name) for name in described_by}
         parameter.ds_status = NOT_AVAILABLE
@@ -206,14 +207,57 @@ class ShardedParam:
             self.to_gathered(data)
             vars(self).update(description)
 
+    @contextmanager
+    def with_its_shape(self) -> Iterator[None]:
+        """Gives a released parameter its shape and no values, since autograd takes a gradient's shape from it."""
+        parameter = self.parameter
+        data = get_data(parameter)
+        if parameter.ds_status is not AVAILABLE:
+            set_data(parameter, data.new_empty(()).expand(parameter.ds_shape))
+        try:
+            yield
+        finally:
+            set_data(parameter, data)
+
+    def set_idle_class(self, idle_class: type) -> None:
+        self.idle_class = idle_class
+        self.parameter.__class__ = idle_class
+
+    @outside_modes
+    def cast(self, dtype: torch.dtype) -> None:
+        """As on stock, the shard keeps its dtype."""
+        set_data(self.parameter, get_data(self.parameter).to(dtype))
+
     # Writing edits back. Nothing here starts a collective.
+
+    @outside_modes
+    def before_data_is_taken(self) -> None:
+        """A write through `.data` leaves no trace, so the running call compares checksums as a first call does."""
+        if self.unwatched_in is not None and self.parameter.ds_status is AVAILABLE:
+            self.unwatched_in[self] = bits.checksum(self.parameter.reshape(-1))
+            self.is_edited = None
+        self.unwatched_in = None
+
+    @outside_modes
+    def overwrite(self, values: Tensor) -> None:
+        """Stores new values of the whole weight, which must not be in flight. It stays gathered or released."""
+        self.drop_cached()
+        if self.parameter.ds_status is AVAILABLE:
+            get_data(self.parameter).copy_(values)
+            self.write_back()
+            return
+        self.to_gathered(values)
+        try:
+            self.write_back()
+        finally:
+            self.to_sharded()
 
     @outside_modes
     def write_back(self) -> None:
         """Makes any change to the gathered copy last, in this rank's shard and master copy. It stays gathered."""
         parameter = self.parameter
         self.update_masters()
-        data = parameter.data
+        data = get_data(parameter)
         holders = set(self.holders)
         self.holders.clear()  # DeepSpeed refuses to partition a weight that is held.
         try:
@@ -232,7 +276,7 @@ class ShardedParam:
         if self.slice_before_edits is None:
             self.write_back()
             return
-        data = self.parameter.data
+        data = get_data(self.parameter)
         values = self.own_slice().clone()
         is_edited = bits.as_integers(values) != bits.as_integers(self.slice_before_edits[: self.own_size])
         stored = self.own_shard().to(data.device)
@@ -344,14 +388,3 @@ def in_batches(weights: Iterable[ShardedParam], most_elements: int) -> Iterator[
         size += weight.size
     if batch:
         yield batch
-
-
-def warn_of_lost_writes(weights: Iterable[ShardedParam], how: str) -> None:
-    """Warns once for each way of losing a write. A write through `.data` leaves no trace, and goes unnoticed."""
-    changed = [weight for weight in weights if weight.parameter._version != weight.version]
-    for weight in changed:
-        weight.version = weight.parameter._version
-    if changed and how not in _warned:
-        _warned.add(how)
-        message = f"Your code changed {changed[0].name} in place {how}. That change is lost. {EDIT_REMEDY}"
-        warnings.warn(message, Zero3CkptWarning, stacklevel=1)

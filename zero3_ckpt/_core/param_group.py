@@ -101,8 +101,7 @@ class ParamGroups:
             name = next((name for name, other in self._model.named_parameters() if other is parameter), "A parameter")
             raise Zero3CkptError(
                 f"{name} was replaced or added after deepspeed.initialize, so ZeRO-3 neither shards nor trains "
-                "it. Create it before initialize. To change a weight's values, copy into it inside "
-                "`with zero3_ckpt.whole_weights():`."
+                "it. Create it before initialize. To change a weight's values, copy into it."
             )
         return weight_of(parameter)
 

@@ -24,8 +24,7 @@ from zero3_ckpt._core.gathers.prefetcher import Prefetcher
 from zero3_ckpt._core.gradients.step import Step
 from zero3_ckpt._core.gradients.step_state import Phase
 from zero3_ckpt._core.observers import Observer
-from zero3_ckpt._core.on_touch import OnTouch
-from zero3_ckpt._core.param import AVAILABLE, WHILE_EMPTY, ShardedParam, missing, warn_of_lost_writes
+from zero3_ckpt._core.param import AVAILABLE, ShardedParam, missing
 from zero3_ckpt._core.param_group import ParamGroups
 from zero3_ckpt._core.readers import Readers
 from zero3_ckpt._core.sizes import Sizes
@@ -144,7 +143,7 @@ class ModelState:
 
     def read(self, weight: ShardedParam) -> None:
         """The running module reads a parameter. If that is another module's, the reader holds it too."""
-        if OnTouch.is_on():
+        if self.running[-1].leaves_reads_lazy:
             return
         if weight.parameter.ds_persist:
             if weight.parameter.ds_status is not AVAILABLE:
@@ -230,7 +229,6 @@ class ModelState:
         self.collectives.before_user_gather(absent)
         self.gatherer.wait(weights)  # DeepSpeed would pass over a weight that is in flight, and leave it empty.
         self.store_edits(weights)
-        warn_of_lost_writes(missing(weights), WHILE_EMPTY)
         self.streams.wait_for_shards()
         for weight in weights:
             weight.prepare_for_gather()

@@ -9,6 +9,7 @@ import torch
 from zero3_ckpt._compat import engines
 from zero3_ckpt._compat.engines import Optimizer, Parameter
 from zero3_ckpt._compat.releases import is_at_boundary
+from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core.streams import Streams
 from zero3_ckpt._patching.patches import patch
 
@@ -39,7 +40,7 @@ class Accumulation:
         if self._touches_grad:
             for parameter in parameters:
                 if parameter.grad is None:
-                    parameter.grad = torch.empty_like(parameter)
+                    parameter.grad = _empty_like(parameter)
         try:
             for adds in (False, True):
                 chosen = [i for i, parameter in enumerate(parameters) if (parameter.ds_id in self._complete) is adds]
@@ -76,3 +77,9 @@ class Accumulation:
         result = original(*args, **kwargs)
         self._complete.clear()
         return result
+
+
+@outside_modes
+def _empty_like(parameter: Parameter) -> torch.Tensor:
+    """It has the shape of the parameter's own data, which is empty while it is released."""
+    return torch.empty_like(parameter)

@@ -8,6 +8,7 @@ from torch import nn
 import zero3_ckpt
 from zero3_ckpt import _log, _resume
 from zero3_ckpt._access import unclaimed
+from zero3_ckpt._access.engine import GuardedEngine
 from zero3_ckpt._compat import engines
 from zero3_ckpt._core.blocks import describe_blocks
 from zero3_ckpt._core.param import is_sharded
@@ -50,6 +51,7 @@ def attach(engine: engines.Engine) -> None:
             uneven.serve_after_generation(undo, state)
             patched = PatchedEngine(undo, engine, state, options)
             hpz.take_over(undo, state, engines.may_quantize(engine))
+            GuardedEngine(undo, engine, state.weights)
         except Exception as error:
             cause = f"patching this engine failed ({type(error).__name__}: {error}), and was undone"
             raise preflight.DEEPSPEED.refusal(cause) from error

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from zero3_ckpt import _optimizer
+from zero3_ckpt._access import peers
 from zero3_ckpt._compat import engines, releases, torch_internals
 from zero3_ckpt._core import masters
-from zero3_ckpt._core.calls import empty_uses
 from zero3_ckpt._core.calls.tensors import Alias
 from zero3_ckpt._core.context import CommContext
 from zero3_ckpt._core.gradients.step import Step
@@ -95,6 +95,7 @@ class PatchedEngine:
             # DeepSpeed 0.16.4 would go on gathering every parameter that is read.
             if hasattr(module._parameters, "_in_forward"):
                 module._parameters._in_forward = False
+        peers.explain(error)
         self.state.collectives.explain(error)
 
     def _without_loop_over_modules(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -200,9 +201,8 @@ class _Training:
                 state.collectives.backward_failed()
                 state.abandon()
                 step.fail()
+                peers.explain(error)
                 state.collectives.explain(error)
-                if isinstance(error, RuntimeError):
-                    empty_uses.explain(loss, error, state.weights)
                 raise
 
     def _scale_up_front(
@@ -240,6 +240,7 @@ class _Training:
                     result = self._update.run(partial(optimizer_step, *args, **kwargs), any_lacks_a_gradient)
             except BaseException as error:
                 state.gatherer.rank_check.note(Collective.DISCARD)  # The others may have taken the step.
+                peers.explain(error)
                 state.collectives.explain(error)
                 raise
         masters.forget_edits(optimizer)

@@ -13,7 +13,7 @@ from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3
 from torch import Tensor
 
 from zero3_ckpt._compat import torch_internals
-from zero3_ckpt._core.on_touch import OnTouch
+from zero3_ckpt._core.param import RECORD
 from zero3_ckpt._patching.parameters import ATTACHMENT
 from zero3_ckpt._patching.patches import Shared, patch_item
 
@@ -32,19 +32,23 @@ def _prefer_torch(undo: ExitStack) -> None:
 
 def _suits_torch(parameter: Any) -> bool:
     """The answer has to be the same in a checkpoint's forward and in its recomputation."""
-    if OnTouch.is_on():
-        return True  # The mode cannot see into DeepSpeed's.
     attachment = getattr(parameter, ATTACHMENT, None)
     if attachment is None and hasattr(parameter, "ds_id"):
-        return False  # It belongs to a stock engine.
+        return _is_guarded(parameter)  # If not, it belongs to a stock engine.
     if not torch_internals.CAN_INSPECT_SAVED_TENSORS:
         return any(map(torch_internals.is_from_checkpoint, torch_internals.dispatch_modes()))
     if (hooks := torch_internals.saved_tensor_hooks()) is not None:
         return torch_internals.is_from_checkpoint(hooks[0])  # Other hooks may keep or copy the view.
     if attachment is None or not (attachment.weight.holders or parameter.ds_persist):
-        return False  # No call holds it, so nothing would free the view that torch saves.
+        return _is_guarded(parameter)  # No call holds it, so nothing would free a real view that torch saves.
     # Under autocast, torch would save a cast of the weight.
     return not torch._C._is_any_autocast_enabled() and not torch_internals.in_func_transform()
+
+
+def _is_guarded(parameter: Any) -> bool:
+    """torch saves a lazy view of such a parameter. See [Note: guarded parameters]."""
+    weight = getattr(parameter, RECORD, None)
+    return weight is not None and type(parameter) is not weight.plain_class
 
 
 TORCH_LINEAR = Shared(_prefer_torch)

@@ -4,6 +4,7 @@ Those are GatheredParameters, checkpoint saving and the optimizer. One of their 
 engines, so everything here goes by each parameter's own record.
 """
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -13,12 +14,12 @@ from typing import Any
 from deepspeed.runtime.zero.partition_parameters import GatheredParameters
 
 from zero3_ckpt._compat.torch_internals import outside_modes
-from zero3_ckpt._core.param import AVAILABLE, STORED_VERSION, ShardedParam, warn_of_lost_writes, weight_of
+from zero3_ckpt._core.param import AVAILABLE, ShardedParam, weight_of
 from zero3_ckpt._core.state import ModelState
+from zero3_ckpt._errors import Zero3CkptWarning
 from zero3_ckpt._patching.patches import Shared, patch
 
 ATTACHMENT = "_zero3_ckpt_attachment"  # A parameter has this attribute for as long as a patched model has it.
-_WITHOUT_MODIFIER = "inside a GatheredParameters that has no modifier_rank"
 
 
 class Attachment:
@@ -41,7 +42,7 @@ def attach(undo: ExitStack, weight: ShardedParam, state: ModelState, is_late: bo
     attributes = vars(weight.parameter)
     if ATTACHMENT not in attributes:
         attributes[ATTACHMENT] = Attachment(weight)
-        weight.version = attributes.pop(STORED_VERSION, weight.parameter._version)
+        weight.version = weight.parameter._version
         _wrap_methods(attributes[ATTACHMENT].undo, weight.parameter)
         _MIXED_LISTS.share(attributes[ATTACHMENT].undo)
     attachment = attributes[ATTACHMENT]
@@ -53,9 +54,7 @@ def _detach(attachment: Attachment, state: ModelState) -> None:
     attachment.states.remove(state)
     if not attachment.states:
         attachment.undo.close()
-        attributes = vars(attachment.weight.parameter)
-        del attributes[ATTACHMENT]
-        attributes.pop(STORED_VERSION, None)
+        del vars(attachment.weight.parameter)[ATTACHMENT]
 
 
 def _wrap_methods(undo: ExitStack, parameter: Any) -> None:
@@ -133,7 +132,6 @@ def _partition(
     if has_been_updated:
         for state in by_state:
             state.streams.synchronize()
-    warn_of_lost_writes(released, _WITHOUT_MODIFIER)
 
 
 def _before_release(weight: ShardedParam, has_been_updated: bool) -> None:
@@ -141,5 +139,11 @@ def _before_release(weight: ShardedParam, has_been_updated: bool) -> None:
         weight.update_masters()
         return
     weight.swap_in()
-    if weight.parameter._version != weight.version and not weight.differs_from_shard():
-        weight.version = weight.parameter._version  # The user's code has put the values back.
+    if weight.parameter._version != weight.version and weight.differs_from_shard():
+        warnings.warn(
+            "Your code changed a weight in place inside a GatheredParameters that has no modifier_rank. That change is "
+            "lost. Pass modifier_rank=0, or make the change on every rank without GatheredParameters.",
+            Zero3CkptWarning,
+            stacklevel=1,
+        )
+    weight.version = weight.parameter._version

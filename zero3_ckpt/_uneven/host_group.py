@@ -20,17 +20,11 @@ class HostGroup:
 
     def __init__(self, roll_call: RollCall, seconds: float) -> None:
         """Every operation on the group fails after this many seconds."""
-        gloo: Any = dist.ProcessGroupGloo
         store = dist.PrefixStore(f"group/{seconds}", roll_call.store)
         self._size = len(roll_call.ranks)
         self._index = roll_call.ranks.index(roll_call.rank)
         try:
-            options: Any = timedelta(seconds=seconds)
-            if (address := _own_address()) is not None:
-                options = gloo._Options()
-                options._devices = [gloo.create_device(hostname=address)]
-                options._timeout = timedelta(seconds=seconds)
-            self._group = gloo(store, self._index, self._size, options)
+            self._group = connect_gloo(store, self._index, self._size, seconds)
         except RuntimeError as error:
             raise Zero3CkptError(
                 f"Uneven ranks need a gloo group, and rank {roll_call.rank} could not connect it ({error}). On every "
@@ -54,6 +48,17 @@ class HostGroup:
             bits |= int.from_bytes(theirs, "little")
             distance *= 2
         return bits
+
+
+def connect_gloo(store: dist.Store, index: int, size: int, seconds: float) -> Any:
+    """Returns a group that torch does not list, so that `destroy_process_group()` leaves it alone."""
+    gloo: Any = dist.ProcessGroupGloo
+    options: Any = timedelta(seconds=seconds)
+    if (address := _own_address()) is not None:
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname=address)]
+        options._timeout = timedelta(seconds=seconds)
+    return gloo(store, index, size, options)
 
 
 def _as_tensor(buffer: bytearray) -> torch.Tensor:

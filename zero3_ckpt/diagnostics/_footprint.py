@@ -12,7 +12,9 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
+from zero3_ckpt._access.views import LazyView
 from zero3_ckpt._compat import engines, torch_internals
+from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core.blocks import find_blocks
 from zero3_ckpt._core.calls import graph
 from zero3_ckpt._patching.patches import patch
@@ -195,7 +197,9 @@ def _describe(engine: engines.Engine, sizes: dict[Parameter, int], blocks: set[A
     )
 
 
+@outside_modes
 def _bytes_of(tensors: Iterable[Tensor]) -> int:
-    """Views of one buffer count once."""
+    """Views of one buffer count once. Lazy views and released parameters hold nothing."""
+    tensors = [tensor for tensor in tensors if not isinstance(tensor, LazyView)]
     storages = [tensor.untyped_storage() for tensor in tensors if torch._C._has_storage(tensor)]
     return sum({storage._cdata: storage.nbytes() for storage in storages}.values())

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from deepspeed import DeepSpeedEngine
 from deepspeed.accelerator import get_accelerator
-from torch import nn
+from torch import UntypedStorage, nn
 
 from zero3_ckpt._compat import engines, torch_internals
+from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core.observers import Observer
 from zero3_ckpt._core.param import AVAILABLE, NOT_AVAILABLE, RECORD, ShardedParam, is_sharded, weight_of
 from zero3_ckpt._errors import Zero3CkptError
@@ -62,6 +63,12 @@ def is_gathered(parameter: Parameter) -> bool:
     return parameter.ds_status is not NOT_AVAILABLE or _cached(parameter) is not None
 
 
+@outside_modes
+def storage_of(parameter: Parameter) -> UntypedStorage:
+    return parameter.untyped_storage()
+
+
+@outside_modes
 def is_its_own_shard(parameter: Parameter) -> bool:
     """A lone rank gathers without copying."""
     cached = _cached(parameter)

@@ -179,7 +179,7 @@ class Watcher:
             return
         for parameter in self._fetched_with(module):
             if parameter in self._sizes and not _probes.is_its_own_shard(parameter):
-                self._gathered_data[parameter] = StorageWeakRef(parameter.untyped_storage())
+                self._gathered_data[parameter] = StorageWeakRef(_probes.storage_of(parameter))
 
     def _count_saved_weights(self) -> None:
         """Gathered data that outlives its release is kept by a saved view. A saved cast is not seen."""

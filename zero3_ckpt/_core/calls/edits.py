@@ -8,8 +8,8 @@ changed there is stored after each call from then on, and autograd keeps what it
 An edit may also start later. So each call copies this rank's slice back to the shard, which needs no wait, and the
 device compares that slice before and after. The step reads those results, and brings the master copies up to date.
 Where nothing could be copied back, as with offloaded shards or a rebuilt cast, the step raises instead.
-A call without gradients does this only for persistent weights, where a later call would see no change.
-A generated token skips it altogether, since it would be slowed and no backward depends on it.
+A call without gradients skips that, unless the weight is persistent and the call is no generated token. It
+compares checksums instead, and only of those weights whose `.data` its code takes.
 
 A persistent weight is stored only when its gathered copy is about to go. So values that a loop puts there for
 validation, and takes out again, never reach the shards.
@@ -87,6 +87,8 @@ class Edits:
                 snapshot.checksums[weight] = bits.checksum(parameter.reshape(-1))
             elif not weight.is_edited and weight.own_size and (has_backward or (parameter.ds_persist and not is_token)):
                 self._watch_slice(weight, snapshot)
+            elif not weight.is_edited:
+                weight.unwatched_in = snapshot.checksums
         if snapshot.compared:
             snapshot.compared_before = bits.snapshot(list(snapshot.compared.values()))
         return snapshot
@@ -95,11 +97,12 @@ class Edits:
     def after_call(self, snapshot: Snapshot) -> None:
         for weight, address in snapshot.addresses.items():
             parameter = weight.parameter
+            weight.unwatched_in = None
             if weight.gathered_by_user or parameter.ds_status is not AVAILABLE:
                 continue
             if parameter._version != weight.version or parameter.data_ptr() != address:
                 weight.is_edited = True
-            elif weight.is_edited is None and weight in snapshot.checksums:
+            elif weight in snapshot.checksums and not weight.is_edited:  # An inner call may have seen no change.
                 weight.is_edited = not torch.equal(snapshot.checksums[weight], bits.checksum(parameter.reshape(-1)))
             if weight.is_edited:
                 self._note_edit(weight)

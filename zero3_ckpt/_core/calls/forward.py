@@ -87,6 +87,9 @@ class ForwardCalls:
             # Each thread numbers nodes from its own counter, so here a number cannot tell an input from a result.
             call.input_nodes = graph.exits(_side_results(call), 0) if torch.is_grad_enabled() else ()
         call.weights = [*call.weights, *weights]
+        call.lent = [*call.lent, *watched]
+        for weight in watched:
+            weight.parameter.__class__ = weight.plain_class
         if task is not None and call.recomputed:
             if weights:
                 backward.hold_for_recomputation(task, weights)
@@ -189,6 +192,8 @@ class ForwardCalls:
                 if call.weights or call.gathered_by_user or outputs:
                     self._prepare_backward(call, outputs)
         finally:
+            for weight in call.lent:
+                weight.parameter.__class__ = weight.idle_class
             call.forget_forward()
             if call.weights and not call.recomputed:
                 self._prefetcher.release(call, call.weights)
@@ -196,14 +201,12 @@ class ForwardCalls:
     def record_operation(self, start: int, weights: list[ShardedParam], outputs: list[Tensor]) -> None:
         """Has backward treat one operation of the user's code on these weights as a call."""
         exits = graph.exits(outputs, start)
-        if not (weights and exits):
+        # One rank may do this alone, and would then wait for another last call than the others.
+        if not (weights and exits) or (self._grad_sync is not None and self._grad_sync.waits_for_last_call):
             return
         caller = self._running[-1] if self._running else None
         call = Call(None, start, caller, torch_internals.next_sequence_number(), weights)
-        if self._grad_sync is not None and not torch_internals.in_backward():
-            self._grad_sync.call_began(weights)
         self._backward.expect(call, exits, [])
-        saved_tensors.replace(call, exits, self._backward, self._edits)
 
     def _prepare_backward(self, call: Call, outputs: list[Tensor]) -> None:
         assert call.end is not None

@@ -46,6 +46,8 @@ class Call:
     last_child: nn.Module | None = None  # The latest that has returned, of those that held weights.
     tail_start: int | None = None  # See [Note: tails].
     is_tail: bool = False
+    lent: Sequence[ShardedParam] = ()  # Those that have their plain class for it. See [Note: guarded parameters].
+    leaves_reads_lazy: bool = False  # Its code is inside whole_weights(), so it holds no weight that it reads.
 
     def __repr__(self) -> str:
         return f"<call of {type(self.module).__name__}>"

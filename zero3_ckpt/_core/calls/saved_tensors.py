@@ -51,7 +51,7 @@ class _Recipe:
         if self.times_stepped != self.weight.times_stepped:
             raise _changed_by_a_step(self.weight)  # Autograd checks no version of a tensor that is under hooks.
         is_held = self.call.times_open == 1
-        data = self.weight.parameter.data if is_held else _unpack_whole(self.backward, self.weight)
+        data = torch_internals.get_data(self.weight.parameter) if is_held else _unpack_whole(self.backward, self.weight)
         data = data.contiguous().to(self.dtype)
         return data.as_strided(self.shape, self.stride, data.storage_offset() + self.offset)
 
@@ -176,6 +176,6 @@ def _unpack_whole(backward: BackwardCalls, weight: ShardedParam) -> Tensor:
     if not backward.hold_for_running_node(weight):
         raise Zero3CkptError(
             f"A tensor that autograd saved from {weight.name} was read outside backward, where ZeRO-3 has not "
-            "gathered it. Read the parameter inside `with zero3_ckpt.whole_weights():` instead."
+            "gathered it. Read the parameter itself instead."
         )
     return weight.parameter.detach()

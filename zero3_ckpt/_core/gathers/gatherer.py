@@ -11,7 +11,7 @@ from zero3_ckpt._core.gathers import cache
 from zero3_ckpt._core.gathers.all_gather import AllGather, DeepSpeedAllGather, PlainAllGather
 from zero3_ckpt._core.gathers.swap_buffers import SwapBuffers
 from zero3_ckpt._core.observers import WeightObserver
-from zero3_ckpt._core.param import AVAILABLE, WHILE_EMPTY, ShardedParam, in_batches, missing, warn_of_lost_writes
+from zero3_ckpt._core.param import AVAILABLE, ShardedParam, in_batches, missing
 from zero3_ckpt._core.ranks.log import Collective
 from zero3_ckpt._core.ranks.rank_check import RankCheck
 from zero3_ckpt._core.streams import Streams
@@ -54,7 +54,6 @@ class _InFlight:
         finally:
             del self._all_gather  # This frees its buffer.
         self._streams.weights_written(weights)
-        warn_of_lost_writes(weights, WHILE_EMPTY)
 
 
 class Gatherer:
@@ -165,9 +164,7 @@ class Gatherer:
     @outside_modes
     def reveal(self, weights: Iterable[ShardedParam]) -> list[ShardedParam]:
         """Makes hidden weights available again, and returns those that still had their cached copy."""
-        revealed = [weight for weight in weights if weight.reveal()]
-        warn_of_lost_writes(revealed, WHILE_EMPTY)
-        return revealed
+        return [weight for weight in weights if weight.reveal()]
 
     @outside_modes
     def drop_if_stale(self, kept: list[ShardedParam], revealed: list[ShardedParam], batch_size: int) -> None:

@@ -23,7 +23,7 @@ from zero3_ckpt._core.collectives import Collectives
 from zero3_ckpt._core.gradients.pending import PendingReductions
 from zero3_ckpt._core.gradients.reducer import Reducer, set_grad, zeros_for
 from zero3_ckpt._core.gradients.step_state import Contents, Event, Phase, StepState
-from zero3_ckpt._core.param import ShardedParam
+from zero3_ckpt._core.param import AVAILABLE, ShardedParam
 from zero3_ckpt._core.sizes import Sizes
 from zero3_ckpt._errors import ungathered_use
 
@@ -164,7 +164,7 @@ class GradSync:
         self.reducer.observer.arriving(weight)
         if parameter.grad is not None:
             self._streams.wait_for_gradients([parameter.grad])
-        elif parameter.shape != parameter.ds_shape:
+        elif parameter.ds_status is not AVAILABLE:
             # No open call holds it. Autograd would shape the gradient like the empty parameter, unless it can add.
             set_grad(weight, zeros_for(weight))
         elif torch_internals.is_view_of_a_live_tensor(gradient):

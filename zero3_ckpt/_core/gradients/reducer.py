@@ -150,6 +150,7 @@ def zeros_for(weight: ShardedParam) -> Tensor:
     return torch.zeros(parameter.ds_shape, dtype=parameter.dtype, device=get_accelerator().current_device_name())
 
 
+@outside_modes
 def set_grad(weight: ShardedParam, gradient: Tensor) -> None:
     """torch insists on the parameter's present shape, which is empty unless it is gathered."""
     parameter = weight.parameter

@@ -25,7 +25,7 @@ _FAULTS = (
     "a call read a gathered copy of {} that is older than its shard. If your code writes to `ds_tensor` inside a "
     "forward, or between a forward and its backward, make that write before the forward",
     "the gathered copy of {} changed between its all-gather and a call that read it. If a forward of yours edits "
-    "another module's weights, make that edit inside `with zero3_ckpt.whole_weights():`",
+    "another module's weights, make that edit through the parameter, not through a tensor that you have kept",
     "an all-gather of {} did not give the bits that its shards hold",
 )
 _SHARD_CHANGED, _COPY_CHANGED, _GATHERED_WRONGLY = range(3)

@@ -1,0 +1,91 @@
+"""Guards a patched engine's parameters, and lets the engine's own methods see them as on stock."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import repeat
+from typing import Any
+
+from zero3_ckpt._access import guard, process
+from zero3_ckpt._access.weight import Weight
+from zero3_ckpt._compat import engines
+from zero3_ckpt._core.param import ShardedParam
+from zero3_ckpt._errors import RankMismatchError
+from zero3_ckpt._patching.patches import patch
+
+
+class GuardedEngine:
+    """Owns the wrappers round one engine's methods. `attach` makes it last, so that they are the outermost."""
+
+    def __init__(self, undo: ExitStack, engine: engines.Engine, weights: list[ShardedParam]) -> None:
+        process.keep_patches()
+        self._sharded = weights
+        self._parameters = [weight.parameter for weight in weights]
+        self._is_unguarded = False
+        guarded = [guard.guard(parameter) for parameter in self._parameters]
+        self._weights = set(guarded)
+        self._plain_classes = [weight.plain_class for weight in weights]
+        self._guarded_classes = [weight.idle_class for weight in weights]
+        # These have one weight for each set of ranks.
+        self._one_of_each: list[Weight] = list({weight.peers: weight for weight in guarded}.values())
+        with process.changing_shards(self._one_of_each):
+            pass  # DeepSpeed has just moved the shards into its flat buffers.
+        patch(undo, engine, "engine.save_checkpoint", self._run)
+        patch(undo, engine, "engine.load_checkpoint", self._load)
+        patch(undo, engine, "engine.module_state_dict", self._run)
+        patch(undo, engine, "engine.load_module_state_dict", self._run)
+        patch(undo, engine, "engine._zero3_consolidated_16bit_state_dict", self._run)
+        if (optimizer := engines.optimizer_of(engine)) is not None:
+            patch(undo, engine, "engine.backward", self._backward)
+            patch(undo, engine, "engine.step", self._step)
+            patch(undo, optimizer, "optimizer.step", self._change)
+            patch(undo, optimizer, "optimizer.offload_states", self._run)
+            patch(undo, optimizer, "optimizer.reload_states", self._run)
+
+    def _backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._unguarded():
+            for weight in guard.recently_used:
+                if not weight.is_unpatched:
+                    guard.guard(weight.parameter)
+            return backward(*args, **kwargs)
+
+    def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        for weight in self._weights.intersection(guard.recently_used):
+            guard.recently_used.discard(weight)
+            weight.addressed_view = None
+        with self._unguarded():
+            return step(*args, **kwargs)
+
+    @contextmanager
+    def _unguarded(self) -> Iterator[None]:
+        """Backward and the step look at each parameter many times, and would pay for its guard each time."""
+        if self._is_unguarded:
+            yield
+            return
+        self._is_unguarded = True
+        self._set_classes(self._plain_classes)
+        try:
+            yield
+        finally:
+            self._set_classes(self._guarded_classes)
+            self._is_unguarded = False
+
+    def _set_classes(self, classes: list[type]) -> None:
+        """This is `set_idle_class` for every weight, without running Python code for each."""
+        list(map(setattr, self._sharded, repeat("idle_class"), classes))
+        list(map(setattr, self._parameters, repeat("__class__"), classes))
+
+    def _run(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with guard.as_on_stock():
+            return method(*args, **kwargs)
+
+    def _change(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with process.changing_shards(self._one_of_each), guard.as_on_stock():
+            return method(*args, **kwargs)
+
+    def _load(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Loading starts with no collective, so it would change shards that a slower rank is still reading."""
+        for weight in self._one_of_each:
+            weight.serve_uneven_ranks()
+            if not weight.peers.all_come_to("load a checkpoint"):
+                raise RankMismatchError("This rank began to load a checkpoint alone. Call that on every rank.")
+        return self._change(load, *args, **kwargs)

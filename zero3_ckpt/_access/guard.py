@@ -1,0 +1,227 @@
+"""The class that a sharded parameter has while no call holds it.
+
+[Note: guarded parameters]
+Under that class the parameter's own data is still DeepSpeed's empty tensor. But torch passes every use of it to
+`__torch_function__`, which puts a lazy view in its place. A call gives its weights their plain class back for as long
+as it runs, so its operators cost nothing more. DeepSpeed's own code expects empty parameters, and runs in
+`as_on_stock`.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zero3_ckpt._access import views
+from zero3_ckpt._access.views import LazyView
+from zero3_ckpt._access.weight import ACCESS, Weight, warn_of_lost_write
+from zero3_ckpt._compat import engines, subclasses, torch_internals
+from zero3_ckpt._compat.subclasses import map_instances
+
+# The empty tensor has the right answer for these, and for every property that is not listed below.
+_METHODS_WITHOUT_VALUES = {
+    "__dir__", "__hash__", "_is_view", "element_size", "get_device", "is_complex", "is_conj", "is_floating_point",
+    "is_inference", "is_neg", "is_pinned", "is_shared", "is_signed", "record_stream", "register_hook",
+    "register_post_accumulate_grad_hook", "requires_grad_", "retain_grad", "share_memory_", "detach_",
+    "backward", "grad", "_has_compatible_shallow_copy_type",
+}  # fmt: skip
+_PROPERTIES_WITH_VALUES = {"data", "T", "mT", "H", "mH", "real", "imag"}
+_OF_THE_LAYOUT = {
+    "__len__", "dim", "dim_order", "is_contiguous", "nbytes", "ndim", "ndimension", "nelement", "numel", "shape",
+    "size", "storage_offset", "stride",
+}  # fmt: skip
+# A lazy view has methods of its own for these.
+_OF_THE_MEMORY = {"__dlpack__", "data_ptr", "numpy", "storage", "tolist", "untyped_storage"}
+_NOT_DIFFERENTIABLE = {"data", "detach", "__format__", *_OF_THE_MEMORY}
+
+
+class _Mode(threading.local):
+    is_as_on_stock = False
+
+
+_mode = _Mode()
+# The weights that the user's code has used since their last step. A checkpoint may repeat that code in backward.
+recently_used: weakref.WeakSet[Weight] = weakref.WeakSet()
+
+
+@contextmanager
+def as_on_stock(is_on: bool = True) -> Iterator[None]:
+    """Inside this, the calling thread sees released parameters as empty."""
+    before = _mode.is_as_on_stock
+    _mode.is_as_on_stock = is_on
+    try:
+        yield
+    finally:
+        _mode.is_as_on_stock = before
+
+
+def is_as_on_stock() -> bool:
+    return _mode.is_as_on_stock
+
+
+def guard(parameter: Any, is_unpatched: bool = False) -> Weight:
+    attributes = vars(parameter)
+    if ACCESS not in attributes:
+        attributes[ACCESS] = Weight(parameter)
+    if not is_unpatched:
+        attributes.pop("item", None)  # DeepSpeed's own starts a collective, which one rank cannot make alone.
+    weight: Weight = attributes[ACCESS]
+    weight.is_unpatched = is_unpatched
+    weight.sharded.set_idle_class(_guarded_class(weight.sharded.plain_class))
+    return weight
+
+
+def unguard(parameter: Any) -> None:
+    weight: Weight = vars(parameter)[ACCESS]
+    weight.is_unpatched = True  # Its lazy views may live on.
+    weight.sharded.set_idle_class(weight.sharded.plain_class)
+
+
+def is_guarded(parameter: Any) -> bool:
+    """Whether the patch guards it for good. This is true during its own call too."""
+    weight = vars(parameter).get(ACCESS)
+    return weight is not None and not weight.is_unpatched
+
+
+def stands_for_a_weight(tensor: Any) -> bool:
+    """Whether the tensor has values that are not in its own memory."""
+    return isinstance(tensor, LazyView) or (isinstance(tensor, Guarded) and _intercepts(tensor))
+
+
+@functools.cache
+def _guarded_class(plain: Any) -> type:
+    """Libraries tell kinds of parameters apart by the class's name, so that stays."""
+    return type(plain.__name__, (Guarded, plain), {"plain_class": plain, "__module__": plain.__module__})
+
+
+def _intercepts(parameter: Any) -> bool:
+    weight = vars(parameter)[ACCESS]
+    if _mode.is_as_on_stock or (weight.is_unpatched and torch_internals.in_backward()):
+        return False
+    return not weight.is_lent()
+
+
+class Guarded(nn.Parameter):
+    """Comes before a parameter's own class, which may be a library's. See [Note: guarded parameters]."""
+
+    plain_class: Any
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """`type(parameter)(values)` makes a parameter that is not sharded."""
+        return cls.plain_class(*args, **kwargs)
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(function, "__name__", "")
+        if name in ("__get__", "__set__", "__delete__"):
+            is_assignment = name == "__set__"
+            name = (
+                "data" if function.__self__ is vars(Tensor).get("data") else getattr(function.__self__, "__name__", "")
+            )
+            if name == "data" and is_assignment and _intercepts(args[0]):
+                return _assign(*args)
+            needs_values = name in _PROPERTIES_WITH_VALUES and not is_assignment
+        else:
+            needs_values = name not in _METHODS_WITHOUT_VALUES
+        if name in _OF_THE_LAYOUT and args and _intercepts(args[0]):
+            return function(vars(args[0])[ACCESS].layout(), *args[1:], **kwargs)
+        if needs_values and name not in _OF_THE_LAYOUT:
+            return _call_with_views(function, name, args, kwargs)
+        with subclasses.without_subclass_functions():
+            return function(*args, **kwargs)
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """torch does not pass this method to `__torch_function__`. Its parametrizations assign with it."""
+        if len(args) == 1 and isinstance(args[0], Tensor) and not kwargs and _intercepts(self):
+            _assign(self, args[0])
+            return self
+        return super().set_(*args, **kwargs)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(_plain_copy(self, self.detach().clone()))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if id(self) not in memo:
+            memo[id(self)] = _plain_copy(self, self.detach().clone()).__deepcopy__({})
+        return memo[id(self)]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        data = self.detach()
+        values = data.within(data.source.copy_on_host()) if isinstance(data, LazyView) else data
+        return _plain_copy(self, values).__reduce_ex__(protocol)
+
+
+def _plain_copy(parameter: Guarded, values: Tensor) -> Any:
+    """It has the user's attributes, and neither DeepSpeed's nor the patch's."""
+    copy = subclasses.as_parameter(parameter.plain_class, values, parameter.requires_grad)
+    vars(copy).update({name: value for name, value in vars(parameter).items() if not engines.is_added_by_zero(name)})
+    return copy
+
+
+def _call_with_views(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    replaced: dict[int, tuple[LazyView, Tensor]] = {}  # By the parameter's id.
+
+    def view_for(parameter: Tensor) -> Tensor:
+        if not _intercepts(parameter):
+            return parameter
+        if id(parameter) not in replaced:
+            replaced[id(parameter)] = (_view_of(parameter, name not in _NOT_DIFFERENTIABLE), parameter)
+        return replaced[id(parameter)][0]
+
+    args, kwargs = map_instances(Guarded, view_for, (args, kwargs))
+    if not replaced:
+        with subclasses.without_subclass_functions():
+            return function(*args, **kwargs)
+    if name in _OF_THE_MEMORY:
+        args[0].source.weight.addressed_view = args[0]
+        return getattr(args[0], name)(*args[1:], **kwargs)
+    with subclasses.without_subclass_functions():
+        result = function(*args, **kwargs)
+    # An operator that returns its own argument has to return the parameter.
+    return next((parameter for view, parameter in replaced.values() if view is result), result)
+
+
+def _view_of(parameter: Any, is_differentiable: bool) -> LazyView:
+    weight: Weight = vars(parameter)[ACCESS]
+    recently_used.add(weight)
+    with subclasses.without_subclass_functions():
+        if not (is_differentiable and torch.is_grad_enabled() and parameter.requires_grad):
+            return views.view_of(weight)
+        start = torch_internals.next_sequence_number()
+        with weight.sharded.with_its_shape():
+            view = _Read.apply(parameter, weight)
+    for state in weight.states()[:1]:
+        state.record_operation(start, [weight.sharded], [view])
+    return view
+
+
+class _Read(torch.autograd.Function):
+    """Links a lazy view to its parameter. Backward takes this node for a call, and reduces its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, weight: Weight) -> LazyView:
+        ctx.weight = weight
+        return views.view_of(weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        ctx.weight.expect_gradient()
+        return gradient, None
+
+
+def _assign(parameter: Any, values: Tensor) -> None:
+    weight: Weight = vars(parameter)[ACCESS]
+    weight.addressed_view = None
+    if values.shape == parameter.ds_shape:
+        views.assign(weight, values)
+    elif values.numel():
+        warn_of_lost_write(f"Your code gave {weight.name} another shape, which its shards cannot take.")
+    if values.dtype != parameter.dtype:
+        weight.sharded.cast(values.dtype)

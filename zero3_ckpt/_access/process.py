@@ -1,0 +1,139 @@
+"""The patches of torch and DeepSpeed that guarded parameters need. They do nothing to any other tensor."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from deepspeed import DeepSpeedEngine, InferenceEngine
+from deepspeed.runtime.zero.partition_parameters import GatheredParameters, Init
+from torch import Tensor, nn
+
+from zero3_ckpt._access import copies, guard, positions
+from zero3_ckpt._access.guard import as_on_stock
+from zero3_ckpt._access.views import LazyView
+from zero3_ckpt._access.weight import ACCESS, Weight, modifier_block
+from zero3_ckpt._compat.torch_internals import get_data, set_data
+from zero3_ckpt._core.param import RECORD
+from zero3_ckpt._core.streams import Streams
+from zero3_ckpt._patching import linear
+from zero3_ckpt._patching.patches import Shared, patch, patch_item
+
+
+def _apply(undo: ExitStack) -> None:
+    linear.TORCH_LINEAR.share(undo)
+    patch(undo, nn.Module, "Module.__getstate__", copies.without_engine)
+    # torch would take over these tensors' memory without any operator, and they have none.
+    patch_item(undo, Tensor, "Tensor.data", property(get_data, _set_data))
+    patch_item(undo, nn.Parameter, "Parameter.data", property(_get_data, _set_data))
+    patch_item(undo, nn.Parameter, "Parameter.__new__", staticmethod(_with_real_values(nn.Parameter.__new__)))
+    # As on stock, moving a model leaves its shards alone, and Adagrad's constructor allocates nothing.
+    patch(undo, nn.Module, "Module._apply", run_as_on_stock)
+    patch(undo, torch.optim.Adagrad, "Adagrad.__init__", run_as_on_stock)
+    patch(undo, Init, "Init._all_gather", run_as_on_stock)
+    patch(undo, Init, "Init._partition", _partition)
+    patch(undo, GatheredParameters, "GatheredParameters.__enter__", _user_gather_begins)
+    patch(undo, GatheredParameters, "GatheredParameters.__exit__", _user_gather_ends)
+    patch(undo, DeepSpeedEngine, "DeepSpeedEngine.__init__", _take_model)
+    patch(undo, InferenceEngine, "InferenceEngine.__init__", _take_model)
+
+
+PATCHES = Shared(_apply)
+
+
+@functools.cache
+def keep_patches() -> None:
+    """A guarded parameter may outlive its engine and `uninstall()`, so the patches stay from the first one on."""
+    PATCHES.share(ExitStack())
+
+
+def run_as_on_stock(method: Callable[..., Any], _: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with as_on_stock():
+        return method(*args, **kwargs)
+
+
+def weights_of(parameters: Iterable[Tensor]) -> list[Weight]:
+    return [vars(parameter)[ACCESS] for parameter in parameters if ACCESS in vars(parameter)]
+
+
+@contextmanager
+def changing_shards(weights: Iterable[Weight]) -> Iterator[None]:
+    """Surrounds something that all ranks do. A rank that then reads alone waits until the others have finished it."""
+    with ExitStack() as stack:
+        for peers in dict.fromkeys(weight.peers for weight in weights):
+            stack.enter_context(peers.progress.changing_shards())
+        yield
+
+
+def _real(tensor: Any) -> Any:
+    if guard.stands_for_a_weight(tensor):
+        return tensor.detach().clone()
+    if isinstance(tensor, guard.Guarded):
+        return tensor.detach()
+    return positions.forget(tensor)
+
+
+def _get_data(parameter: nn.Parameter) -> Tensor:
+    weight = vars(parameter).get(RECORD)
+    if weight is not None and weight.unwatched_in is not None:
+        weight.before_data_is_taken()
+    return get_data(parameter)
+
+
+def _set_data(tensor: Tensor, values: Tensor) -> None:
+    if type(values) is not Tensor and not (isinstance(tensor, guard.Guarded) and guard.stands_for_a_weight(tensor)):
+        values = _real(values)
+    if type(tensor) is LazyView:
+        tensor.rebind(values)
+    set_data(tensor, values)
+
+
+def _with_real_values(new: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(new)
+    def construct(cls: type, data: Tensor | None = None, requires_grad: bool = True) -> Any:
+        return new(cls, _real(data), requires_grad)
+
+    return construct
+
+
+def _take_model(construct: Callable[..., None], _: Any, *args: Any, **kwargs: Any) -> None:
+    """An engine gets parameters as it would on stock. They are guarded again if it is patched."""
+    model = next((value for value in (*args, *kwargs.values()) if isinstance(value, nn.Module)), None)
+    for weight in weights_of(model.parameters() if model is not None else ()):
+        guard.unguard(weight.parameter)
+    with as_on_stock():
+        construct(*args, **kwargs)
+
+
+def _partition(partition: Callable[..., None], _: Any, parameters: list[Any], *args: Any, **kwargs: Any) -> None:
+    """`Module.apply` under `zero.Init` stores through this alone. An engine's own stores are counted elsewhere."""
+    is_counted = kwargs.get("has_been_updated")
+    stored = [weight for weight in weights_of(parameters) if not weight.states()] if is_counted else []
+    with changing_shards(stored), as_on_stock():
+        partition(parameters, *args, **kwargs)
+        if stored:
+            Streams().synchronize()
+
+
+def _user_gather_begins(enter: Callable[[], None], context: Any) -> None:
+    enter()
+    if context.enabled:
+        for weight in weights_of(context.params):
+            weight.user_gather_begins()
+        if context.src_rank is not None:
+            modifier_block.depth += 1
+
+
+def _user_gather_ends(leave: Callable[..., Any], context: Any, *error: Any) -> Any:
+    if not context.enabled:
+        return leave(*error)
+    weights = weights_of(context.params)
+    for weight in weights:
+        weight.user_gather_ends()
+    has_modifier = context.src_rank is not None
+    if has_modifier:
+        modifier_block.depth = max(0, modifier_block.depth - 1)
+        modifier_block.is_alone = False
+    with changing_shards(weights if has_modifier else ()), as_on_stock():
+        return leave(*error)

@@ -1,0 +1,51 @@
+"""How far this rank has got, in terms that other ranks can compare with their own."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch.distributed as dist
+
+from zero3_ckpt._compat import process_groups
+
+Position = tuple[int, int]
+FINISHED: Position = (2**62, 0)
+
+
+class Progress:
+    """Counts what one set of ranks does together. `Peers` owns it, and the shard server's thread reads it.
+
+    The *version* counts changes to the shards, such as steps and writes. Each needs all ranks, so no rank has a
+    later version than one that is reading. The *epoch* counts those and the meetings too.
+    """
+
+    def __init__(self, ranks: tuple[int, ...]) -> None:
+        self._ranks = ranks
+        self.version = 0
+        self.has_finished = False
+        # A thread that saves in the background holds this while it reads, so that a step cannot tear the weight.
+        self.no_change = threading.RLock()
+        self._epoch_start = (0, self._count_collectives())
+
+    @contextmanager
+    def changing_shards(self) -> Iterator[None]:
+        with self.no_change:
+            try:
+                yield
+            finally:
+                self.version += 1
+                self.begin_epoch()
+
+    def begin_epoch(self) -> None:
+        self._epoch_start = (self._epoch_start[0] + 1, self._count_collectives())
+
+    def position(self) -> Position:
+        """The epoch, and the number of collectives that this rank has started in it."""
+        if self.has_finished:
+            return FINISHED
+        epoch, before = self._epoch_start
+        return epoch, sum(process_groups.collectives_started(group) - count for group, count in before)
+
+    def _count_collectives(self) -> list[tuple[dist.ProcessGroup, int]]:
+        groups = process_groups.groups_that_include(self._ranks) if self._ranks else []
+        return [(group, process_groups.collectives_started(group)) for group in groups]

@@ -9,7 +9,7 @@ from ranks import default_config, join_ranks, on_cpu
 from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 from trl import DPOConfig, DPOTrainer
 
-import zero3_ckpt.patch
+import zero3_ckpt.patch  # noqa: F401
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="distilbert/distilgpt2")
@@ -63,7 +63,4 @@ trainer = DPOTrainer(
 trainer.train(resume_from_checkpoint=arguments.resume)
 trainer.save_model()
 
-with zero3_ckpt.whole_weights():
-    merged = trainer.model.merge_and_unload()
-    weights = merged.state_dict()  # Every rank takes part, and then one writes.
-merged.save_pretrained(Path(arguments.output, "merged"), state_dict=weights)
+trainer.model.merge_and_unload().save_pretrained(Path(arguments.output, "merged"))

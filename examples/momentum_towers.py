@@ -1,6 +1,6 @@
 """A tower and its running average, as in MoCo and BYOL: SCRIPT=examples/momentum_towers.py launch/deepspeed.sh
 
-The model is plain PyTorch but for one `with` line. It is trained under DDP and under ZeRO-3, and the two are compared.
+The model is plain PyTorch. It is trained under DDP and under ZeRO-3, and the two are compared.
 """
 
 import copy
@@ -10,7 +10,7 @@ import torch
 from ranks import CONFIGS, join_ranks
 from torch import nn
 
-import zero3_ckpt.patch
+import zero3_ckpt.patch  # noqa: F401
 
 WIDTH, STEPS, MOMENTUM = 32, 5, 0.9
 
@@ -23,9 +23,8 @@ class MomentumTowers(nn.Module):
 
     def forward(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
         with torch.no_grad():
-            with zero3_ckpt.whole_weights():
-                for average, current in zip(self.target.parameters(), self.online.parameters(), strict=True):
-                    average.lerp_(current, 1 - MOMENTUM)
+            for average, current in zip(self.target.parameters(), self.online.parameters(), strict=True):
+                average.lerp_(current, 1 - MOMENTUM)
             keys = self.target(keys)
         scores = 100 * self.online(queries) @ keys.T
         return nn.functional.cross_entropy(scores, torch.arange(len(scores), device=scores.device))
@@ -55,9 +54,8 @@ for step in range(STEPS):
     engine.backward(engine(*views(step)))
     engine.step()
 
-with zero3_ckpt.whole_weights():
-    moved, apart = (
-        max((a - b).abs().max().item() for a, b in zip(plain.parameters(), other.parameters(), strict=True))
-        for other in (start, sharded)
-    )
+moved, apart = (
+    max((a - b).abs().max().item() for a, b in zip(plain.parameters(), other.parameters(), strict=True))
+    for other in (start, sharded)
+)
 print(f"The weights moved by up to {moved:.1e}, and differ from DDP's by up to {apart:.1e}.", flush=True)

@@ -1,7 +1,6 @@
 """A small pretrained embedder under sentence-transformers' trainer. docs/recipes.md has the command."""
 
 import argparse
-import copy
 
 from datasets import Dataset
 from pairs import PAIRS
@@ -44,8 +43,4 @@ trainer = SentenceTransformerTrainer(
 if arguments.config:
     trainer.add_callback(zero3_ckpt.PeakCallback(trainer))
 trainer.train()
-# On ZeRO-3, this trainer's save_model() writes empty weights.
-with zero3_ckpt.whole_weights():
-    whole = copy.deepcopy(model)
-if trainer.is_world_process_zero():
-    whole.save_pretrained(arguments.output)
+trainer.save_model()

@@ -169,7 +169,7 @@ PLACES = {
 @pytest.mark.parametrize("library", [*LIBRARIES[:4], *ranks.slow(*LIBRARIES[4:])])
 def test_rank_zero_saves_alone(library, place):
     zero, options = PLACES[place]
-    ranks.run(save_and_compare, library, zero, timeout=120, **options)
+    ranks.run(save_and_compare, library, zero, **options)
 
 
 @on_ranks

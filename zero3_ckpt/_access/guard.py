@@ -41,6 +41,8 @@ _NOT_DIFFERENTIABLE = {"data", "detach", "__format__", *_OF_THE_MEMORY}
 
 
 class _Mode(threading.local):
+    """Whether the calling thread is running DeepSpeed's own code."""
+
     is_as_on_stock = False
 
 
@@ -72,7 +74,8 @@ def guard(parameter: Any, is_unpatched: bool = False) -> Weight:
         attributes.pop("item", None)  # DeepSpeed's own starts a collective, which one rank cannot make alone.
     weight: Weight = attributes[ACCESS]
     weight.is_unpatched = is_unpatched
-    weight.sharded.set_idle_class(_guarded_class(weight.sharded.plain_class))
+    plain: type = weight.sharded.plain_class
+    weight.sharded.set_idle_class(_guarded_class(plain))
     return weight
 
 
@@ -94,7 +97,7 @@ def stands_for_a_weight(tensor: Any) -> bool:
 
 
 @functools.cache
-def _guarded_class(plain: Any) -> type:
+def _guarded_class(plain: type) -> type:
     """Libraries tell kinds of parameters apart by the class's name, so that stays."""
     return type(plain.__name__, (Guarded, plain), {"plain_class": plain, "__module__": plain.__module__})
 

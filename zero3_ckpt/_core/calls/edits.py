@@ -42,6 +42,7 @@ class Snapshot:
     copied_back: dict[ShardedParam, Tensor] = field(default_factory=dict)
     compared: dict[ShardedParam, Tensor] = field(default_factory=dict)
     compared_before: Tensor | None = None
+    has_unwatched: bool = False
 
 
 @dataclass(slots=True)
@@ -89,15 +90,18 @@ class Edits:
                 self._watch_slice(weight, snapshot)
             elif not weight.is_edited:
                 weight.unwatched_in = snapshot.checksums
+                snapshot.has_unwatched = True
         if snapshot.compared:
             snapshot.compared_before = bits.snapshot(list(snapshot.compared.values()))
         return snapshot
 
     @outside_modes
     def after_call(self, snapshot: Snapshot) -> None:
+        if snapshot.has_unwatched:
+            for weight in snapshot.addresses:
+                weight.unwatched_in = None
         for weight, address in snapshot.addresses.items():
             parameter = weight.parameter
-            weight.unwatched_in = None
             if weight.gathered_by_user or parameter.ds_status is not AVAILABLE:
                 continue
             if parameter._version != weight.version or parameter.data_ptr() != address:

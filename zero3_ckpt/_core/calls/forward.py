@@ -17,7 +17,7 @@ from zero3_ckpt._core.calls.tails import Tails
 from zero3_ckpt._core.calls.tensors import find_side_results, find_tensors, with_aliases
 from zero3_ckpt._core.gathers.prefetcher import Prefetcher
 from zero3_ckpt._core.gradients.grad_sync import GradSync
-from zero3_ckpt._core.param import ShardedParam, is_sharded
+from zero3_ckpt._core.param import ShardedParam, give_idle_class, give_plain_class, is_sharded
 from zero3_ckpt._core.param_group import ParamGroup, Part
 from zero3_ckpt._core.streams import Streams
 
@@ -88,8 +88,7 @@ class ForwardCalls:
             call.input_nodes = graph.exits(_side_results(call), 0) if torch.is_grad_enabled() else ()
         call.weights = [*call.weights, *weights]
         call.lent = [*call.lent, *watched]
-        for weight in watched:
-            weight.parameter.__class__ = weight.plain_class
+        give_plain_class(watched)
         if task is not None and call.recomputed:
             if weights:
                 backward.hold_for_recomputation(task, weights)
@@ -192,8 +191,8 @@ class ForwardCalls:
                 if call.weights or call.gathered_by_user or outputs:
                     self._prepare_backward(call, outputs)
         finally:
-            for weight in call.lent:
-                weight.parameter.__class__ = weight.idle_class
+            if call.lent:
+                give_idle_class(call.lent)
             call.forget_forward()
             if call.weights and not call.recomputed:
                 self._prefetcher.release(call, call.weights)

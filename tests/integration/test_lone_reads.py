@@ -34,6 +34,17 @@ def impatient():
     return mock.patch.object(peers, "_PATIENCE", 0.05)
 
 
+def then_wait(program):
+    """A rank that has destroyed its engine may drop its shards, while another is still reading."""
+
+    def run(job):
+        result = program(job)
+        dist.barrier()
+        return result
+
+    return run
+
+
 def trained(job):
     engine = job.engine(model := stack())
     job.train(engine, 1)
@@ -127,10 +138,23 @@ def writes_in_calls_without_gradients(job):
     return weights(engine)
 
 
+def calls_after_a_lone_read(job):
+    engine, model = trained(job)
+    outputs = []
+    for is_alone in (True, False):
+        if dist.get_rank() == 0:
+            outputs.append(model[0][0].weight.detach().clone())
+        if dist.get_rank() == 0 or not is_alone:
+            with torch.no_grad():
+                outputs += [model(job.batch(step)) for step in range(2)]
+        job.train(engine, 1)
+    return outputs, weights(engine)
+
+
 PROGRAMS = [
     reads_of_every_kind, norms_logged_while_the_others_go_on, ranks_that_read_different_weights,
     data_that_is_swapped_and_put_back, values_given_to_other_tensors, collectives_on_weights,
-    writes_in_calls_without_gradients,
+    writes_in_calls_without_gradients, calls_after_a_lone_read,
 ]  # fmt: skip
 
 
@@ -139,7 +163,7 @@ PROGRAMS = [
 @on_ranks(timeout=60)
 def test_plain_code_works_on_sharded_weights(program, setting):
     with impatient():
-        assert_like_plain(program, SETTINGS[setting])
+        assert_like_plain(then_wait(program), SETTINGS[setting])
 
 
 @pytest.mark.parametrize("option", ["ZERO3_CKPT_UNEVEN_RANKS=1", "ZERO3_CKPT_EAGER_REDUCE=0"])
@@ -221,7 +245,7 @@ def test_a_lone_read_waits_for_a_rank_that_is_still_in_its_step():
         return model[0][0].weight.detach().clone() if dist.get_rank() == 0 else None
 
     with impatient():
-        assert_like_plain(program)
+        assert_like_plain(then_wait(program))
 
 
 @on_ranks(timeout=60)

@@ -28,11 +28,12 @@ def trained(job, model):
 
 
 def on_rank_zero(save, load):
-    """The other ranks go on at once."""
     if dist.get_rank() != 0:
+        dist.barrier()
         return {}
     with tempfile.TemporaryDirectory() as folder:
         save(folder)
+        dist.barrier()
         loaded = dict(load(folder))
     assert loaded and all(type(value) is torch.Tensor and value.numel() for value in loaded.values())
     return {name: value.cpu() for name, value in loaded.items()}

@@ -8,5 +8,5 @@ weight     gathers one weight for a read, and stores a write
 peers      decides between an all-gather (`meetings`) and a read by one rank alone (`server`)
 
 `zero_init`, `engine` and `whole_weights` guard parameters, and `process` has the patches that guarded ones need.
-`unclaimed` runs a model that has no engine.
+`unclaimed` runs a model that has no engine, and `lone_calls` one that a rank calls while it saves.
 """

@@ -26,7 +26,9 @@ _CLOSED = -(2**30)
 _QUIET_WAIT = 0.02  # Ranks that arrive within this time of each other post no notice.
 NOTICE = "notice"
 _FURTHEST = "furthest"
+_LATEST_CALL = "latest call"
 _EXIT = "exit"
+_CALL = "call"
 
 
 def pauses(longest: float) -> Iterator[float]:
@@ -60,17 +62,21 @@ def prepare(store: dist.Store) -> None:
     """Creates the keys that are polled, since reading a key that is missing would block."""
     store.compare_set(NOTICE, "", "null")
     store.compare_set(_FURTHEST, "", "[0, 0]")
+    store.compare_set(_LATEST_CALL, "", "[]")
 
 
-def answer(store: dist.Store, notice: Notice, position: Position) -> bool:
+def answer(store: dist.Store, notice: Notice, progress: Progress) -> bool:
     """Tells a waiting rank what this one is doing. Returns whether this one has passed over a write."""
+    position = progress.position()
+    if progress.latest_call == notice.position:
+        store.set(_LATEST_CALL, json.dumps(notice.position))
     if notice.topic == _EXIT:
         if position == FINISHED:
             return False
         store.add("signs of life", 1)
     if position > notice.position:
         store.set(_FURTHEST, json.dumps(position))
-    return notice.topic != _EXIT and position > notice.position and position[0] == notice.position[0]
+    return notice.topic not in (_EXIT, _CALL) and position > notice.position and position[0] == notice.position[0]
 
 
 class Meetings:
@@ -103,6 +109,11 @@ class Meetings:
         have_met = self._meet(f"{epoch}/{topic}", gives_up)
         self._store.compare_set(NOTICE, own.encode(), "null")
         return have_met
+
+    def all_make_a_call(self) -> bool:
+        """Whether the others make a call without gradients here too. Some may have begun it without asking."""
+        position = self._progress.position()
+        return self.insist(_CALL) or tuple(json.loads(self._store.get(_LATEST_CALL))) == position
 
     def wait_until_all_finish(self) -> None:
         """Returns sooner if the others are dead, or have started a collective that would wait for this rank forever."""

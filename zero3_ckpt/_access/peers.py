@@ -49,6 +49,7 @@ class Peers:
         self._process = os.getpid()
         self._thread = threading.get_ident()
         self._expects_company = True
+        self.may_be_alone = False  # Its code has used a weight outside every call, as saving does.
         # The fake backend, which simulations use, has no other ranks to ask.
         self._has_others = self._size > 1 and dist.get_backend(group) != "fake"
         self.parameters: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -101,6 +102,11 @@ class Peers:
         if os.getpid() != self._process or not dist.is_initialized():
             return False
         return self._meetings.insist(topic)
+
+    def all_make_a_call(self) -> bool:
+        """Waits until the others begin a call without gradients, or something else. See `lone_calls.py`."""
+        self.may_be_alone = self._has_others and not (dist.is_initialized() and self._meetings.all_make_a_call())
+        return not self.may_be_alone
 
     def fetch_alone(self, weight: ShardedParam) -> Tensor:
         """Returns the bytes of all shards, on the host. See [Note: reading alone]."""

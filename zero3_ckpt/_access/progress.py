@@ -23,6 +23,7 @@ class Progress:
         self._ranks = ranks
         self.version = 0
         self.has_finished = False
+        self.latest_call: Position | None = None  # Where its latest call without gradients began.
         # A thread that saves in the background holds this while it reads, so that a step cannot tear the weight.
         self.no_change = threading.RLock()
         self._epoch_start = (0, self._count_collectives())
@@ -38,6 +39,9 @@ class Progress:
 
     def begin_epoch(self) -> None:
         self._epoch_start = (self._epoch_start[0] + 1, self._count_collectives())
+
+    def call_begins(self) -> None:
+        self.latest_call = self.position()
 
     def position(self) -> Position:
         """The epoch, and the number of collectives that this rank has started in it."""

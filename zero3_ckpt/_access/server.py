@@ -106,7 +106,7 @@ class ShardServer:
         """Returns whether there was a request."""
         requests, posted = self._store.multi_get([_REQUESTS, meetings.NOTICE])
         notice = meetings.Notice.decode(posted)
-        if notice is not None and meetings.answer(self._store, notice, self._progress.position()):
+        if notice is not None and meetings.answer(self._store, notice, self._progress):
             self.missed_write = notice
         if int(requests) == self._served:
             return False

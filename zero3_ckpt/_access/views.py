@@ -75,6 +75,7 @@ class Source:
 
 
 def view_of(weight: Weight) -> "LazyView":
+    weight.peers.may_be_alone = True
     if (source := _sources.get(weight)) is None:
         source = _sources[weight] = Source(weight)
     return LazyView(source, weight.layout(), weight.device())

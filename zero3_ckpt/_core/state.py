@@ -67,6 +67,7 @@ class ModelState:
         self.groups = ParamGroups(model, blocks, reduced_by_call, allows_plain_parameters=peers is None)
         self.weights = self.groups.weights
         self.running: list[Call] = []  # The calls whose forward is running, outermost first.
+        self.lone_call: nn.Module | None = None  # This rank calls it alone, so nothing here follows that call.
         self.readers = Readers()
         self.edits = Edits(self.streams, self.gatherer.observer)
         self._thread = OneThread()
@@ -123,6 +124,8 @@ class ModelState:
         """Returns what the module's caller is to get, or None to leave the output as it is."""
         running = self.running
         if not running or running[-1].module is not module:
+            if module is self.lone_call:
+                self.lone_call = None
             if not any(call.module is module for call in running):
                 return None  # An earlier hook raised, or the call is another engine's.
             while running[-1].module is not module:
@@ -202,6 +205,7 @@ class ModelState:
 
     def unwind(self, depth: int = 0) -> None:
         """Ends forwards whose hooks never ran, as after a KeyboardInterrupt."""
+        self.lone_call = None
         if len(self.running) > depth:
             while len(self.running) > depth:
                 self.forward.leave(None)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from zero3_ckpt._access import lone_calls
 from zero3_ckpt._compat import engines, torch_internals
 from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._patching import linear
@@ -49,10 +50,14 @@ def connect(undo: ExitStack, state: ModelState) -> tuple[Hook, Hook]:
 
     @torch.compiler.disable
     def enter(module: nn.Module, inputs: Any) -> None:
-        if state.serves(module):
-            if not running and not torch_internals.in_backward():
-                tables.refresh()
-            state.enter(module, inputs)
+        if state.lone_call is not None or not state.serves(module):
+            return
+        if not running and not torch_internals.in_backward():
+            if not torch.is_grad_enabled() and lone_calls.is_alone(state, module):
+                state.lone_call = module
+                return
+            tables.refresh()
+        state.enter(module, inputs)
 
     leave = torch.compiler.disable(state.leave)
 

@@ -191,11 +191,11 @@ class ForwardCalls:
                 if call.weights or call.gathered_by_user or outputs:
                     self._prepare_backward(call, outputs)
         finally:
-            if call.lent:
-                give_idle_class(call.lent)
             call.forget_forward()
             if call.weights and not call.recomputed:
                 self._prefetcher.release(call, call.weights)
+            if call.lent:
+                give_idle_class(call.lent)
 
     def record_operation(self, start: int, weights: list[ShardedParam], outputs: list[Tensor]) -> None:
         """Has backward treat one operation of the user's code on these weights as a call."""

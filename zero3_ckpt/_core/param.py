@@ -247,6 +247,7 @@ class ShardedParam:
     def overwrite(self, values: Tensor) -> None:
         """Stores new values of the whole weight, which must not be in flight. It stays gathered or released."""
         self.drop_cached()
+        self.secondary = None
         if self.parameter.ds_status is AVAILABLE:
             get_data(self.parameter).copy_(values)
             self.write_back()

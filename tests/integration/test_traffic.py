@@ -54,7 +54,7 @@ SETTINGS = [
     limits(5 * BLOCK, reuse=0, threshold=16),
     limits(0, prefetch=0),
     limits(10**9, bucket=10**6),
-    limits(3 * BLOCK, threshold=16) | HPZ,
+    limits(4 * BLOCK, threshold=16) | HPZ,
 ]
 
 
@@ -72,23 +72,45 @@ def two_blocks_in_a_checkpoint(model, a, b):
     return x.pow(2).mean()
 
 
-JOBS = {
-    "once": ({"wiring": models.single}, one_backward, 1),
-    "lora in micro-batches": ({"wiring": models.single, "mode": "nonreentrant", "frozen": True}, one_backward, 2),
-    "twice, reentrant": ({"wiring": models.siamese, "mode": "reentrant"}, one_backward, 1),
-    "alternating": ({"wiring": models.alternating, "mode": "nonreentrant"}, one_backward, 1),
-    "dead branch": ({"wiring": models.dead_branch}, one_backward, 1),
-    "large checkpoints": ({"wiring": two_blocks_in_a_checkpoint, "mode": "nonreentrant"}, one_backward, 1),
-    "reference": ({"wiring": models.features, "frozen": True}, loops.reference_first, 2),
-    "generation": ({"wiring": models.features}, generating, 1),
+def stack(wiring, **options):
+    return lambda: Model(wiring, depth=8, **options)
+
+
+def llama_with_lora():
+    """Its head shares the embedding's weight."""
+    import peft
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 24, "num_hidden_layers": 6, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=64, tie_word_embeddings=True, use_cache=False, **sizes)
+    model = transformers.LlamaForCausalLM(config)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    return peft.inject_adapter_in_model(peft.LoraConfig(r=1, target_modules=["q_proj", "v_proj"]), model).train()
+
+
+def on_tokens(model, backward, a, b):
+    tokens = torch.ones(1, 4, dtype=torch.long, device=a.device)
+    backward(model(input_ids=tokens, labels=tokens).loss)
+
+
+JOBS = {  # Each has a model, a loop and the number of micro-batches.
+    "once": (stack(models.single), one_backward, 1),
+    "lora in micro-batches": (stack(models.single, mode="nonreentrant", frozen=True), one_backward, 2),
+    "twice, reentrant": (stack(models.siamese, mode="reentrant"), one_backward, 1),
+    "alternating": (stack(models.alternating, mode="nonreentrant"), one_backward, 1),
+    "dead branch": (stack(models.dead_branch), one_backward, 1),
+    "large checkpoints": (stack(two_blocks_in_a_checkpoint, mode="nonreentrant"), one_backward, 1),
+    "reference": (stack(models.features, frozen=True), loops.reference_first, 2),
+    "generation": (stack(models.features), generating, 1),
+    "llama": (llama_with_lora, on_tokens, 2),
 }
 
 
 def predicted_and_counted(job, watches_stock, all_settings):
-    options, loop, micro_batches = JOBS[job]
+    build, loop, micro_batches = JOBS[job]
 
     def start(zero):
-        return engine_for(Model(depth=8, **options), zero, gradient_accumulation_steps=micro_batches)
+        return engine_for(build(), zero, gradient_accumulation_steps=micro_batches)
 
     def step(engine):
         for micro_batch in range(micro_batches):

@@ -6,13 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from zero3_ckpt._compat.engines import MODULE_ATTRIBUTES
 from zero3_ckpt._core.param import is_sharded
 
-_ENGINES_ATTRIBUTES = {
-    "_external_params", "_original_parameters", "applied_pre_backward_ref_cnt", "ds_external_parameters",
-    "ds_grads_remaining", "ds_id", "ds_inflight_param_registry", "ds_recompute_parameters", "post_bwd_fn", "pre_bwd_fn",
-    "_zero3_ckpt_end",
-}  # fmt: skip
+_ENGINES_ATTRIBUTES = {*MODULE_ATTRIBUTES, "_zero3_ckpt_end"}
 
 
 def without_engine(get_state: Callable[[], dict[str, Any]], module: nn.Module) -> dict[str, Any]:

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import repeat
 from typing import Any
 
 from zero3_ckpt._access import guard, process
 from zero3_ckpt._access.weight import Weight
 from zero3_ckpt._compat import engines
-from zero3_ckpt._core.param import ShardedParam
+from zero3_ckpt._core.param import ShardedParam, give_idle_class
 from zero3_ckpt._errors import RankMismatchError
 from zero3_ckpt._patching.patches import patch
 
@@ -19,9 +18,8 @@ class GuardedEngine:
     def __init__(self, undo: ExitStack, engine: engines.Engine, weights: list[ShardedParam]) -> None:
         process.keep_patches()
         self._sharded = weights
-        self._parameters = [weight.parameter for weight in weights]
         self._is_unguarded = False
-        guarded = [guard.guard(parameter) for parameter in self._parameters]
+        guarded = [guard.guard(weight.parameter) for weight in weights]
         self._weights = set(guarded)
         self._plain_classes = [weight.plain_class for weight in weights]
         self._guarded_classes = [weight.idle_class for weight in weights]
@@ -70,9 +68,9 @@ class GuardedEngine:
             self._is_unguarded = False
 
     def _set_classes(self, classes: list[type]) -> None:
-        """This is `set_idle_class` for every weight, without running Python code for each."""
-        list(map(setattr, self._sharded, repeat("idle_class"), classes))
-        list(map(setattr, self._parameters, repeat("__class__"), classes))
+        for weight, idle_class in zip(self._sharded, classes, strict=True):
+            weight.idle_class = idle_class
+        give_idle_class(self._sharded)
 
     def _run(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with guard.as_on_stock():

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import repeat
-from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -22,9 +20,6 @@ AVAILABLE = ZeroParamStatus.AVAILABLE
 IN_FLIGHT = ZeroParamStatus.INFLIGHT
 NOT_AVAILABLE = ZeroParamStatus.NOT_AVAILABLE
 RECORD = "_zero3_ckpt"  # The parameter's attribute that holds its `ShardedParam`.
-_parameter_of = attrgetter("parameter")
-_plain_class_of = attrgetter("plain_class")
-_idle_class_of = attrgetter("idle_class")
 
 
 class PendingGather(Protocol):
@@ -376,13 +371,15 @@ def weights_in(model: nn.Module) -> list[ShardedParam]:
     return [weight_of(parameter, name) for name, parameter in model.named_parameters() if is_sharded(parameter)]
 
 
-def give_plain_class(weights: Sequence[ShardedParam]) -> None:
-    """See [Note: guarded parameters]. Every call does this, so the loop is left to `map`."""
-    list(map(setattr, map(_parameter_of, weights), repeat("__class__"), map(_plain_class_of, weights)))
+def give_plain_class(weights: Iterable[ShardedParam]) -> None:
+    """See [Note: guarded parameters]."""
+    for weight in weights:
+        weight.parameter.__class__ = weight.plain_class
 
 
-def give_idle_class(weights: Sequence[ShardedParam]) -> None:
-    list(map(setattr, map(_parameter_of, weights), repeat("__class__"), map(_idle_class_of, weights)))
+def give_idle_class(weights: Iterable[ShardedParam]) -> None:
+    for weight in weights:
+        weight.parameter.__class__ = weight.idle_class
 
 
 def missing(weights: Iterable[ShardedParam]) -> list[ShardedParam]:

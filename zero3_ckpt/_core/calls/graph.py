@@ -39,11 +39,12 @@ def has_later_nodes(output: Tensor) -> bool:
 
 def walk(roots: Iterable[Node], start: int, end: int, seen: dict[Node, None]) -> list[Node]:
     """The roots and the nodes behind them, as long as their numbers are in range. It skips and extends `seen`."""
+    seen[None] = None  # This stands in an edge to an input that needs no gradient.
     seen_before = len(seen)
     numbers = range(start, end)
     edges = [(root, 0) for root in roots]
     for node, _ in edges:
-        if node is not None and node not in seen and node._sequence_nr() in numbers:
+        if node not in seen and node._sequence_nr() in numbers:
             seen[node] = None
             edges += node.next_functions
     return list(seen)[seen_before:]

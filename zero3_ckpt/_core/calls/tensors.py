@@ -10,8 +10,11 @@ import torch
 from deepspeed.runtime.zero.utils import apply_to_tensors_only
 from torch import Tensor, nn
 
+from zero3_ckpt._compat.engines import MODULE_ATTRIBUTES
+
 _OPAQUE = (str, bytes, int, float, type(None), type, nn.Module, ModuleType, FunctionType, MethodType)
-_EVERY_MODULE_HAS = frozenset(vars(nn.Module()))
+# None of the attributes that torch and DeepSpeed give every module holds a result.
+_EVERY_MODULE_HAS = frozenset(vars(nn.Module())) | MODULE_ATTRIBUTES
 # An argument or an attribute may lead to a whole trainer or dataset, so that search is bounded.
 _MOST_SIDE_ITEMS = 2000
 # A container longer than any model is deep holds data or a history. Only its newest items can be this call's results.

@@ -287,6 +287,34 @@ def test_parameters_that_deepspeed_did_not_save_are_reported(tmp_path):
             engine.load_checkpoint(tmp_path)
 
 
+def freeze_for_a_while(folder, resumes, stays_frozen):
+    """One layer misses the steps before the save, so its step count is behind that of its sub-group."""
+    with ADAM.engine(seed=int(resumes)) as engine:
+        layer = engine.module.layers[2]
+        if resumes:
+            layer.requires_grad_(not stays_frozen)
+            engine.load_checkpoint(folder)
+        else:
+            resuming.train(engine)
+            layer.requires_grad_(False)
+            resuming.train(engine)
+            engine.save_checkpoint(folder)
+            layer.requires_grad_(not stays_frozen)
+        resuming.train(engine)
+        layer.requires_grad_(True)
+        resuming.train(engine)
+        return resuming.snapshot(engine)["masters"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stays_frozen", [False, True])
+def test_a_layer_that_was_frozen_in_mid_run(stays_frozen, tmp_path):
+    unbroken = ranks.run(freeze_for_a_while, tmp_path, False, stays_frozen)[0]
+    for size in (2, 3):
+        resumed = ranks.run(freeze_for_a_while, tmp_path, True, stays_frozen, size=size)[0]
+        torch.testing.assert_close(resumed, unbroken, rtol=0, atol=1e-6)
+
+
 def run_in_two_parts(folder, resumes):
     """Even and odd ranks hold different models, as under tensor parallelism."""
     rank, size = dist.get_rank(), dist.get_world_size()

@@ -160,14 +160,14 @@ PROGRAMS = [
 
 @pytest.mark.core
 @pytest.mark.parametrize(("program", "setting"), spread(PROGRAMS, SETTINGS))
-@on_ranks(timeout=60)
+@on_ranks
 def test_plain_code_works_on_sharded_weights(program, setting):
     with impatient():
         assert_like_plain(then_wait(program), SETTINGS[setting])
 
 
 @pytest.mark.parametrize("option", ["ZERO3_CKPT_UNEVEN_RANKS=1", "ZERO3_CKPT_EAGER_REDUCE=0"])
-@on_ranks(timeout=60)
+@on_ranks
 def test_a_lone_read_leaves_the_training_alone_under_each_option(option):
     with impatient(), mock.patch.dict(os.environ, [option.split("=")]):
         assert_like_plain(norms_logged_while_the_others_go_on, PREFETCH)
@@ -232,7 +232,7 @@ def test_a_read_by_all_ranks_is_an_all_gather_even_after_lone_ones():
         Job().run(program)
 
 
-@on_ranks(timeout=60)
+@on_ranks
 def test_a_lone_read_waits_for_a_rank_that_is_still_in_its_step():
     def program(job):
         engine = job.engine(model := stack())
@@ -248,7 +248,7 @@ def test_a_lone_read_waits_for_a_rank_that_is_still_in_its_step():
         assert_like_plain(then_wait(program))
 
 
-@on_ranks(timeout=60)
+@on_ranks
 def test_a_background_thread_saves_while_the_ranks_wait():
     def program(job):
         _, model = trained(job)

@@ -106,8 +106,8 @@ class ShardServer:
         """Returns whether there was a request."""
         requests, posted = self._store.multi_get([_REQUESTS, meetings.NOTICE])
         notice = meetings.Notice.decode(posted)
-        if notice is not None and meetings.answer(self._store, notice, self._progress):
-            self.missed_write = notice
+        if notice is not None and notice.rank != self._rank:
+            self._answer(notice)
         if int(requests) == self._served:
             return False
         self._served += 1
@@ -118,6 +118,10 @@ class ShardServer:
             self._group = connect_gloo(store, self._rank, self._size, TIMEOUT)
         self._serve(reader, self._own_shard(index, version))
         return True
+
+    def _answer(self, notice: meetings.Notice) -> None:
+        if meetings.answer(self._store, notice, self._progress):
+            self.missed_write = notice
 
     def _note_lone_read(self, reader: int, index: int) -> None:
         if (epoch := self._progress.position()[0]) != self._lone_reads_epoch:

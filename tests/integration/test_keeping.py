@@ -256,8 +256,8 @@ def test_a_weight_that_the_root_reads_last_is_not_held_through_the_blocks(way):
         engine, table = job.engine(model), model.embedding.weight
 
         def look(module, inputs, output):
-            seen.append(table.numel())
-            output.register_hook(lambda _: seen.append(table.numel()))
+            seen.append(job.is_plain or gathered([table]))
+            output.register_hook(lambda _: seen.append(job.is_plain or gathered([table])))
 
         model.blocks[3].register_forward_hook(look)
         job.train(engine)

@@ -147,6 +147,7 @@ def calls_after_a_lone_read(job):
         if dist.get_rank() == 0 or not is_alone:
             with torch.no_grad():
                 outputs += [model(job.batch(step)) for step in range(2)]
+        dist.barrier()
         job.train(engine, 1)
     return outputs, weights(engine)
 

@@ -111,7 +111,7 @@ class Meetings:
         return have_met
 
     def all_make_a_call(self) -> bool:
-        """Whether the others make a call without gradients here too. Some may have begun it without asking."""
+        """Whether the others call a model here too. Some may have begun it without asking."""
         position = self._progress.position()
         return self.insist(_CALL) or tuple(json.loads(self._store.get(_LATEST_CALL))) == position
 

@@ -104,7 +104,7 @@ class Peers:
         return self._meetings.insist(topic)
 
     def all_make_a_call(self) -> bool:
-        """Waits until the others begin a call without gradients, or something else. See `lone_calls.py`."""
+        """Waits until the others begin a call, or something else. See `lone_calls.py`."""
         self.may_be_alone = self._has_others and not (dist.is_initialized() and self._meetings.all_make_a_call())
         return not self.may_be_alone
 

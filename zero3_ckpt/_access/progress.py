@@ -23,7 +23,7 @@ class Progress:
         self._ranks = ranks
         self.version = 0
         self.has_finished = False
-        self.latest_call: Position | None = None  # Where its latest call without gradients began.
+        self.latest_call: Position | None = None  # Where its latest call of a model began.
         # A thread that saves in the background holds this while it reads, so that a step cannot tear the weight.
         self.no_change = threading.RLock()
         self._epoch_start = (0, self._count_collectives())

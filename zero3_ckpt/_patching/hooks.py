@@ -53,7 +53,7 @@ def connect(undo: ExitStack, state: ModelState) -> tuple[Hook, Hook]:
         if state.lone_call is not None or not state.serves(module):
             return
         if not running and not torch_internals.in_backward():
-            if not torch.is_grad_enabled() and lone_calls.is_alone(state, module):
+            if lone_calls.is_alone(state, module):
                 state.lone_call = module
                 return
             tables.refresh()

@@ -84,9 +84,9 @@ def test_another_thread_that_asks_for_the_device_starts_and_finishes_no_gather()
         engine = job.engine(model := stack(4))
 
         def ask():
-            before = [block[0]._parameters.get("weight").numel() for block in model]
+            before = [block[0]._parameters.get("weight").ds_status for block in model]
             assert {parameter.device for parameter in model.parameters()} == {model[-1][0].weight.device}
-            assert [block[0]._parameters.get("weight").numel() for block in model] == before
+            assert [block[0]._parameters.get("weight").ds_status for block in model] == before
 
         with ThreadPoolExecutor(1) as background:
             background.submit(int).result()  # This starts its thread.

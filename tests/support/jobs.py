@@ -107,12 +107,13 @@ def weights(*models):
     found = {}
     for index, model in enumerate(models):
         for name, parameter in getattr(model, "module", model).named_parameters():
-            value = parameter.detach().clone()
             if hasattr(parameter, "ds_tensor"):
                 own = parameter.ds_tensor.detach().to(training.device(), copy=True)
                 shards = [torch.empty_like(own) for _ in range(dist.get_world_size())]
                 dist.all_gather(shards, own)
                 value = torch.cat(shards)[: parameter.ds_numel].view(parameter.ds_shape)
+            else:
+                value = parameter.detach().clone()
             found[f"{index}.{name}"] = value.float()
     return found
 

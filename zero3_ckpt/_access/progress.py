@@ -31,11 +31,9 @@ class Progress:
     @contextmanager
     def changing_shards(self) -> Iterator[None]:
         with self.no_change:
-            try:
-                yield
-            finally:
-                self.version += 1
-                self.begin_epoch()
+            yield  # A step that raises has changed nothing, and the other ranks may not have begun it.
+            self.version += 1
+            self.begin_epoch()
 
     def begin_epoch(self) -> None:
         self._epoch_start = (self._epoch_start[0] + 1, self._count_collectives())

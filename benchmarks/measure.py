@@ -96,9 +96,17 @@ class Run:
     """One engine with its own copy of the model. A real-size model is never whole, and its values mean nothing."""
 
     def __init__(
-        self, job: Job, engine_name: str, dtype: torch.dtype, is_real_size: bool = False, limit: int | None = None
+        self,
+        job: Job,
+        engine_name: str,
+        dtype: torch.dtype,
+        is_real_size: bool = False,
+        limit: int | None = None,
+        node_size: int = 1,
     ) -> None:
-        self.zero3_settings = zero3_settings(job.width, is_real_size, limit)
+        """A `node_size` above 1 means hpZ for ZeRO-3. FSDP2 then shards inside each node, and replicates across."""
+        self.node_size = node_size
+        self.zero3_settings = {**zero3_settings(job.width, is_real_size, limit), "zero_hpz_partition_size": node_size}
         self.job, self.dtype, self.is_fsdp2 = job, dtype, engine_name in ("fsdp2", "tuned-fsdp2")
         self.device = torch.device(deepspeed.get_accelerator().current_device_name())
         torch.manual_seed(0)
@@ -118,8 +126,12 @@ class Run:
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()  # ZeRO-3 trains float32 copies too.
+        ranks = dist.get_world_size()
+        shape = {"shards": ranks}
+        if self.node_size > 1:
+            shape = {"nodes": ranks // self.node_size, "shards": self.node_size}
         options = {
-            "mesh": dist.init_device_mesh(self.device.type, (dist.get_world_size(),)),
+            "mesh": dist.init_device_mesh(self.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape)),
             "mp_policy": MixedPrecisionPolicy(self.dtype, cast_forward_inputs=False),
         }
         if engine_name == "tuned-fsdp2":

@@ -366,10 +366,12 @@ def test_shards_on_nvme_keep_deepspeeds_hpz(tmp_path):
         *slow(("fp32", "side_tower"), ("fp32", "side_layer"), ("fp32", "editing"), ("fp32", "failing")),
         *slow(("bf16", "siamese"), ("bf16", "side_tower"), ("offload", "skipping"), ("offload", "side_tower")),
         *slow(("keep_all", "side_tower"), ("tiny_bucket", "reentrant"), ("uneven", "by_rank")),
+        *slow(("fp32", "frozen_side_tower"), ("offload", "frozen_side_tower")),
     ],
 )
 @on_nodes
 def test_nothing_is_unordered(setting, pattern):
-    with mock.patch.dict(streams.ZERO, HPZ), between_nodes() as counts:
+    frozen = mock.patch.dict(streams.PATTERNS, frozen_side_tower=(streams.side_tower, "off", True))
+    with frozen, mock.patch.dict(streams.ZERO, HPZ), between_nodes() as counts:
         reports = streams.unordered_accesses(setting, pattern)
     assert counts["gathered"] and not reports, reports

@@ -1,5 +1,6 @@
 """Two nodes of two CPU ranks each, started through `zero3-ckpt run`."""
 
+import json
 import sys
 
 import pytest
@@ -71,3 +72,17 @@ def test_a_cut_link_ends_every_rank_and_the_checkpoint_resumes(nodes, option, tm
     assert_on_every_rank(output, "raised RankMismatchError")
     nodes.restore_link()
     assert_on_every_rank(launch(nodes, "torchrun", tmp_path, [], "resume", tmp_path / "saved"), "is right")
+
+
+@pytest.mark.usefixtures("nodes")  # This skips the test where no namespace can be made.
+def test_a_limited_link_carries_the_predicted_bytes_and_the_weights_are_fsdp2s(tmp_path):
+    benchmark = commands.ROOT / "benchmarks/slow_link.py"
+    options = ["--engines", "fsdp2", "patched", "--depth", 6, "--steps", 1, "--megabits", 2000]
+    code, output = commands.command(sys.executable, benchmark, *options, "--json", tmp_path / "rows.json")
+    assert code == 0, output
+    patched = [row for row in json.loads((tmp_path / "rows.json").read_text()) if row["engine"] == "patched"]
+    assert len(patched) == 4
+    for row in patched:
+        # The link also carries TCP's headers, and the few small collectives that are no gather or reduction.
+        assert row["predicted"] <= row["bytes"] <= 1.03 * row["predicted"] + 50_000, output
+        assert row["error"] <= 1e-3, output

@@ -102,23 +102,26 @@ class Reducer:
 
     def _take(self, weights: list[ShardedParam]) -> list[Tensor]:
         """Returns each weight's whole gradient so far, and forgets it."""
-        in_grad = [weight.parameter.grad for weight in weights]
-        partial = [self.partial.pop(weight, None) for weight in weights]
-        self._streams.wait_for_gradients([gradient for gradient in in_grad + partial if gradient is not None])
         gradients = []
         computed = set(weights)
-        for weight, gradient, part in zip(weights, in_grad, partial, strict=True):
+        for weight in weights:
+            gradient = weight.parameter.grad
             weight.parameter.grad = None
-            if gradient is None and part is None:
+            if weight in self.partial:
+                gradient = self._add(self.partial.pop(weight), gradient)
+            elif gradient is None:
                 gradient = zeros_for(weight)
                 computed.remove(weight)
-            elif gradient is None:
-                gradient = part
-            elif part is not None:
-                gradient = gradient + part
             gradients.append(gradient)
+        self._streams.wait_for_gradients(gradients)
         self.computed.update(computed)
         return gradients
+
+    def _add(self, part: Tensor, gradient: Tensor | None) -> Tensor:
+        if gradient is None:
+            return part
+        self._streams.wait_for_gradients([part, gradient])
+        return gradient + part
 
     def _pack(self, weights: list[ShardedParam], dtype: torch.dtype) -> Tensor:
         """Returns a row for each rank, which holds that rank's part of every gradient, padded as its shard is."""

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import json
 import os
 import pickle
 import threading
@@ -20,7 +21,7 @@ from tests.support import commands, ranks
 from tests.support.jobs import OFFLOAD, PREFETCH, ROOMY, SETTINGS, WIDTH, Job, assert_like_plain, stack, weights
 from tests.support.ranks import on_ranks, spread
 from tests.support.training import peak_bytes, stock
-from zero3_ckpt._access import guard, peers
+from zero3_ckpt._access import guard, peers, server
 from zero3_ckpt._access.server import ShardServer
 from zero3_ckpt._access.weight import Weight
 
@@ -244,6 +245,21 @@ def test_a_lone_read_waits_for_a_rank_that_is_still_in_its_step():
             )
         job.train(engine, 1)
         return model[0][0].weight.detach().clone() if dist.get_rank() == 0 else None
+
+    with impatient():
+        assert_like_plain(then_wait(program))
+
+
+@on_ranks
+def test_a_request_that_is_counted_long_before_it_is_written():
+    def slow_dumps(value):
+        time.sleep(0.2)  # The reader's own thread polls meanwhile.
+        return json.dumps(value)
+
+    def program(job):
+        _, model = trained(job)
+        with mock.patch.object(server, "json", mock.Mock(dumps=slow_dumps, loads=json.loads)):
+            return model[0][0].weight.detach().clone() if dist.get_rank() == 0 else None
 
     with impatient():
         assert_like_plain(then_wait(program))

@@ -19,6 +19,7 @@ class FakeWeight:
         self.parameter = SimpleNamespace() if parameter is None else parameter
         self.parameter.ds_persist, self.parameter.ds_status = False, NOT_AVAILABLE
         self.parameter.is_external_param = False
+        self.plain_class = self.idle_class = type(self.parameter)
 
 
 def fake_collectives(gatherer):

@@ -108,10 +108,12 @@ class ShardServer:
         notice = meetings.Notice.decode(posted)
         if notice is not None and notice.rank != self._rank:
             self._answer(notice)
-        if int(requests) == self._served:
+        key = f"{_REQUESTS}/{self._served + 1}"
+        # A reader counts its request before it writes it. Waiting for that would block this rank's own write.
+        if int(requests) == self._served or not self._store.check([key]):
             return False
         self._served += 1
-        reader, index, version = json.loads(self._store.get(f"{_REQUESTS}/{self._served}"))
+        reader, index, version = json.loads(self._store.get(key))
         self._note_lone_read(reader, index)
         if self._group is None:
             store = dist.PrefixStore("gloo", self._store)

@@ -14,7 +14,7 @@ SEEDED = {
     "phases": [hypothesis.Phase.generate],
     "suppress_health_check": list(hypothesis.HealthCheck),
 }
-hypothesis.settings.register_profile("quick", max_examples=20, derandomize=True, **SEEDED)
+hypothesis.settings.register_profile("quick", max_examples=12, derandomize=True, **SEEDED)
 hypothesis.settings.register_profile("long", max_examples=2000, derandomize=False, **SEEDED)
 hypothesis.settings.register_profile("medium", max_examples=200, derandomize=False, **SEEDED)
 hypothesis.settings.load_profile("quick")

@@ -32,6 +32,7 @@ setup(
         "deepspeed>=0.16.4,<1",
         "torch>=2.6,<3",
         "hjson",
+        "numpy",
         "packaging>=20",
         "psutil",
         "pydantic>=2",

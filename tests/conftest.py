@@ -34,6 +34,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--slice", type=selection.parse_slice, metavar="K/N", help="only the Kth of N parts of the slow tests"
     )
+    parser.addoption("--part", type=selection.parse_slice, metavar="K/N", help="only the Kth of N parts of any choice")
     parser.addoption("--second-device", action="store_true", help="run the ranks on an emulated device, not the CPU")
     parser.addoption("--backend", choices=["nccl", "gloo"], help="how GPU ranks talk, even if they share one GPU")
     parser.addoption("--rank-timeout", type=float, default=ranks.Pool.timeout, help="seconds until ranks count as hung")
@@ -69,6 +70,8 @@ def pytest_collection_modifyitems(config, items):
         chosen = list(items)
     else:
         chosen = [item for item in items if item not in slow]
+    if config.getoption("--part"):
+        chosen = selection.take_slice(chosen, *config.getoption("--part"))
     config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
     items[:] = chosen
     for item in items:

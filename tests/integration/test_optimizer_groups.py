@@ -1,6 +1,9 @@
 """Empty and wholly frozen parameter groups, and optimizers that need whole tensors."""
 
+import random
+
 import deepspeed
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -101,6 +104,19 @@ def test_the_probe_tells_optimizers_apart_and_changes_nothing(kind, expected):
     before, random_state = optimizer.state_dict(), torch.get_rng_state()
     assert needs_whole_tensors(optimizer, torch.device("cpu")) is expected
     assert optimizer.state_dict() == before and torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_the_probe_draws_none_of_the_programs_random_numbers():
+    class Noisy(torch.optim.SGD):
+        def step(self):
+            self.noise = random.random() + numpy.random.rand()
+            super().step()
+
+    random.seed(0), numpy.random.seed(0)
+    expected = random.random(), numpy.random.rand()
+    random.seed(0), numpy.random.seed(0)
+    needs_whole_tensors(Noisy([nn.Parameter(torch.ones(2, 2))]), torch.device("cpu"))
+    assert (random.random(), numpy.random.rand()) == expected
 
 
 @on_ranks

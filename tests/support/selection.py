@@ -24,10 +24,13 @@ SECOND_DEVICE_CORE = (
     "test_lone_reads.py::test_plain_code",
     "test_libraries.py::test_packed_weights",
 )
+# The second device's collectives take a tensor's memory without torch's dispatcher, so they cannot see a lazy view.
+BEYOND_THE_SECOND_DEVICE = "collectives_on_weights"
 
 
 def is_in_second_device_core(item):
-    return item.nodeid.removeprefix("tests/integration/").startswith(SECOND_DEVICE_CORE)
+    is_listed = item.nodeid.removeprefix("tests/integration/").startswith(SECOND_DEVICE_CORE)
+    return is_listed and BEYOND_THE_SECOND_DEVICE not in item.nodeid
 
 
 def parse_slice(text):

@@ -5,9 +5,12 @@ trains two small matrices both ways with new optimizers of the user's class, and
 """
 
 import inspect
+import random
 import warnings
+from contextlib import ExitStack
 from typing import Any
 
+import numpy
 import torch
 from deepspeed.runtime.zero.utils import is_zero_supported_optimizer
 from torch import Tensor, nn
@@ -40,7 +43,9 @@ def needs_whole_tensors(optimizer: torch.optim.Optimizer, device: torch.device) 
     # Layer-wise decay makes many groups that differ only in their learning rates.
     distinct = {repr(options): options for options in map(_options_of, optimizer.param_groups)}
     devices = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(devices, device_type=device.type), warnings.catch_warnings():
+    with torch.random.fork_rng(devices, device_type=device.type), warnings.catch_warnings(), ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(numpy.random.set_state, numpy.random.get_state())
         warnings.simplefilter("ignore")
         return any(_do_results_differ(optimizer, options, device) for options in distinct.values())
 

@@ -4,7 +4,6 @@ import copy
 import io
 import json
 import os
-import pickle
 import threading
 import time
 import traceback
@@ -60,6 +59,7 @@ def reads_of_every_kind(job):
     with torch.inference_mode():
         inferred = weight.t().contiguous().sum(0) + weight.data.reshape(2, -1).to(torch.float64).mean()
     assert repr(bias).startswith("Parameter containing") and f"{weight.data[0, 0]:.1f}"
+    torch.save(weight, saved := io.BytesIO())
     return {
         "inferred": inferred.clone(),
         "list": torch.tensor(weight.tolist()),
@@ -69,7 +69,7 @@ def reads_of_every_kind(job):
         "chunks": torch.cat(weight.data.chunk(2)[::-1]),
         "norms": torch.stack(torch._foreach_norm(list(model.parameters()))).detach(),
         "linear": nn.functional.linear(job.batch(0), weight, bias).detach(),
-        "pickled": pickle.loads(pickle.dumps(weight)).detach().cpu(),
+        "pickled": torch.load(io.BytesIO(saved.getvalue()), map_location="cpu").detach(),
         "copy": copy.deepcopy(model)(job.batch(0)).detach(),
     }
 
@@ -368,3 +368,18 @@ def test_the_other_rank_has_come_to_its_end(how):
     variables = {"SCRIPT": str(commands.ROOT / "tests/support/exit_job.py"), **commands.TWO_RANKS}
     code, output = commands.command(commands.ROOT / "launch/torchrun.sh", how, timeout=90, **variables)
     assert (code != 0) == (how == "fails") and (ENDS[how] in output or "exitcode  : 3" in output), output[-6000:]
+
+
+@on_ranks
+def test_the_empty_tensors_of_a_stock_state_dict_load_without_effect():
+    def program(job):
+        engine = job.engine(model := nn.Sequential(stack(), nn.BatchNorm1d(WIDTH, affine=False)))
+        before = weights(engine)
+        state = {name: torch.empty(0) for name, _ in model.named_parameters()}
+        state |= {name: torch.full_like(buffer, 3) for name, buffer in model.named_buffers()}
+        with pytest.warns(zero3_ckpt.Zero3CkptWarning, match="keep their values"):
+            model.load_state_dict(state)
+        assert (model[1].running_mean == 3).all()
+        torch.testing.assert_close(weights(engine), before)
+
+    Job().run(program)

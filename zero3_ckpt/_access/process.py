@@ -1,6 +1,7 @@
 """The patches of torch and DeepSpeed that guarded parameters need. They do nothing to any other tensor."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -17,6 +18,7 @@ from zero3_ckpt._access.weight import ACCESS, Weight, modifier_block
 from zero3_ckpt._compat.torch_internals import get_data, set_data
 from zero3_ckpt._core.param import RECORD
 from zero3_ckpt._core.streams import Streams
+from zero3_ckpt._errors import Zero3CkptWarning
 from zero3_ckpt._patching import linear
 from zero3_ckpt._patching.patches import Shared, patch, patch_item
 
@@ -24,6 +26,7 @@ from zero3_ckpt._patching.patches import Shared, patch, patch_item
 def _apply(undo: ExitStack) -> None:
     linear.TORCH_LINEAR.share(undo)
     patch(undo, nn.Module, "Module.__getstate__", copies.without_engine)
+    patch(undo, nn.Module, "Module._load_from_state_dict", _load_without_placeholders)
     # torch would take over these tensors' memory without any operator, and they have none.
     patch_item(undo, Tensor, "Tensor.data", property(get_data, _set_data))
     patch_item(undo, nn.Parameter, "Parameter.data", property(_get_data, _set_data))
@@ -64,6 +67,40 @@ def changing_shards(weights: Iterable[Weight]) -> Iterator[None]:
         for peers in dict.fromkeys(weight.peers for weight in weights):
             stack.enter_context(peers.progress.changing_shards())
         yield
+
+
+def _load_without_placeholders(
+    load: Callable[..., None],
+    module: nn.Module,
+    state_dict: dict[str, Any],
+    prefix: str,
+    local_metadata: Any,
+    strict: bool,
+    missing_keys: list[str],
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """Stock saves an empty tensor for each released weight, and loads that without effect, as for a file's buffers."""
+    placeholders = {
+        prefix + name
+        for name, parameter in module._parameters.items()
+        if isinstance(parameter, guard.Guarded) and _is_placeholder(state_dict.get(prefix + name), parameter)
+    }
+    if placeholders:
+        warnings.warn(
+            "This state dict has empty tensors in place of sharded weights, so those keep their values. If it comes "
+            "from engine.save_checkpoint, load the weights with engine.load_checkpoint.",
+            Zero3CkptWarning,
+            stacklevel=1,
+        )
+        state_dict = {key: value for key, value in state_dict.items() if key not in placeholders}
+    load(state_dict, prefix, local_metadata, strict, missing_keys, *args, **kwargs)
+    if placeholders:
+        missing_keys[:] = [key for key in missing_keys if key not in placeholders]
+
+
+def _is_placeholder(saved: Any, parameter: Tensor) -> bool:
+    return isinstance(saved, Tensor) and saved.shape == (0,) and parameter.shape != (0,)
 
 
 def _real(tensor: Any) -> Any:

@@ -43,7 +43,7 @@ def with_torch(job):
     model = trained(job, llama())
 
     def load(folder):
-        state = torch.load(f"{folder}/model", weights_only=True)
+        state = torch.load(f"{folder}/model", weights_only=True, map_location="cpu")
         assert state["lm_head.weight"].data_ptr() == state["model.embed_tokens.weight"].data_ptr()
         return state
 

@@ -130,7 +130,7 @@ def test_a_rank_that_goes_on_without_the_others():
             dist.barrier()
 
 
-@on_ranks
+@on_ranks(fresh=True)  # Only one rank counts this engine, so later jobs on these ranks would be out of step.
 def test_only_some_ranks_patched():
     if dist.get_rank() == 1:
         zero3_ckpt.uninstall()

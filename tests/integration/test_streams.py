@@ -241,7 +241,8 @@ def test_the_first_gather_waits_for_the_shards(job, tmp_path):
     assert CHECKER.reports == set()
 
 
-@pytest.mark.parametrize("setting", ["fp32", *slow("keep_all", "offload")])
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", ["fp32", "keep_all", "offload"])
 @on_ranks
 def test_reading_and_editing_whole_weights(setting):
     from tests.support.fake_gpu import device

@@ -83,10 +83,13 @@ def test_another_thread_that_asks_for_the_device_starts_and_finishes_no_gather()
     def program(job):
         engine = job.engine(model := stack(4))
 
+        def statuses():
+            return [getattr(block[0]._parameters.get("weight"), "ds_status", None) for block in model]
+
         def ask():
-            before = [block[0]._parameters.get("weight").ds_status for block in model]
+            before = statuses()
             assert {parameter.device for parameter in model.parameters()} == {model[-1][0].weight.device}
-            assert [block[0]._parameters.get("weight").ds_status for block in model] == before
+            assert statuses() == before
 
         with ThreadPoolExecutor(1) as background:
             background.submit(int).result()  # This starts its thread.

@@ -74,7 +74,9 @@ def with_peft(job):
     model = trained(job, peft.get_peft_model(llama(), libraries.lora("q_proj", "v_proj")))
     return on_rank_zero(
         model.save_pretrained,
-        lambda folder: peft.get_peft_model_state_dict(peft.PeftModel.from_pretrained(llama(), folder)),
+        lambda folder: peft.get_peft_model_state_dict(
+            peft.PeftModel.from_pretrained(llama(), folder, torch_device="cpu")
+        ),
     )
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # This is a prime, so that the rows of a weight do not line up with those of its checksum's table.
 _TABLE_WIDTH = 251
+_LONG_VECTOR_BYTES = 2**20  # A shorter vector is compared in the time that a kernel takes to launch, either way.
 
 
 def as_integers(tensor: Tensor) -> Tensor:
@@ -46,7 +47,7 @@ def copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 def differ(first: Tensor, second: Tensor) -> Tensor:
     """Whether any bit of two vectors differs. The answer stays on the device, so the host does not wait for it."""
-    if _is_whole_words(first) and _is_whole_words(second):
+    if first.nbytes >= _LONG_VECTOR_BYTES and _is_whole_words(first) and _is_whole_words(second):
         # The comparison then makes one flag for every eight bytes, in place of one for every element.
         return (first.view(torch.int64) != second.view(torch.int64)).any()
     return (as_integers(first) != as_integers(second)).any()

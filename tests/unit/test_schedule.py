@@ -142,7 +142,7 @@ def test_a_step_gathers_what_its_plan_says(limit, frozen):
     run = Run(live=limit, reuse=limit, frozen=frozen)
     gathered = [run.step(micro_batches=2, calls=2) for _ in range(3)][-1].replace("|", "")
     plan = Plan(run.prefetcher.history.last_step, True, Sizes.choose(10, 1, limit, limit))
-    assert plan.gathered_elements() == 10 * len(gathered)
+    assert sum(weight.size for slot in plan.slots for weight in slot.arriving) == 10 * len(gathered)
 
 
 def reductions_of(order, bucket=1):

@@ -10,7 +10,7 @@ that room in two rounds.
    gaps are filled first. They lie at the turn from forward to backward, between calls and micro-batches, and for frozen
    weights also around the optimizer's step.
 2. Whatever room is left lets the remaining all-gathers start early, so that the network works while kept weights are
-   in use. That of a pass's first bucket, which nothing else could hide, may start in the pass before.
+   in use. A pass's first all-gather has no computation to overlap with, so it may start in the pass before.
 """
 
 import itertools
@@ -76,10 +76,6 @@ class Plan(Generic[Weight]):
             return len(self.slots)
         return (self._uses_around(weight, slot)[1].index - slot.index) % len(self.slots)
 
-    def gathered_elements(self) -> int:
-        """The size of all all-gathers in one cycle."""
-        return sum(size_of(slot.arriving) for slot in self.slots)
-
     def _uses_around(self, weight: Weight, slot: Slot[Weight]) -> tuple[Slot[Weight], Slot[Weight]]:
         indices = self._used_in[weight]
         place = bisect_right(indices, slot.index)
@@ -106,7 +102,7 @@ class Plan(Generic[Weight]):
         two_cycles = self.slots * 2
         for start, end in sorted(gaps, key=lambda gap: (gap[1] - gap[0], gap)):
             target = two_cycles[end]
-            # From the slot in which its next all-gather would start, a weight takes no room that it would not anyway.
+            # Keeping it costs room only until its next all-gather would have started. After that it is there anyway.
             between = two_cycles[start + 1 : end - target.lead]
             kept = gaps[start, end]
             if between:

@@ -22,7 +22,7 @@ from tests.support.ranks import on_ranks, spread
 from tests.support.training import peak_bytes, stock
 from zero3_ckpt._access import guard, peers, server
 from zero3_ckpt._access.server import ShardServer
-from zero3_ckpt._access.weight import Weight
+from zero3_ckpt._access.weight import WeightAccess
 
 
 def spy_on(owner, name):
@@ -203,7 +203,7 @@ def test_shapes_and_a_state_dict_gather_nothing():
     def program(job):
         with job.init():
             model = stack()
-        with spy_on(Weight, "read") as reads:
+        with spy_on(WeightAccess, "read") as reads:
             state = model.state_dict()
             tensors = [*model.parameters(), *state.values(), state["0.0.weight"].t()[1:]]
             found = [(t.shape, t.ndim, t.numel(), t.stride(), len(t), t.nbytes, t.is_contiguous()) for t in tensors]

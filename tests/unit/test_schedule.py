@@ -21,7 +21,7 @@ class Run:
         for weight in self.weights.values() if frozen else ():
             weight.trained_by = ()
         sizes = Sizes.choose(10, prefetch, live, reuse)
-        self.prefetcher = Prefetcher(fake_collectives(self.gatherer), sizes, self.weights.values(), peers=())
+        self.prefetcher = Prefetcher(fake_collectives(self.gatherer), sizes, self.weights.values(), siblings=())
 
     def call(self, order="abcdef", kind="model", marks_uses=False):
         """Returns what it gathered. With `marks_uses`, a capital letter shows when each weight was ready."""

@@ -14,7 +14,12 @@ from tests.support import commands, ranks
 FOLDERS = ["unit/runtime/zero", "unit/v1/zero"]
 # These need a GPU, a compiler or a download, or are about other stages.
 LEFT_OUT = ["nvme", "offload_states", "offloadpp", "zeropp", "stage2", "zero2"]
+EMPTY = "It wants a released weight to look empty, where the patch shows its true shape."
 EXPECTED = {
+    "TestZeroGatheredParametersFree": EMPTY,
+    "TestScatterGather": EMPTY,
+    "test_wrapper_and_parameter_storage_lifecycle": EMPTY,
+    "test_training_partition_cache": EMPTY,
     "test_ext_param_return": "It wants a returned bias to stay gathered, where the patch returns an alias of its data.",
     "TestHookAttributeDelegation": "It reads a counter of the hooks that the patch replaces.",
     "test_prefetching": "It wants each layer to stay gathered after its call, at a reuse distance of 0.",

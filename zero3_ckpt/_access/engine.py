@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from zero3_ckpt._access import guard, process
-from zero3_ckpt._access.weight import Weight
+from zero3_ckpt._access.weight import WeightAccess
 from zero3_ckpt._compat import engines
 from zero3_ckpt._core.param import ShardedParam, give_idle_class
 from zero3_ckpt._errors import RankMismatchError
@@ -24,7 +24,7 @@ class GuardedEngine:
         self._plain_classes = [weight.plain_class for weight in weights]
         self._guarded_classes = [weight.idle_class for weight in weights]
         # These have one weight for each set of ranks.
-        self._one_of_each: list[Weight] = list({weight.peers: weight for weight in guarded}.values())
+        self._one_of_each: list[WeightAccess] = list({weight.peers: weight for weight in guarded}.values())
         with process.changing_shards(self._one_of_each):
             pass  # DeepSpeed has just moved the shards into its flat buffers.
         patch(undo, engine, "engine.save_checkpoint", self._run)

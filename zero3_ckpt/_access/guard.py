@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from zero3_ckpt._access import views
 from zero3_ckpt._access.views import LazyView
-from zero3_ckpt._access.weight import ACCESS, Weight, warn_of_lost_write
+from zero3_ckpt._access.weight import ACCESS, WeightAccess, warn_of_lost_write
 from zero3_ckpt._compat import engines, subclasses, torch_internals
 from zero3_ckpt._compat.subclasses import map_instances
 
@@ -48,7 +48,7 @@ class _Mode(threading.local):
 
 _mode = _Mode()
 # The weights that the user's code has used since their last step. A checkpoint may repeat that code in backward.
-recently_used: weakref.WeakSet[Weight] = weakref.WeakSet()
+recently_used: weakref.WeakSet[WeightAccess] = weakref.WeakSet()
 
 
 @contextmanager
@@ -66,13 +66,13 @@ def is_as_on_stock() -> bool:
     return _mode.is_as_on_stock
 
 
-def guard(parameter: Any, is_unpatched: bool = False) -> Weight:
+def guard(parameter: Any, is_unpatched: bool = False) -> WeightAccess:
     attributes = vars(parameter)
     if ACCESS not in attributes:
-        attributes[ACCESS] = Weight(parameter)
+        attributes[ACCESS] = WeightAccess(parameter)
     if not is_unpatched:
         attributes.pop("item", None)  # DeepSpeed's own starts a collective, which one rank cannot make alone.
-    weight: Weight = attributes[ACCESS]
+    weight: WeightAccess = attributes[ACCESS]
     weight.is_unpatched = is_unpatched
     plain: type = weight.sharded.plain_class
     weight.sharded.set_idle_class(_guarded_class(plain))
@@ -80,7 +80,7 @@ def guard(parameter: Any, is_unpatched: bool = False) -> Weight:
 
 
 def unguard(parameter: Any) -> None:
-    weight: Weight = vars(parameter)[ACCESS]
+    weight: WeightAccess = vars(parameter)[ACCESS]
     weight.is_unpatched = True  # Its lazy views may live on.
     weight.sharded.set_idle_class(weight.sharded.plain_class)
 
@@ -192,7 +192,7 @@ def _call_with_views(function: Any, name: str, args: Any, kwargs: dict[str, Any]
 
 
 def _view_of(parameter: Any, is_differentiable: bool) -> LazyView:
-    weight: Weight = vars(parameter)[ACCESS]
+    weight: WeightAccess = vars(parameter)[ACCESS]
     recently_used.add(weight)
     with subclasses.without_subclass_functions():
         if not (is_differentiable and torch.is_grad_enabled() and parameter.requires_grad):
@@ -209,7 +209,7 @@ class _Read(torch.autograd.Function):
     """Links a lazy view to its parameter. Backward takes this node for a call, and reduces its gradient."""
 
     @staticmethod
-    def forward(ctx: Any, parameter: Tensor, weight: Weight) -> LazyView:
+    def forward(ctx: Any, parameter: Tensor, weight: WeightAccess) -> LazyView:
         ctx.weight = weight
         return views.view_of(weight)
 
@@ -220,7 +220,7 @@ class _Read(torch.autograd.Function):
 
 
 def _assign(parameter: Any, values: Tensor) -> None:
-    weight: Weight = vars(parameter)[ACCESS]
+    weight: WeightAccess = vars(parameter)[ACCESS]
     weight.addressed_view = None
     if values.shape == parameter.ds_shape:
         views.assign(weight, values)

@@ -38,7 +38,7 @@ def explain(error: BaseException) -> None:
 
 
 class Peers:
-    """Owns the meetings and the shard server of one set of ranks. `Weight` calls it to read and to write.
+    """Owns the meetings and the shard server of one set of ranks. `WeightAccess` calls it to read and to write.
 
     It lives as long as the process, because a rank may read after the others have destroyed their process group.
     """

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from zero3_ckpt._access import copies, guard, positions
 from zero3_ckpt._access.guard import as_on_stock
 from zero3_ckpt._access.views import LazyView
-from zero3_ckpt._access.weight import ACCESS, Weight, modifier_block
+from zero3_ckpt._access.weight import ACCESS, WeightAccess, modifier_block
 from zero3_ckpt._compat.torch_internals import get_data, set_data
 from zero3_ckpt._core.param import RECORD
 from zero3_ckpt._core.streams import Streams
@@ -56,12 +56,12 @@ def run_as_on_stock(method: Callable[..., Any], _: Any, /, *args: Any, **kwargs:
         return method(*args, **kwargs)
 
 
-def weights_of(parameters: Iterable[Tensor]) -> list[Weight]:
+def weights_of(parameters: Iterable[Tensor]) -> list[WeightAccess]:
     return [vars(parameter)[ACCESS] for parameter in parameters if ACCESS in vars(parameter)]
 
 
 @contextmanager
-def changing_shards(weights: Iterable[Weight]) -> Iterator[None]:
+def changing_shards(weights: Iterable[WeightAccess]) -> Iterator[None]:
     """Surrounds something that all ranks do. A rank that then reads alone waits until the others have finished it."""
     with ExitStack() as stack:
         for peers in dict.fromkeys(weight.peers for weight in weights):

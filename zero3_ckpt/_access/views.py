@@ -16,19 +16,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zero3_ckpt._access.weight import Weight
+from zero3_ckpt._access.weight import WeightAccess
 from zero3_ckpt._compat import subclasses
 from zero3_ckpt._compat.subclasses import Operator, map_instances
 from zero3_ckpt._errors import Zero3CkptError
 
 _HOST = torch.device("cpu")
-_sources: weakref.WeakValueDictionary[Weight, "Source"] = weakref.WeakValueDictionary()
+_sources: weakref.WeakValueDictionary[WeightAccess, "Source"] = weakref.WeakValueDictionary()
 
 
 class Source:
     """What the lazy views of one weight share, as plain views share a storage. It lives as long as they do."""
 
-    def __init__(self, weight: Weight) -> None:
+    def __init__(self, weight: WeightAccess) -> None:
         self.weight = weight
         self.old_values: Tensor | None = None  # Once the weight's `.data` is replaced, earlier views keep these.
         self._pickled: tuple[int, weakref.ref[torch.UntypedStorage]] | None = None
@@ -74,14 +74,14 @@ class Source:
         return memory
 
 
-def view_of(weight: Weight) -> "LazyView":
+def view_of(weight: WeightAccess) -> "LazyView":
     weight.peers.may_be_alone = True
     if (source := _sources.get(weight)) is None:
         source = _sources[weight] = Source(weight)
     return LazyView(source, weight.layout(), weight.device())
 
 
-def assign(weight: Weight, values: Tensor) -> None:
+def assign(weight: WeightAccess, values: Tensor) -> None:
     """Does `parameter.data = values`. Earlier views keep the old values, as a backup of `.data` has to."""
     if isinstance(values, LazyView) and values.source is _sources.get(weight) and values.is_whole():
         return

@@ -22,7 +22,7 @@ from zero3_ckpt._core.streams import Streams
 from zero3_ckpt._errors import RankMismatchError, Zero3CkptError, Zero3CkptWarning
 from zero3_ckpt._patching.parameters import states_of
 
-ACCESS = "_zero3_ckpt_access"  # The parameter's attribute that holds its `Weight`.
+ACCESS = "_zero3_ckpt_access"  # The parameter's attribute that holds its `WeightAccess`.
 
 
 class _ModifierBlock(threading.local):
@@ -35,7 +35,7 @@ class _ModifierBlock(threading.local):
 modifier_block = _ModifierBlock()
 
 
-class Weight:
+class WeightAccess:
     """The user's side of one `ShardedParam`. The guarded parameter and its lazy views call it."""
 
     def __init__(self, parameter: Any) -> None:

@@ -47,9 +47,9 @@ class ModelState:
         collectives: Collectives,
         prefetcher: Prefetcher,
         step: Step | None,
-        peers: Sequence["ModelState"] | None,
+        siblings: Sequence["ModelState"] | None,
     ) -> None:
-        """`peers` has the states of all engines on these ranks. It is None for a model without an engine."""
+        """`siblings` has the states of all engines on these ranks. It is None for a model without an engine."""
         self.model = model
         self.sizes = sizes
         self.collectives = collectives
@@ -57,14 +57,14 @@ class ModelState:
         self.streams = self.gatherer.streams
         self.prefetcher = prefetcher
         self.step = step
-        self._peers = [self] if peers is None else peers
+        self._siblings = [self] if siblings is None else siblings
         self._modules = set(model.modules())
         self._called_at = next(_clock)
         self._is_updating = False
 
         grad_sync = None if step is None else step.grad_sync
         reduced_by_call = () if grad_sync is None else grad_sync.reduced_by_call
-        self.groups = ParamGroups(model, blocks, reduced_by_call, allows_plain_parameters=peers is None)
+        self.groups = ParamGroups(model, blocks, reduced_by_call, allows_plain_parameters=siblings is None)
         self.weights = self.groups.weights
         self.running: list[Call] = []  # The calls whose forward is running, outermost first.
         self.lone_call: nn.Module | None = None  # This rank calls it alone, so nothing here follows that call.
@@ -96,9 +96,11 @@ class ModelState:
         """Whether this state is to handle a call of the module. A copy of a module has its hooks, but is not served."""
         if module not in self._modules:
             return False
-        if len(self._peers) < 2:
+        if len(self._siblings) < 2:
             return True
-        return self is max((peer for peer in self._peers if module in peer._modules), key=ModelState._priority)
+        return self is max(
+            (sibling for sibling in self._siblings if module in sibling._modules), key=ModelState._priority
+        )
 
     def enter(self, module: nn.Module, inputs: Any) -> None:
         running = self.running
@@ -245,7 +247,7 @@ class ModelState:
         """Writes back what forwards have changed in persistent weights. Call this before their copies may go."""
         persistent = [weight for weight in weights if weight.parameter.ds_persist and not weight.gathered_by_user]
         if persistent:
-            for state in self._peers:  # Another engine's calls may have edited a weight that it shares.
+            for state in self._siblings:  # Another engine's calls may have edited a weight that it shares.
                 state.edits.read_checks()
             self.edits.store_persistent(persistent)
 
@@ -262,7 +264,7 @@ class ModelState:
             weight.holders.clear()
         if any(weight.parameter.nvme_swapper for weight in self.weights[:1]):
             return False
-        self.gatherer.drop([weight for weight in self.weights if weight.parameter.ds_status is AVAILABLE])
+        self.gatherer.free_even_if_held([weight for weight in self.weights if weight.parameter.ds_status is AVAILABLE])
         return True
 
     # For the diagnostics

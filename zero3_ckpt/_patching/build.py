@@ -97,8 +97,8 @@ def state_without_engine(undo: ExitStack, model: nn.Module) -> ModelState:
     else:
         gatherer = TwoLevelGatherer(streams, rank_check, check.weights, nodes, weights, sizes)
     collectives = Collectives(gatherer, None, check)
-    prefetcher = Prefetcher(collectives, sizes, weights, peers=())
-    return ModelState(undo, model, blocks, sizes, collectives, prefetcher, step=None, peers=None)
+    prefetcher = Prefetcher(collectives, sizes, weights, siblings=())
+    return ModelState(undo, model, blocks, sizes, collectives, prefetcher, step=None, siblings=None)
 
 
 def _swapper_of(weights: list[ShardedParam]) -> Any:

@@ -61,6 +61,6 @@ class Participant:
                     stack.enter_context(weight.put_aside())
             gatherer.start(batch)
             gatherer.wait(for_others)
-        gatherer.drop([weight for weight in new if not weight.parameter.ds_persist])
+        gatherer.free_even_if_held([weight for weight in new if not weight.parameter.ds_persist])
         if any(weight.parameter.ds_persist for weight in new):
             gatherer.streams.synchronize()  # Any stream may read these, with no call to wait for them.

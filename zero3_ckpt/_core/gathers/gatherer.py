@@ -151,8 +151,8 @@ class Gatherer:
                 parameter.partition()  # Where hpZ is left to DeepSpeed, this makes its secondary shard.
 
     @outside_modes
-    def drop(self, weights: Iterable[ShardedParam]) -> None:
-        """Frees gathered weights whoever holds them, and whatever their layout."""
+    def free_even_if_held(self, weights: Iterable[ShardedParam]) -> None:
+        """This also skips what `free` does for a special layout."""
         _to_sharded(weights)
 
     @outside_modes

@@ -27,13 +27,13 @@ class Prefetcher:
     """Owns the gathered weights of one model. Calls `acquire` and `release` them here, in forward and in backward."""
 
     def __init__(
-        self, collectives: Collectives, sizes: Sizes, weights: Iterable[ShardedParam], peers: Sequence["Prefetcher"]
+        self, collectives: Collectives, sizes: Sizes, weights: Iterable[ShardedParam], siblings: Sequence["Prefetcher"]
     ) -> None:
-        """`peers` has the prefetchers of all engines on these ranks, whose models may share weights with this one."""
+        """`siblings` has the prefetchers of all engines on these ranks. Their models may share weights."""
         self._collectives = collectives
         self._gatherer = collectives.gatherer
         self._sizes = sizes
-        self._peers = peers
+        self._siblings = siblings
         self._sharded = {weight for weight in weights if not weight.parameter.ds_persist}
         self._fits_whole = size_of(self._sharded) <= sizes.max_kept
         self.history: History[ShardedParam] = History(sizes)
@@ -241,8 +241,8 @@ class Prefetcher:
         """This includes what another engine has kept of the weights that the two share."""
         kept = dict.fromkeys(self._hidden)
         self._hidden = []
-        for peer in self._peers:
-            kept.update({weight: None for weight in peer._hidden if weight in self._sharded})
+        for sibling in self._siblings:
+            kept.update({weight: None for weight in sibling._hidden if weight in self._sharded})
         if kept:
             self._count_as_live([weight for weight in kept if weight not in self._live])
             revealed = self._gatherer.reveal(kept)

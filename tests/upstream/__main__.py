@@ -28,7 +28,6 @@ EXPECTED = {
     "test_non_reentrant_single_count_call": "It counts calls from the gradient hooks that the patch replaces.",
     "test_no_grad_input_error": "It expects stock's refusal of an input that the patch accepts.",
 }
-KEPT = "It passes at a reuse distance of 0. Otherwise its model fits the limits, and stays gathered between calls."
 
 
 def outcomes(folder, targets, **variables):
@@ -58,8 +57,6 @@ def main(checkout, chosen):
         stock = outcomes(folder, failed, ZERO3_CKPT="0")
         differing = {name: next((why for part, why in EXPECTED.items() if part in name), None) for name in failed}
         differing = {name: why for name, why in differing.items() if stock.get(name) != "failed"}
-        lean = outcomes(folder, [name for name, why in differing.items() if why is None], KEEP_NOTHING="1")
-    differing.update({name: KEPT for name, outcome in lean.items() if outcome == "passed"})
     print(
         f"Patched: {dict(Counter(patched.values()))}. {len(failed) - len(differing)} of the failures are stock's too."
     )

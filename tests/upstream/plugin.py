@@ -18,8 +18,6 @@ torch.nn.parallel.DistributedDataParallel.__init__ = lambda self, module, **_: _
 # The tests gather a scalar, which gloo takes only as a vector.
 _all_gather = deepspeed.comm.all_gather_into_tensor
 deepspeed.comm.all_gather_into_tensor = lambda out, own, *a, **k: _all_gather(out, torch.atleast_1d(own), *a, **k)
-if os.environ.get("KEEP_NOTHING"):
-    deepspeed.DeepSpeedEngine.zero_max_reuse_distance = lambda self: 0
 
 
 @pytest.hookimpl(trylast=True)  # DeepSpeed's own markers deselect first.

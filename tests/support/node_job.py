@@ -13,6 +13,7 @@ import zero3_ckpt
 from tests.integration.test_own_collectives import Paths, contrastive_loss
 from tests.support.jobs import PREFETCH, Job, assert_like_plain, weights
 from tests.support.nodes import LINK
+from zero3_ckpt._access import meetings
 from zero3_ckpt._core.ranks.roll_call import RollCall
 from zero3_ckpt._uneven.host_group import HostGroup
 
@@ -58,6 +59,7 @@ try:
         for saver in SAVERS:
             assert_like_plain(saver, tolerance=1e-4)
     elif scenario == "cut":
+        meetings._LONGEST_SILENCE = 5  # A rank that has finished would wait five minutes for those it cannot reach.
         Job(False, PREFETCH).run(even)
     else:
         assert_like_plain(even, {**PREFETCH, "zero_hpz_partition_size": 2 if scenario == "hpz" else 1})
@@ -65,3 +67,5 @@ try:
     dist.barrier()
 except zero3_ckpt.RankMismatchError as error:
     print(f"rank {rank} raised RankMismatchError: {error}", flush=True)
+    if rank % 2:
+        sys.last_value = error  # This rank leaves as after an uncaught error, but the launcher spares the others.

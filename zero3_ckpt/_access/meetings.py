@@ -18,6 +18,7 @@ from dataclasses import astuple, dataclass
 import torch.distributed as dist
 
 from zero3_ckpt._access.progress import FINISHED, Position, Progress
+from zero3_ckpt._core.ranks.roll_call import within
 
 LONGEST_WAIT = 1800.0  # In seconds. This is torch's own default for a collective.
 _LONGEST_SILENCE = 300.0  # A rank that is writing a large file may hold Python's lock for minutes.
@@ -116,16 +117,24 @@ class Meetings:
         return self.insist(_CALL) or tuple(json.loads(self._store.get(_LATEST_CALL))) == position
 
     def wait_until_all_finish(self) -> None:
-        """Returns sooner if the others are dead, or have started a collective that would wait for this rank forever."""
+        """Returns sooner if the others are dead, or have started a collective that would wait for this rank forever.
+
+        Raises DistError if the store cannot be reached.
+        """
         own = Notice(self._rank, self._progress.position(), _EXIT)
         self._progress.has_finished = True
-        self._store.add("finished", 1)
+        within(_LONGEST_SILENCE, lambda: self._store.add("finished", 1))
+
+        def poll() -> tuple[int, Position, int]:
+            return self._store.add("finished", 0), self._furthest(own), self._store.add("signs of life", 0)
+
         signs_of_life = 0
         last_sign = time.monotonic()
         for pause in pauses(longest=0.2):
-            if self._store.add("finished", 0) == self._size or own.position < self._furthest(own) < FINISHED:
+            finished, furthest, latest = within(_LONGEST_SILENCE, poll)
+            if finished == self._size or own.position < furthest < FINISHED:
                 return
-            if (latest := self._store.add("signs of life", 0)) != signs_of_life:
+            if latest != signs_of_life:
                 signs_of_life = latest
                 last_sign = time.monotonic()
             if time.monotonic() - last_sign > _LONGEST_SILENCE:
@@ -134,7 +143,7 @@ class Meetings:
 
     def say_goodbye(self) -> None:
         """Rank 0 may host the store, and a rank that was still polling it would print an error."""
-        gone = self._store.add("gone", 1)
+        gone = within(_LONGEST_GOODBYE, lambda: self._store.add("gone", 1))
         deadline = time.monotonic() + _LONGEST_GOODBYE
         while self._rank == 0 and gone < self._size and time.monotonic() < deadline:
             time.sleep(0.01)

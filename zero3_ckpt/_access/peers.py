@@ -127,7 +127,7 @@ class Peers:
         has_failed = hasattr(sys, "last_value") or isinstance(sys.exc_info()[1], Exception)
         with suppress(RuntimeError):  # The store may have gone.
             try:
-                if not has_failed:
+                if not has_failed and self._server.is_serving():
                     self._meetings.wait_until_all_finish()
             finally:
                 self._server.stop()

@@ -26,6 +26,7 @@ from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._uneven.host_group import connect_gloo
 
 TIMEOUT = 120.0  # In seconds.
+_LONGEST_STOP = 10.0  # Over a broken link, the thread's poll of the store does not return.
 _REQUESTS = "requests"
 
 
@@ -57,11 +58,15 @@ class ShardServer:
         self._thread = threading.Thread(target=self._run, name="zero3_ckpt shard server", daemon=True)
         self._thread.start()
 
+    def is_serving(self) -> bool:
+        """This is False once the store or another rank has gone."""
+        return self._failure is None
+
     def stop(self) -> None:
         """A thread that is inside torch when the interpreter ends would abort the process."""
         self._is_stopping = True
         self._wake.set()
-        self._thread.join(TIMEOUT)
+        self._thread.join(_LONGEST_STOP)
 
     def fetch(self, index: int) -> Tensor:
         """Returns the bytes of all shards of a parameter, on the host. Only one thread may call this at a time."""

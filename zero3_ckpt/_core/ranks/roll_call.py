@@ -47,7 +47,7 @@ class RollCall:
             self._wait_for(topic, self.ranks, timeout)
             return self.read(topic)
 
-        return _within(timeout + _GRACE, call)
+        return within(timeout + _GRACE, call)
 
     def say_goodbye(self, present: list[int]) -> None:
         """Rank 0 hosts the store, so it must not exit before the others have read the notes."""
@@ -57,14 +57,14 @@ class RollCall:
             self._wait_for("read", present, _GRACE)
 
         with suppress(dist.DistError):
-            _within(2 * _GRACE, call)
+            within(2 * _GRACE, call)
 
     def _wait_for(self, topic: object, ranks: list[int], timeout: float) -> None:
         with suppress(RuntimeError):  # A file store's timeout has no class of its own.
             self.store.wait([f"{topic}/{rank}" for rank in ranks], timedelta(seconds=timeout))
 
 
-def _within(seconds: float, function: Callable[[], Any]) -> Any:
+def within(seconds: float, function: Callable[[], Any]) -> Any:
     """Over a broken link the store's own timeouts wait for an answer too. An executor's thread would delay the exit."""
     outcome: Future[Any] = Future()
 

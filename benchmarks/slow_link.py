@@ -16,12 +16,21 @@ from pathlib import Path
 
 ADDRESSES = ("10.214.0.1", "10.214.0.2")
 LINK = "link0"
+# The rendezvous store has a link of its own. The patch polls it, so those bytes go by the clock and not by the step.
+STORE_ADDRESSES = ("10.215.0.1", "10.215.0.2")
 NODE_SIZE = 2
 RANKS = NODE_SIZE * len(ADDRESSES)
 
 
 def run(*words: str) -> None:
     subprocess.run(words, check=True)
+
+
+def connect(names: list[str], link: str, addresses: tuple[str, str]) -> None:
+    run("ip", "link", "add", link, "netns", names[0], "type", "veth", "peer", "name", link, "netns", names[1])
+    for name, address in zip(names, addresses, strict=True):
+        run("ip", "-n", name, "address", "add", f"{address}/24", "dev", link)
+        run("ip", "-n", name, "link", "set", link, "up")
 
 
 @contextlib.contextmanager
@@ -32,11 +41,10 @@ def two_nodes(megabits: int) -> Iterator[list[str]]:
         for name in names:
             run("ip", "netns", "add", name)
             undo.callback(run, "ip", "netns", "delete", name)
-        run("ip", "link", "add", LINK, "netns", names[0], "type", "veth", "peer", "name", LINK, "netns", names[1])
-        for name, address in zip(names, ADDRESSES, strict=True):
-            run("ip", "-n", name, "address", "add", f"{address}/24", "dev", LINK)
+        connect(names, LINK, ADDRESSES)
+        connect(names, "link1", STORE_ADDRESSES)
+        for name in names:
             run("ip", "-n", name, "link", "set", "lo", "up")
-            run("ip", "-n", name, "link", "set", LINK, "up")
             # The queue is long enough to drop nothing, so no byte is sent twice.
             limits = ["rate", f"{megabits}mbit", "burst", "128kb", "limit", "32mb"]
             run("tc", "-n", name, "qdisc", "add", "dev", LINK, "root", "tbf", *limits)
@@ -46,7 +54,7 @@ def two_nodes(megabits: int) -> Iterator[list[str]]:
 def launch(names: list[str], options: argparse.Namespace) -> int:
     """Runs `slow_link_node.py` on both nodes. If one fails, the other is ended."""
     shared = {
-        "MASTER_ADDR": ADDRESSES[0],
+        "MASTER_ADDR": STORE_ADDRESSES[0],
         "MASTER_PORT": "29500",
         "WORLD_SIZE": str(RANKS),
         "LOCAL_SIZE": str(NODE_SIZE),

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import zero3_ckpt
+from tests.support.faults import checked_steps
 from tests.support.jobs import OFFLOAD, SETTINGS, WIDTH, Job, assert_like_plain, stack, weights
 from tests.support.models import checkpointed
 from tests.support.ranks import on_ranks, spread
@@ -155,3 +156,68 @@ def test_a_late_edit_of_a_kept_weight_that_is_released_before_backward(release):
         return weights(engine)
 
     assert_like_plain(program, SETTINGS["roomy"])
+
+
+class FrozenMask(nn.Module):
+    """Calls its frozen layer, and from the third call on also changes that layer's weight, before or after."""
+
+    def __init__(self, is_before):
+        super().__init__()
+        self.trained = nn.Linear(WIDTH, WIDTH)
+        self.frozen = nn.Linear(WIDTH, WIDTH).requires_grad_(False)
+        self.is_before = is_before
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        weight = self.frozen.weight
+        if self.is_before and self.calls > 2:
+            weight.data.mul_(0.5)
+        x = self.frozen(self.trained(x))
+        if not self.is_before and self.calls > 2:
+            weight.data.mul_(0.5)
+        return x
+
+
+@pytest.mark.second_device
+@pytest.mark.parametrize(("is_before", "setting"), spread([True, False], SETTINGS))
+@on_ranks
+def test_a_late_edit_of_a_frozen_weight(is_before, setting):
+    def program(job):
+        engine = job.engine(nn.Sequential(FrozenMask(is_before), FrozenMask(is_before)))
+        job.train(engine, 4)
+        return weights(engine)
+
+    with checked_steps("0"):
+        assert_like_plain(program, SETTINGS[setting])
+
+
+class MomentumTowers(nn.Module):
+    """From the third call on, it averages the query tower's shards into those of the key tower, and then calls that."""
+
+    def __init__(self):
+        super().__init__()
+        self.query = stack()
+        self.key = stack().requires_grad_(False)
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        query = self.query(x)
+        if self.calls > 2:
+            for key, latest in zip(self.key.parameters(), self.query.parameters(), strict=True):
+                getattr(key, "ds_tensor", key).data.lerp_(getattr(latest, "ds_tensor", latest).data, 0.3)
+        # A weight that was gathered before the write has its old values, so the loss must not depend on them.
+        return query + 0 * self.key(x)
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@on_ranks
+def test_a_forwards_write_to_a_frozen_shard_outlasts_the_copy_that_was_gathered_before_it(setting):
+    def program(job):
+        engine = job.engine(MomentumTowers())
+        job.train(engine, 5)
+        return weights(engine)
+
+    with checked_steps("0"):
+        assert_like_plain(program, {**SETTINGS[setting], "stage3_param_persistence_threshold": 0})

@@ -5,11 +5,14 @@ Masks, pruning and quantizers change a weight through `.data`, which no version 
 tell, and on a GPU the host would have to wait for them. So it waits only in a weight's first call. A weight that
 changed there is stored after each call from then on, and autograd keeps what it saved of it.
 
-An edit may also start later. So each call copies this rank's slice back to the shard, which needs no wait, and the
-device compares that slice before and after. The step reads those results, and brings the master copies up to date.
-Where nothing could be copied back, as with offloaded shards or a rebuilt cast, the step raises instead.
-A call without gradients skips that, unless the weight is persistent and the call is no generated token. It
-compares checksums instead, and only of those weights whose `.data` its code takes.
+An edit may also start later. So each call copies this rank's slice of a trained weight back to the shard, which needs
+no wait, and the device compares that slice before and after. The step reads those results, and brings the master copies
+up to date. Where nothing could be copied back, as with offloaded shards or a rebuilt cast, the step raises instead.
+A persistent weight's slice is compared in the same way, except in the calls of a generation.
+
+Other weights are treated as in their first call, but only if the call's code takes their `.data`. That covers calls
+without gradients, and frozen weights. A frozen shard must not be copied over, because the forward may have written to
+it since the gather, as a momentum encoder's does, and no step would restore it.
 
 A persistent weight is stored only when its gathered copy is about to go. So values that a loop puts there for
 validation, and takes out again, never reach the shards.
@@ -42,7 +45,8 @@ class Snapshot:
     copied_back: dict[ShardedParam, Tensor] = field(default_factory=dict)
     compared: dict[ShardedParam, Tensor] = field(default_factory=dict)
     compared_before: Tensor | None = None
-    has_unwatched: bool = False
+    # The weights that wait for their `.data` to be taken, each with the `unwatched_in` of a call around this one.
+    unwatched: dict[ShardedParam, dict[ShardedParam, Tensor] | None] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -84,22 +88,27 @@ class Edits:
                 continue  # The user's own context decides whether a change lasts.
             if parameter._version != weight.version:
                 self._note_edit(weight)  # It was changed between calls, while it stayed gathered.
+            if parameter.ds_persist:
+                is_watched = has_backward or not is_token
+            else:
+                is_watched = has_backward and bool(weight.trained_by)
             if weight.is_edited is None:
                 snapshot.checksums[weight] = bits.checksum(parameter.reshape(-1))
-            elif not weight.is_edited and weight.own_size and (has_backward or (parameter.ds_persist and not is_token)):
+            elif weight.is_edited:
+                continue  # It is stored after every call.
+            elif weight.own_size and is_watched:
                 self._watch_slice(weight, snapshot)
-            elif not weight.is_edited:
+            else:
+                snapshot.unwatched[weight] = weight.unwatched_in
                 weight.unwatched_in = snapshot.checksums
-                snapshot.has_unwatched = True
         if snapshot.compared:
             snapshot.compared_before = bits.snapshot(list(snapshot.compared.values()))
         return snapshot
 
     @outside_modes
     def after_call(self, snapshot: Snapshot) -> None:
-        if snapshot.has_unwatched:
-            for weight in snapshot.addresses:
-                weight.unwatched_in = None
+        for weight, outer_checksums in snapshot.unwatched.items():
+            weight.unwatched_in = outer_checksums
         for weight, address in snapshot.addresses.items():
             parameter = weight.parameter
             if weight.gathered_by_user or parameter.ds_status is not AVAILABLE:
@@ -117,6 +126,8 @@ class Edits:
             self.check_later(SliceCheck(is_changed, list(snapshot.compared)))
         if snapshot.copied_back:
             weights = list(snapshot.copied_back)
+            # A copy that may differ from its shard is copied back only after an edit. It may be stale, or come from a
+            # faulty gather that the self-check is about to report.
             is_in_doubt = self._self_check.is_on or any([weight.may_be_stale for weight in weights])
             self._streams.wait_for_shards()  # A call on another stream may have written them too.
             slices = list(snapshot.copied_back.values())
@@ -164,13 +175,9 @@ class Edits:
         if is_at_hand and weight.ranks == 1:
             return  # It is its own shard.
         values = weight.own_slice()
-        is_copied_back = is_at_hand and not weight.parameter.ds_persist
-        if is_copied_back:
+        snapshot.compared[weight] = values
+        if is_at_hand and not weight.parameter.ds_persist:
             snapshot.copied_back[weight] = values
-        # A trained weight's master copy has to hear of an edit. A copy that may differ from its shard must be copied
-        # back only after an edit: it may be stale, or come from a faulty gather that the self-check is about to report.
-        if weight.trained_by or not is_copied_back or weight.may_be_stale or self._self_check.is_on:
-            snapshot.compared[weight] = values
 
     def _catch_up(self, weights: list[ShardedParam]) -> None:
         """One of these has changed. Their next call will show which."""

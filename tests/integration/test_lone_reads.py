@@ -235,6 +235,25 @@ def test_a_read_by_all_ranks_is_an_all_gather_even_after_lone_ones():
 
 
 @on_ranks
+def test_ranks_read_together_again_after_a_lone_save_and_a_barrier():
+    def program(job):
+        engine, model = trained(job)
+        if dist.get_rank() == 0:
+            with impatient():
+                torch.save(model.state_dict(), io.BytesIO())
+        for _ in range(2):  # In the first round, rank 0 has to see that it is no longer alone.
+            dist.barrier()
+            with spy_on(ShardServer, "fetch") as lone_reads:
+                for parameter in model.parameters():
+                    parameter.sum()
+        dist.barrier()
+        assert not lone_reads.called
+
+    with mock.patch.object(peers, "_PATIENCE", 5):
+        Job().run(program)
+
+
+@on_ranks
 def test_a_lone_read_waits_for_a_rank_that_is_still_in_its_step():
     def program(job):
         engine = job.engine(model := stack())

@@ -21,7 +21,7 @@ from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
 from zero3_ckpt._access import meetings
-from zero3_ckpt._access.progress import Progress
+from zero3_ckpt._access.progress import Position, Progress
 from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._uneven.host_group import connect_gloo
 
@@ -49,8 +49,8 @@ class ShardServer:
         self._failure: Exception | None = None
         self._wake = threading.Event()
         self._is_stopping = False
-        self._lone_reads: dict[int, Counter[int]] = defaultdict(Counter)  # By parameter, and then by reader.
-        self._lone_reads_epoch = 0
+        # These are counted by the reader's position, then by parameter, and then by reader.
+        self._lone_reads: dict[Position, dict[int, Counter[int]]] = {}
         self.lone_readers: set[int] = set()  # The other ranks that have read alone. `Peers` clears it.
         self.missed_write: meetings.Notice | None = None  # Another rank waited in it, and this one went past.
         store.add(_REQUESTS, 0)
@@ -75,7 +75,7 @@ class ShardServer:
         try:
             if self._failure is not None:
                 raise self._failure
-            request = [self._rank, index, self._progress.version]
+            request = [self._rank, index, self._progress.version, self._progress.position()]
             key = f"{_REQUESTS}/{self._store.add(_REQUESTS, 1)}"
             self._store.set(key, json.dumps(request))
             self._wake.set()
@@ -86,10 +86,9 @@ class ShardServer:
             self._own_request = Future()
 
     def was_read_by_another(self, index: int) -> bool:
-        """Whether another rank is ahead of this one, and has already read this parameter without it."""
-        if self._lone_reads_epoch != self._progress.position()[0]:
-            return False
-        counts = self._lone_reads[index].copy()
+        """Whether another rank is ahead of this one, and has already read this parameter here without it."""
+        reads_here = self._lone_reads.get(self._progress.position(), {})
+        counts = reads_here.get(index, Counter()).copy()
         return max(counts.values(), default=0) > counts[self._rank]
 
     def _run(self) -> None:
@@ -118,8 +117,8 @@ class ShardServer:
         if int(requests) == self._served or not self._store.check([key]):
             return False
         self._served += 1
-        reader, index, version = json.loads(self._store.get(key))
-        self._note_lone_read(reader, index)
+        reader, index, version, position = json.loads(self._store.get(key))
+        self._note_lone_read(reader, index, tuple(position))
         if self._group is None:
             store = dist.PrefixStore("gloo", self._store)
             self._group = connect_gloo(store, self._rank, self._size, TIMEOUT)
@@ -130,11 +129,11 @@ class ShardServer:
         if meetings.answer(self._store, notice, self._progress):
             self.missed_write = notice
 
-    def _note_lone_read(self, reader: int, index: int) -> None:
-        if (epoch := self._progress.position()[0]) != self._lone_reads_epoch:
-            self._lone_reads.clear()
-            self._lone_reads_epoch = epoch
-        self._lone_reads[index][reader] += 1
+    def _note_lone_read(self, reader: int, index: int, position: Position) -> None:
+        """A read says nothing of later ones once a collective lies between, as a barrier does after a save."""
+        own = self._progress.position()
+        self._lone_reads = {where: reads for where, reads in self._lone_reads.items() if where >= own}
+        self._lone_reads.setdefault(position, defaultdict(Counter))[index][reader] += 1
         if reader != self._rank:
             self.lone_readers.add(reader)
 

@@ -16,7 +16,7 @@ from tests.support import models, ranks
 from tests.support.faults import checked_steps
 from tests.support.models import Block, Model, features
 from tests.support.ranks import on_ranks, release, slow
-from tests.support.training import batch, engine_for, make_config, sgd
+from tests.support.training import adamw, batch, engine_for, make_config, sgd
 
 pytestmark = pytest.mark.skipif(ranks.gpu_count() > 0, reason="the fake GPU needs DS_ACCELERATOR=cpu")
 CPU, WIDTH = {"device": "cpu"}, 8
@@ -28,6 +28,7 @@ SETTINGS = {  # ZeRO's options, and the engine's.
     "fp32": ({}, {}),
     "none_persistent": ({"stage3_param_persistence_threshold": 0}, {}),
     "keep_all": ({"reduce_bucket_size": 5000, "stage3_max_reuse_distance": 10**9}, {}),
+    "keep_part": ({"stage3_max_reuse_distance": 3 * WIDTH**2}, {}),
     "tiny_bucket": ({"reduce_bucket_size": 20, "stage3_prefetch_bucket_size": 0}, {}),
     "one_weight": ({"reduce_bucket_size": WIDTH**2}, {}),
     "all_reduce": ({"reduce_scatter": False, "contiguous_gradients": False}, {}),
@@ -129,7 +130,7 @@ CASES = [
     ("fp32", "side_layer"), ("fp32", "side_tower"), ("fp32", "peeking"), ("fp32", "editing"), ("fp32", "failing"),
     ("one_weight", "reentrant"), ("fp16", "skipping"), ("offload", "skipping"), ("fast_leaves", "siamese"),
     ("uneven", "by_rank"), ("fp32", "side_part"), ("fp32", "side_persistent"), ("fp32", "two_streams_in_turn"),
-    ("keep_all", "side_tower"), ("keep_all", "side_layer"),
+    ("keep_all", "side_tower"), ("keep_all", "side_layer"), ("keep_part", "side_tower"),
 ]  # fmt: skip
 CASES += slow(*(case for case in itertools.product(SETTINGS, PATTERNS) if case not in CASES and (case[1] != "by_rank")))
 
@@ -270,6 +271,37 @@ def test_reading_and_editing_whole_weights(setting):
                 with deepspeed.zero.GatheredParameters(model.stem.weight, modifier_rank=0), torch.no_grad():
                     model.stem.weight.mul_(0.9)
     assert CHECKER.reports == set()
+
+
+def unordered_accesses_with_clipping_and_freezing(setting):
+    from tests.support.fake_gpu import device
+    from tests.support.fake_gpu.checker import CHECKER
+    from tests.support.fake_gpu.streams import AUTOGRAD
+
+    zero, config = SETTINGS[setting]
+    model = Model(side_tower, depth=3, width=WIDTH)
+    with checked_steps("0"), device.fake_gpu(), engine_for(model, {**ZERO, **zero}, adamw, **config) as engine:
+        device.mark_what_is_offloaded(engine.optimizer)
+        deepspeed.get_accelerator().synchronize()
+        CHECKER.reports = set()
+        with device.Kernels():
+            for model.step in range(4):
+                AUTOGRAD.reset()
+                model.blocks[1].requires_grad_(model.step != 2)
+                loss = engine(*batch(model.step, dtype=model.stem.bias.dtype))
+                AUTOGRAD.follow(loss)
+                engine.backward(loss)
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+                torch.nn.utils.clip_grad_value_(model.parameters(), 0.001)
+                engine.step()
+    return CHECKER.reports
+
+
+@pytest.mark.parametrize("setting", ["fp16", *slow("fp32", "keep_part", "bf16", "offload")])
+@on_ranks
+def test_clipping_and_freezing(setting):
+    reports = unordered_accesses_with_clipping_and_freezing(setting)
+    assert not reports, reports
 
 
 @on_ranks

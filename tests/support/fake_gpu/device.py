@@ -64,10 +64,14 @@ class Kernels(TorchDispatchMode):
         is_read_by_host = name in ("_local_scalar_dense", "equal")
         if AUTOGRAD.is_summing() or not (new or writes or is_read_by_host):
             return result
-        if name.endswith("_like") or name.startswith("new_"):
+        if name.startswith("new_") or (name.endswith("_like") and given.get("device") is not None):
             reads = []
         on_host = [CHECKER.allocation(tensor).on_host for tensor in reads + writes if tensor.dim()]
+        if name.endswith("_like"):
+            reads = []  # Its argument gives the device, and no values.
         stream = HOST if on_host and all(on_host) else current_stream()
+        if stream is HOST and not all(CHECKER.allocation(tensor).on_host for tensor in reads):
+            current_stream().synchronize()  # The host can only have got a scalar of the device's by a blocking copy.
         for tensor in new:
             CHECKER.allocation(tensor, pool=stream).on_host = stream is HOST
         if "empty" not in name:

@@ -347,7 +347,9 @@ def test_quantized_weights_keep_deepspeeds_hpz(option):
 
 @pytest.mark.slow
 @ranks.on_ranks(size=4, fresh=True, timeout=1500)  # This compiles DeepSpeed's ops, and needs libaio.
-def test_shards_on_nvme_keep_deepspeeds_hpz(tmp_path):
+def test_optimizer_states_on_nvme(tmp_path):
+    """With the parameters there too, stock crashes while it makes its secondary shards."""
+
     def program(job):
         model = nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 1024), nn.Linear(1024, 1024))
         engine = job.engine(model, lambda model: torch.optim.Adam(model.parameters(), lr=1e-4, eps=1e-3))
@@ -355,7 +357,7 @@ def test_shards_on_nvme_keep_deepspeeds_hpz(tmp_path):
         with torch.no_grad():
             return engine(job.batch(0, 3, 1024))
 
-    assert_like_plain(program, {**HPZ, **on_nvme(tmp_path)}, aio={"block_size": 2**16})
+    assert_like_plain(program, {**HPZ, **on_nvme(tmp_path), "offload_param": {"device": "cpu"}}, aio={"block_size": 2**16})
 
 
 @pytest.mark.skipif(ranks.gpu_count() > 0, reason="the fake GPU needs DS_ACCELERATOR=cpu")

@@ -20,9 +20,9 @@ class LlamaWithSkips(Llama):
     """Each rank skips a layer of its own."""
 
     def build(self):
-        model, layers = super().build()
-        layers[dist.get_rank() % self.depth].forward = lambda hidden, *_, **__: hidden
-        return model, layers
+        model, units = super().build()
+        model.model.layers[dist.get_rank() % self.depth].forward = lambda hidden, *_, **__: hidden
+        return model, units
 
 
 def run_rank(rank: int, ranks: int, steps: int) -> None:

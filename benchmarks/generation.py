@@ -1,14 +1,16 @@
 """What each generated token gathers, when generation and training take turns: stock, patched and FSDP2."""
 
 import argparse
+import statistics
 import time
 
 import torch
-from compare import join_ranks, spawn
+from compare import WARM_UP, join_ranks, spawn
 from measure import ENGINES, Collectives, Run
 from workloads import Llama
 
 JOB, TOKENS = Llama(calls=1, lora=True, checkpointing=False, depth=16, width=128), 32
+ROUNDS = 3
 
 
 def generate(run: Run) -> None:
@@ -28,14 +30,17 @@ def run_rank(rank: int, ranks: int) -> None:
     for label, limit in [("The model fits", size), ("Half of it fits", size // 2)]:
         for engine in ENGINES:
             run = Run(JOB, engine, torch.float32, limit=limit)
-            for _ in range(3):
+            times = []
+            for _ in range(WARM_UP + ROUNDS):
                 started = time.perf_counter()
                 generate(run)
-                seconds = time.perf_counter() - started
+                times.append(time.perf_counter() - started)
                 run.time_a_step()
+            seconds = statistics.median(times[WARM_UP:])
             with Collectives() as seen:
                 peak = run.peak_bytes(lambda run=run: generate(run))
             run.time_a_step()
+            peak += run.free_kept_weights()
             run.close()
             if rank == 0:
                 figures = (

@@ -28,6 +28,7 @@ VARIABLES = {
 }
 TORCH_LINEAR = torch.nn.functional.linear
 LLAMA_8B_WIDTH = 4096
+_LIBC = ctypes.CDLL(None)
 
 
 def start_quietly(backend: str | None) -> None:
@@ -68,27 +69,30 @@ class Collectives(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-class HeapSampler(TorchDispatchMode):
-    """Reads the bytes that malloc has handed out, after every operator."""
+class _MallocCounters(ctypes.Structure):
+    _fields_ = [("values", ctypes.c_size_t * 10)]
 
-    class _Counters(ctypes.Structure):
-        _fields_ = [("values", ctypes.c_size_t * 10)]
+
+def heap_bytes() -> int:
+    """The bytes that malloc has handed out."""
+    mallinfo = _LIBC.mallinfo2
+    mallinfo.restype = _MallocCounters
+    values = mallinfo().values
+    return values[4] + values[7]  # These are the mapped bytes, and those in use in the arenas.
+
+
+class HeapSampler(TorchDispatchMode):
+    """Reads the heap's size after every operator."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._mallinfo = ctypes.CDLL(None).mallinfo2
-        self._mallinfo.restype = self._Counters
-        self.start = self.peak = self._allocated()
-
-    def _allocated(self) -> int:
-        values = self._mallinfo().values
-        return values[4] + values[7]  # These are the mapped bytes, and those in use in the arenas.
+        self.start = self.peak = heap_bytes()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if DTensor in types:
             return NotImplemented
         result = operator(*args, **(kwargs or {}))
-        self.peak = max(self.peak, self._allocated())
+        self.peak = max(self.peak, heap_bytes())
         return result
 
 
@@ -180,8 +184,18 @@ class Run:
         with Collectives() as seen:
             peak = self.peak_bytes(self.differentiate)
             self.update()
+        peak += self.free_kept_weights()
         self.close()
         return {"peak": peak, "traffic": seen.elements / self.elements, **seen.calls}
+
+    def free_kept_weights(self) -> int:
+        """Returns the bytes of the weights that stay gathered between steps, which `peak_bytes` does not count."""
+        if self.is_fsdp2:
+            return 0
+        allocated = heap_bytes if self.device.type == "cpu" else deepspeed.get_accelerator().memory_allocated
+        before = allocated()
+        self.model.empty_partition_cache()
+        return before - allocated()
 
     def close(self) -> None:
         if not self.is_fsdp2:

@@ -357,7 +357,9 @@ def test_optimizer_states_on_nvme(tmp_path):
         with torch.no_grad():
             return engine(job.batch(0, 3, 1024))
 
-    assert_like_plain(program, {**HPZ, **on_nvme(tmp_path), "offload_param": {"device": "cpu"}}, aio={"block_size": 2**16})
+    assert_like_plain(
+        program, {**HPZ, **on_nvme(tmp_path), "offload_param": {"device": "cpu"}}, aio={"block_size": 2**16}
+    )
 
 
 @pytest.mark.skipif(ranks.gpu_count() > 0, reason="the fake GPU needs DS_ACCELERATOR=cpu")

@@ -45,7 +45,7 @@ def two_nodes(megabits: int) -> Iterator[list[str]]:
         connect(names, "link1", STORE_ADDRESSES)
         for name in names:
             run("ip", "-n", name, "link", "set", "lo", "up")
-            # The queue is long enough to drop nothing, so no byte is sent twice.
+            # The queue is long enough to drop nothing, since TCP would send a dropped packet again.
             limits = ["rate", f"{megabits}mbit", "burst", "128kb", "limit", "32mb"]
             run("tc", "-n", name, "qdisc", "add", "dev", LINK, "root", "tbf", *limits)
         yield names

@@ -78,7 +78,9 @@ def test_a_cut_link_ends_every_rank_and_the_checkpoint_resumes(nodes, option, tm
 def test_a_limited_link_carries_the_predicted_bytes_and_the_weights_are_fsdp2s(tmp_path):
     benchmark = commands.ROOT / "benchmarks/slow_link.py"
     options = ["--engines", "fsdp2", "patched", "--depth", 6, "--steps", 1, "--megabits", 2000]
-    code, output = commands.command(sys.executable, benchmark, *options, "--json", tmp_path / "rows.json")
+    options += ["--json", tmp_path / "rows.json"]
+    # The prediction is for an ordinary step, and the self-check sends sums of its own.
+    code, output = commands.command(sys.executable, benchmark, *options, ZERO3_CKPT_SELF_CHECK="0")
     assert code == 0, output
     patched = [row for row in json.loads((tmp_path / "rows.json").read_text()) if row["engine"] == "patched"]
     assert len(patched) == 4

@@ -1,6 +1,7 @@
 """Trains one job on one engine, and measures it on the rank that calls this."""
 
 import ctypes
+import gc
 import logging
 import os
 import time
@@ -193,6 +194,7 @@ class Run:
         if self.is_fsdp2:
             return 0
         allocated = heap_bytes if self.device.type == "cpu" else deepspeed.get_accelerator().memory_allocated
+        gc.collect()  # Emptying the cache collects garbage too, such as an earlier engine.
         before = allocated()
         self.model.empty_partition_cache()
         return before - allocated()
@@ -203,6 +205,7 @@ class Run:
 
     def peak_bytes(self, work) -> int:
         """The most that torch's allocator holds during the work, above what it holds between steps."""
+        gc.collect()  # Garbage that went during the work would hide as many bytes.
         if self.device.type != "cpu":
             accelerator = deepspeed.get_accelerator()
             accelerator.reset_peak_memory_stats()

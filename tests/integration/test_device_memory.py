@@ -187,7 +187,7 @@ def test_a_report_without_an_order_of_calls_gets_settings_and_a_damaged_one_an_e
     older = {
         key: value
         for key, value in report.footprint.items()
-        if key not in ("ranks_per_node", "hpz_ranks", "has_plain_shards")
+        if key not in ("ranks_per_node", "hpz_ranks", "has_plain_shards", "uses_gloo")
     }
     code, output = ask("250MiB", order=None, footprint=older)
     assert code == 0 and "no record of a whole step" in output and "stage3_max_live_parameters" in output, output
@@ -267,5 +267,7 @@ def test_one_try_takes_a_job_that_dies_under_a_memory_cap_to_one_that_fits(tmp_p
     words = ["report", "reports", "--device-memory", "600MiB", "--config", "in.json", "--write", "out.json"]
     code, output = commands.zero3_ckpt(*words, cwd=tmp_path)
     assert code == 0, output
-    code, output = commands.zero3_ckpt("run", launcher, "out.json", "600", cwd=tmp_path, **job)
-    assert code == 0 and output.count("finished step 2") == 2, output
+    predicted = re.search(r"predicted peak of a training step +([\d.]+) MiB", output)[1]
+    assert float(predicted) < 600
+    code, output = commands.zero3_ckpt("run", launcher, "out.json", predicted, cwd=tmp_path, **job)
+    assert code == 0 and output.count("finished step 5") == 2, output

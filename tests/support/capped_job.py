@@ -31,13 +31,15 @@ class Model(nn.ModuleList):
         return x.pow(2).mean()
 
 
-cap = psutil.Process().memory_info().data + int(sys.argv[2]) * 2**20
-resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
 with deepspeed.zero.Init(config_dict_or_path=sys.argv[1]):
     model = Model(Block() for _ in range(32))
 optimizer = torch.optim.AdamW([block.scale for block in model])
 engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=sys.argv[1])
-for step in range(3):
+# The cap stands for a device's memory, so the interpreter, its libraries and the threads' stacks come on top of it.
+shards = sum(parameter.ds_tensor.nbytes for parameter in model.parameters())
+cap = psutil.Process().memory_info().data - shards + int(float(sys.argv[2]) * 2**20)
+resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+for step in range(6):
     engine.backward(engine(torch.randn(3, WIDTH)))
     engine.step()
     print(f"finished step {step}", flush=True)

@@ -23,6 +23,7 @@ _BYTES_OUTSIDE_THE_ALLOCATOR = 3 * 2**29
 _MARGIN = 0.03  # This covers an operator's temporary buffers, which are gone before memory is sampled.
 _NORM_CHUNK_ELEMENTS = 2**24  # The gradient norm joins small gradients into chunks of up to this size.
 _MOST_RANKS = 4096
+_GLOO_THREADS = 2  # gloo runs this many collectives of a process group at once.
 _ACTIVATIONS = "activations"
 _GATHERED = "gathered weights"
 _REDUCED = "full-size gradients and reduce buffers"
@@ -63,6 +64,7 @@ class Footprint:
     ranks_per_node: int = 0
     hpz_ranks: int = 1  # DeepSpeed's zero_hpz_partition_size.
     has_plain_shards: int = 1  # Otherwise hpZ is DeepSpeed's own, whose traffic is not predicted.
+    uses_gloo: int = 0
 
 
 @dataclass(frozen=True)
@@ -133,12 +135,29 @@ class _Engine:
         frozen = (self.report.model_parameters - self.sizes.trained_elements) * self.report.bytes_per_element
         return min(self.report.model_bytes, self.persistent(settings) + min(frozen, self.cache(settings)))
 
+    def copied_by_gloo(self, settings: Settings) -> int:
+        """gloo copies the input and the output of each running collective. On CPU ranks, that is device memory."""
+        sizes = self.sizes
+        if sizes.is_gpu or not sizes.uses_gloo:
+            return 0
+        running = 1
+        largest = max(sizes.largest_module, self.pending_gradients(settings) + sizes.trained_in_module)
+        if settings[PREFETCH]:
+            running = _GLOO_THREADS
+            largest = max(largest, sizes.block)
+        return running * (largest + largest // sizes.ranks)
+
+    def pending_gradients(self, settings: Settings) -> int:
+        """The most bytes of gradients that wait for others before they are reduced."""
+        trained = self.sizes.trained_elements * self.report.bytes_per_element
+        bucket = settings[BUCKET] * self.report.bytes_per_element
+        return trained if trained <= bucket else min(bucket, self.sizes.block // 2)
+
     def moments(self, settings: Settings) -> list[tuple[int, int, int]]:
         """The activations, gathered weights and full-size gradients at each point where the peak may be."""
         sizes = self.sizes
         gathered = self.gathered(settings)
         trained = sizes.trained_elements * self.report.bytes_per_element
-        bucket = settings[BUCKET] * self.report.bytes_per_element
         most_activations = max(0, sizes.busiest - sizes.idle)
         if settings[PREFETCH] and settings[LIVE] and sizes.block:
             activations_between = max(0, sizes.between_blocks - sizes.idle)
@@ -154,7 +173,7 @@ class _Engine:
         if hpz_ranks > 1:
             gather_buffer = max(gather_buffer, sizes.largest_module)  # Even a lone weight is copied out.
             gathered += gathered // hpz_ranks  # A gather in flight also has a buffer for what crosses between nodes.
-        pending = trained if trained <= bucket else min(bucket, sizes.block // 2)
+        pending = self.pending_gradients(settings)
         reduce_buffer = min(trained, pending + max(block_gradients, sizes.trained_in_module))
         in_flight = reduce_buffer if sizes.is_gpu else 0  # A GPU's stream may still be sending the previous buffer.
         if hpz_ranks > 1:
@@ -221,6 +240,8 @@ class Job:
                 found[label] += size
         if not self.offloads_parameters and (secondary := self._secondary_shards(settings)):
             found["hpZ's secondary shards"] = secondary
+        if copies := max(engine.copied_by_gloo(settings) for engine in self.engines):
+            found["gloo's copies of what is being sent"] = copies
         # The first engine measured the other engines' states as idle memory, and they must not count twice.
         counted_above = 0.0
         for engine in self.engines[1:]:

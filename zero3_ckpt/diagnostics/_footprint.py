@@ -180,6 +180,7 @@ def _describe(engine: engines.Engine, sizes: dict[Parameter, int], blocks: set[A
         hpz_ranks=int(engine.zero_hpz_partition_size()),
         has_plain_shards=int(_probes.has_plain_shards(engine, sizes)),
         is_gpu=int(is_gpu),
+        uses_gloo=int(torch.distributed.get_backend(engines.process_group(engine)) == "gloo"),
         micro_batch=engine.train_micro_batch_size_per_gpu(),
         offloads_parameters=int(
             engine.zero_offload_param() is not None and engine.zero_offload_param().device != "none"

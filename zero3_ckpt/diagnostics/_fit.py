@@ -141,7 +141,7 @@ class _Engine:
         if sizes.is_gpu or not sizes.uses_gloo:
             return 0
         running = 1
-        largest = max(sizes.largest_module, self.pending_gradients(settings) + sizes.trained_in_module)
+        largest = max(sizes.largest_module, self.reduce_buffer(settings))
         if settings[PREFETCH]:
             running = _GLOO_THREADS
             largest = max(largest, sizes.block)
@@ -153,13 +153,22 @@ class _Engine:
         bucket = settings[BUCKET] * self.report.bytes_per_element
         return trained if trained <= bucket else min(bucket, self.sizes.block // 2)
 
+    def reduce_buffer(self, settings: Settings) -> int:
+        """The most bytes in one reduction: the gradients that waited, and those of one more block or module."""
+        trained = self.sizes.trained_elements * self.report.bytes_per_element
+        block_gradients = self.sizes.trained_in_block if self.gathers_blocks(settings) else 0
+        return min(trained, self.pending_gradients(settings) + max(block_gradients, self.sizes.trained_in_module))
+
+    def gathers_blocks(self, settings: Settings) -> bool:
+        """Whether a block's weights are gathered together, and not one module at a time."""
+        return bool(settings[PREFETCH] and settings[LIVE] and self.sizes.block)
+
     def moments(self, settings: Settings) -> list[tuple[int, int, int]]:
         """The activations, gathered weights and full-size gradients at each point where the peak may be."""
         sizes = self.sizes
         gathered = self.gathered(settings)
-        trained = sizes.trained_elements * self.report.bytes_per_element
         most_activations = max(0, sizes.busiest - sizes.idle)
-        if settings[PREFETCH] and settings[LIVE] and sizes.block:
+        if self.gathers_blocks(settings):
             activations_between = max(0, sizes.between_blocks - sizes.idle)
             gather_buffer = max(sizes.largest_joint_module, sizes.block)
             block_gradients = sizes.trained_in_block
@@ -174,7 +183,7 @@ class _Engine:
             gather_buffer = max(gather_buffer, sizes.largest_module)  # Even a lone weight is copied out.
             gathered += gathered // hpz_ranks  # A gather in flight also has a buffer for what crosses between nodes.
         pending = self.pending_gradients(settings)
-        reduce_buffer = min(trained, pending + max(block_gradients, sizes.trained_in_module))
+        reduce_buffer = self.reduce_buffer(settings)
         in_flight = reduce_buffer if sizes.is_gpu else 0  # A GPU's stream may still be sending the previous buffer.
         if hpz_ranks > 1:
             in_flight += in_flight // hpz_ranks

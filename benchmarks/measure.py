@@ -194,7 +194,7 @@ class Run:
         if self.is_fsdp2:
             return 0
         allocated = heap_bytes if self.device.type == "cpu" else deepspeed.get_accelerator().memory_allocated
-        gc.collect()  # Emptying the cache collects garbage too, such as an earlier engine.
+        gc.collect()  # Emptying the cache also collects garbage, which would otherwise count as kept weights.
         before = allocated()
         self.model.empty_partition_cache()
         return before - allocated()
@@ -205,7 +205,7 @@ class Run:
 
     def peak_bytes(self, work) -> int:
         """The most that torch's allocator holds during the work, above what it holds between steps."""
-        gc.collect()  # Garbage that went during the work would hide as many bytes.
+        gc.collect()  # If older garbage were collected during the work, the peak would read too low.
         if self.device.type != "cpu":
             accelerator = deepspeed.get_accelerator()
             accelerator.reset_peak_memory_stats()

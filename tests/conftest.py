@@ -31,9 +31,8 @@ class FailuresAtOnce:
 def pytest_addoption(parser):
     parser.addoption("--report-failures-at-once", action="store_true", help="print each traceback as it comes")
     parser.addoption("--all", action="store_true", help="add the slow tests, such as every library job and NVMe")
-    parser.addoption(
-        "--slice", type=selection.parse_slice, metavar="K/N", help="only the Kth of N parts of the slow tests"
-    )
+    parser.addoption("--quick", action="store_true", help="only unit tests, and a case of each core test and feature")
+    parser.addoption("--rest", type=int, metavar="TURN", help="what CI runs after --quick; TURN picks the slow cases")
     parser.addoption("--part", type=selection.parse_slice, metavar="K/N", help="only the Kth of N parts of any choice")
     parser.addoption("--second-device", action="store_true", help="run the ranks on an emulated device, not the CPU")
     parser.addoption("--backend", choices=["nccl", "gloo"], help="how GPU ranks talk, even if they share one GPU")
@@ -61,15 +60,18 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.second_device)
 
 
-@pytest.hookimpl(trylast=True)  # A slice is cut from what -k and -m have left.
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
-    slow = [item for item in items if item.get_closest_marker("slow")]
-    if config.getoption("--slice"):
-        chosen = selection.take_slice(slow, *config.getoption("--slice"))
-    elif config.getoption("--all"):
-        chosen = list(items)
+    for item in selection.features(items):
+        item.add_marker(pytest.mark.feature)
+    yield  # The choice below is made from what -k and -m have left.
+    if config.getoption("--quick"):
+        wanted = selection.quick(items)
+    elif config.getoption("--rest") is not None:
+        wanted = selection.rest(items, config.getoption("--rest"))
     else:
-        chosen = [item for item in items if item not in slow]
+        wanted = {item for item in items if config.getoption("--all") or not selection.is_slow(item)}
+    chosen = [item for item in items if item in wanted]
     if config.getoption("--part"):
         chosen = selection.take_slice(chosen, *config.getoption("--part"))
     config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
@@ -77,6 +79,13 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and (ranks.Pool.second_device or not ranks.gpu_count()):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def self_check(request, monkeypatch):
+    """`ranks.run` passes the variable on. If whoever started the tests has set it, it holds for all of them."""
+    if ranks.SELF_CHECK not in os.environ and selection.checks_every_step(request.node.nodeid):
+        monkeypatch.setenv(ranks.SELF_CHECK, "all")
 
 
 def pytest_sessionfinish():

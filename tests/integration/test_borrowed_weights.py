@@ -114,7 +114,7 @@ def test_loading_the_best_checkpoint_at_the_end_loses_no_write(tmp_path):
 
 
 @on_ranks(fresh=True)
-def test_a_perturbation_that_is_subtracted_again_costs_the_masters_nothing():
+def test_a_perturbation_that_is_subtracted_again_costs_a_master_only_what_it_costs_the_weight():
     def program(job):
         engine = job.engine(model := stack(), slow_adam)
         job.train(engine, 3)
@@ -124,7 +124,11 @@ def test_a_perturbation_that_is_subtracted_again_costs_the_masters_nothing():
             with job.gathered(model.parameters(), modifier_rank=0):
                 for parameter, term in zip(model.parameters(), terms, strict=True):
                     parameter.data.add_(term, alpha=sign)
-        torch.testing.assert_close(training.weights_of(model), before, atol=0, rtol=0)
+        masters = training.weights_of(model).values()
+        for old, master, term in zip(before.values(), masters, terms, strict=True):
+            weight = old.bfloat16() + term - term
+            is_back = weight == old.bfloat16()
+            assert is_back.any() and torch.equal(master, torch.where(is_back, old, weight))
         with job.gathered(model.parameters()), torch.no_grad():
             for parameter, term in zip(model.parameters(), terms, strict=True):
                 parameter.add_(term).sub_(term)
@@ -132,6 +136,23 @@ def test_a_perturbation_that_is_subtracted_again_costs_the_masters_nothing():
     with our_warnings() as messages:
         Job(False, ROOMY, **BF16).run(program)
     assert messages == []
+
+
+@pytest.mark.parametrize("config", [BF16, {"fp16": {"enabled": True, "initial_scale_power": 4}}], ids=["bf16", "fp16"])
+@on_ranks
+def test_a_second_edit_brings_no_old_value_back(config):
+    def program(job):
+        model = stack()
+        layer = model[2][0]
+        nn.init.normal_(layer.weight, std=1e-4)
+        engine = job.engine(model)
+        job.train(engine, 1, lambda step: 0 * engine(job.batch(step).to(layer.weight.dtype)).sum())
+        layer.reset_parameters()
+        nn.init.zeros_(layer.weight)
+        job.train(engine, 1, lambda step: 0 * engine(job.batch(step).to(layer.weight.dtype)).sum())
+        assert not weights(layer)["0.weight"].any()
+
+    Job(False, ROOMY, **config).run(program)
 
 
 @on_ranks

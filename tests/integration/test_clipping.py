@@ -11,8 +11,8 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_no
 import zero3_ckpt
 from tests.support.ddp import Branching, assert_like_ddp
 from tests.support.jobs import OFFLOAD, ROOMY, WIDTH, Job, stack, weights
-from tests.support.ranks import on_ranks
-from tests.support.training import Meter, device, peak_bytes, sgd, uneven_ranks
+from tests.support.ranks import gpu_count, on_ranks
+from tests.support.training import DEEPSPEEDS_ADAMW, Meter, adamw, device, peak_bytes, sgd, uneven_ranks
 
 pytestmark = pytest.mark.core
 
@@ -137,3 +137,19 @@ def test_clipping_gathers_nothing_and_copies_no_gradient():
         assert meter.gathers == 0
 
     Job().run(program)
+
+
+@pytest.mark.slow
+@on_ranks(on_second_device=not gpu_count(), timeout=1500)  # It compiles DeepSpeed's ops.
+def test_clipping_with_a_part_of_the_optimizer_on_the_host():
+    def program(job):
+        model, norms = Branching(), []
+        zero = {"offload_optimizer": {"device": "cpu", "ratio": 0.5}, "sub_group_size": 50}
+        engine = job.engine(model, adamw) if job.is_plain else job.engine_from_config(model, zero, DEEPSPEEDS_ADAMW)
+        for step, clip in enumerate(CLIPS):
+            engine.backward(engine(job.batch(step)).pow(2).mean() * 3)
+            norms.append(clip(model))
+            engine.step()
+        return weights(model), norms
+
+    assert_like_ddp(program)

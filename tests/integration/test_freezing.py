@@ -1,6 +1,7 @@
 """Parameters that are frozen, unfrozen, unused or added in mid-run."""
 
-import deepspeed
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,7 +16,7 @@ from tests.support.ddp import Branching, assert_like_ddp
 from tests.support.jobs import OFFLOAD, PREFETCH, ROOMY, SETTINGS, WIDTH, Job, stack, weights
 from tests.support.programs import CLIPS
 from tests.support.ranks import on_ranks, release, slow
-from tests.support.training import adamw, make_config, stock
+from tests.support.training import DEEPSPEEDS_ADAMW, adamw, stock
 
 pytestmark = pytest.mark.core
 
@@ -81,12 +82,6 @@ def test_a_frozen_layer_keeps_its_bits_and_its_state_in_bfloat16():
     Job(bf16={"enabled": True}).run(lambda job: assert_rests_with_its_state(job, job.engine(stack(), adamw), "exp_avg"))
 
 
-def engine_from_config(job, model, zero, optimizer):
-    config = make_config(zero, optimizer=optimizer)
-    job.engines.append(deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0])
-    return job.engines[-1]
-
-
 @pytest.mark.slow
 @pytest.mark.skipif(release() < (0, 20), reason="the momentum of Muon is in the optimizer's state from DeepSpeed 0.20")
 @pytest.mark.parametrize("zero", [{}, {"offload_optimizer": {"device": "cpu"}}], ids=["device", "offload"])
@@ -94,7 +89,7 @@ def engine_from_config(job, model, zero, optimizer):
 def test_a_frozen_layer_keeps_muons_momentum(zero):
     def program(job):
         muon = {"type": "muon", "params": {"lr": 0.02, "weight_decay": 0.1, "torch_adam": True}}
-        engine = engine_from_config(job, stack(), {"reduce_scatter": False, **zero}, muon)
+        engine = job.engine_from_config(stack(), {"reduce_scatter": False, **zero}, muon)
         assert_rests_with_its_state(job, engine, "momentum_buffer")
 
     with torch._dynamo.config.patch(disable=True):
@@ -109,10 +104,14 @@ def test_deepspeeds_own_adams_match_ddp(offloaded):
         if job.is_plain:
             return follow_schedule(job, job.engine(Branching(), adamw))
         zero = {"offload_optimizer": {"device": "cpu", "ratio": offloaded}, "sub_group_size": 50} if offloaded else {}
-        optimizer = {"type": "AdamW", "params": {"lr": 0.02, "eps": 1e-2, "weight_decay": 0.5}}
-        return follow_schedule(job, engine_from_config(job, Branching(), zero, optimizer))
+        return follow_schedule(job, job.engine_from_config(Branching(), zero, DEEPSPEEDS_ADAMW))
 
     assert_like_ddp(program)
+
+
+@on_ranks
+def test_torchs_fused_adam_matches_ddp():
+    assert_like_ddp(lambda job: follow_schedule(job, job.engine(Branching(), functools.partial(adamw, fused=True))))
 
 
 @pytest.mark.slow

@@ -1,4 +1,7 @@
-"""What only a GPU can get wrong. A stream is made to lag, so that a missing wait shows."""
+"""What only a GPU can get wrong. A stream is made to lag, so that a missing wait shows.
+
+Without a GPU these run on the second device, where nothing lags. That shows only that the tests themselves work.
+"""
 
 import contextlib
 import time
@@ -8,27 +11,27 @@ import deepspeed
 import pytest
 import torch
 
-from tests.support import loops, models, ranks
+from tests.support import faults, loops, models, ranks
 from tests.support.models import Block, Model, features
 from tests.support.ranks import on_ranks
-from tests.support.training import train
+from tests.support.training import device, train
 
-pytestmark = [pytest.mark.gpu, pytest.mark.core]
+IS_REHEARSAL = not ranks.gpu_count()
 CPU = {"device": "cpu"}
 LAG_CYCLES = 5_000_000
 OVERLAP = {"overlap_comm": True, "stage3_prefetch_bucket_size": 600, "stage3_param_persistence_threshold": 16}
 
 
 def stall(*_, cycles=LAG_CYCLES):
-    torch.cuda._sleep(cycles)
+    if device().type == "cuda":
+        torch.cuda._sleep(cycles)
 
 
-def stall_before(owner, name, stream=None, cycles=LAG_CYCLES):
+def stall_before(owner, name, cycles=LAG_CYCLES):
     original = getattr(owner, name)
 
     def late(*args, **kwargs):
-        with torch.cuda.stream(stream):
-            stall(cycles=cycles)
+        stall(cycles=cycles)
         return original(*args, **kwargs)
 
     setattr(owner, name, late)
@@ -82,14 +85,21 @@ LAGS = [(lag, 2) for lag in (compute_lags, gather_lags, reduction_lags, update_l
 @pytest.mark.parametrize(("lag", "size"), LAGS)
 @pytest.mark.parametrize(("wiring", "mode"), [(models.alternating, "reentrant"), (models.siamese, "nonreentrant")])
 def test_a_lagging_stream(wiring, mode, lag, size):
-    ranks.run(train_with_lag, wiring, mode, lag, size=size)
+    ranks.run(train_with_lag, wiring, mode, lag, size=size, on_second_device=IS_REHEARSAL)
 
 
-@on_ranks(fresh=True)
-def test_a_lag_does_show_a_missing_wait():
-    """If this fails, the lags are too short for this GPU, and the other tests here prove little."""
-    without_the_wait = mock.patch("torch.cuda.Stream.wait_stream")
-    with without_the_wait, pytest.raises(AssertionError, match="Outcome"):
+RACES = {
+    "missing_wait": lambda: mock.patch("torch.cuda.Stream.wait_stream"),
+    "planted": lambda: faults.spoiling("reduce", faults.halve),
+}
+
+
+@pytest.mark.parametrize("race", [pytest.param("missing_wait", marks=pytest.mark.gpu), "planted"])
+@on_ranks(fresh=True, on_second_device=IS_REHEARSAL)
+def test_a_race_does_show_in_the_weights(race):
+    """If a missing wait does not, the lags are too short for this GPU, and the other tests here prove little."""
+    # The self-check would stop the job before the weights could be compared.
+    with faults.checked_steps("0"), RACES[race](), pytest.raises(AssertionError, match="Outcome"):
         train_with_lag(models.siamese, "off", compute_lags)
 
 
@@ -99,7 +109,7 @@ def train_with_lag(wiring, mode, lag):
         train(Model(wiring, mode, depth=2), zero=zero, prepare=lag).assert_right()
 
 
-@on_ranks
+@on_ranks(on_second_device=IS_REHEARSAL)
 def test_an_offloaded_optimizer_waits_for_the_zeros_of_a_skipped_block():
     def skipping(model, a, b):
         return model.blocks[model.step % 2](model.stem(a)).pow(2).mean()
@@ -111,7 +121,7 @@ def test_an_offloaded_optimizer_waits_for_the_zeros_of_a_skipped_block():
     train(Model(skipping, depth=2), zero={**OVERLAP, "offload_optimizer": CPU}, prepare=prepare).assert_right()
 
 
-@on_ranks
+@on_ranks(on_second_device=IS_REHEARSAL)
 def test_gathered_parameters_waits_for_a_prefetch():
     def peeking(model, a, b):
         x = model.stem(a)
@@ -141,14 +151,14 @@ class PartlyOnCpu(Block):
 
 
 @pytest.mark.parametrize("direct", [False, True], ids=["engine.backward", "loss.backward"])
-@on_ranks(timeout=60)
+@on_ranks(timeout=60, on_second_device=IS_REHEARSAL)
 def test_a_block_with_a_part_on_the_cpu(direct):
     model = Model(block=PartlyOnCpu, depth=2)
     train(model, direct=direct).assert_flat(model.block_size)
 
 
 @pytest.mark.parametrize("direct", [False, True], ids=["engine.backward", "loss.backward"])
-@on_ranks(timeout=60)
+@on_ranks(timeout=60, on_second_device=IS_REHEARSAL)
 def test_ranks_agree_on_the_order_however_long_their_cpu_takes(direct):
     def loop(model, backward, a, b):
         first, second = model(a, b), model(b, a)

@@ -36,10 +36,10 @@ SETTLED = 3  # After this many quiet steps, a pass checks its secondary shards o
 _node_groups = {}
 
 
-def on_nodes(test=None, size=4):
+def on_nodes(test=None, size=4, **options):
     """Like `on_ranks`. DeepSpeed's group would otherwise turn hpZ on for every later test on these ranks."""
     if test is None:
-        return functools.partial(on_nodes, size=size)
+        return functools.partial(on_nodes, size=size, **options)
 
     @functools.wraps(test)
     def body(**kwargs):
@@ -48,7 +48,7 @@ def on_nodes(test=None, size=4):
         with mock.patch.object(groups, "_ZERO_PARAM_INTRA_PARALLEL_GROUP", _node_groups["own"]):
             test(**kwargs)
 
-    return ranks.on_ranks(body, size=size)
+    return ranks.on_ranks(body, size=size, **options)
 
 
 @contextlib.contextmanager
@@ -87,6 +87,12 @@ def shard_size(module):
 def test_two_branches_match_plain_pytorch(setting, mode, frozen):
     model = Model(models.alternating, mode, frozen, depth=2)
     train(model, steps=4, micro_batches=2, zero=SETTINGS[setting]).assert_right()
+
+
+@pytest.mark.parametrize("setting", EACH_SETTING)
+@on_nodes(on_second_device=True, fresh=True)
+def test_kernels_that_ignore_strides_get_no_transposed_weights(setting):
+    train(Model(depth=2), zero=SETTINGS[setting]).assert_right()
 
 
 @pytest.mark.slow

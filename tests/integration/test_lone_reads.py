@@ -19,6 +19,7 @@ import zero3_ckpt
 from tests.support import commands, ranks
 from tests.support.jobs import OFFLOAD, PREFETCH, ROOMY, SETTINGS, WIDTH, Job, assert_like_plain, stack, weights
 from tests.support.ranks import on_ranks, spread
+from tests.support.second_device.streams import POOL_SIZE
 from tests.support.training import peak_bytes, stock
 from zero3_ckpt._access import guard, peers, server
 from zero3_ckpt._access.server import ShardServer
@@ -196,6 +197,45 @@ PLACES = {
 def test_rank_zero_saves_alone(library, place):
     zero, options = PLACES[place]
     ranks.run(save_and_compare, library, zero, **options)
+
+
+@on_ranks(on_second_device=True)
+def test_the_serving_thread_shares_its_stream_with_nothing_that_waits_for_a_collective():
+    def program(job):
+        _, model = trained(job)
+        accelerator = deepspeed.get_accelerator()
+        last_taken = accelerator.Stream().stream_id
+        for parameter in model.parameters():
+            parameter.data.mul_(0.5)
+        # Reads and writes take no stream from the pool, which would soon come round to those that are in use.
+        pool = [accelerator.Stream().stream_id for _ in range(POOL_SIZE)]
+        assert pool[-1] == last_taken
+        if dist.get_rank() == 0:
+            model[0][0].weight.sum()
+        dist.barrier()
+        assert peers.peers_of(dist.group.WORLD)._server._stream.stream_id not in pool
+
+    with impatient():
+        Job().run(program)
+
+
+@on_ranks(on_second_device=True)
+def test_no_copy_to_the_host_waits_behind_a_collective(tmp_path):
+    """The second device raises at such a copy."""
+
+    def program(job):
+        engine = job.engine(model := stack())
+        job.train(engine, 2)
+        model[0].requires_grad_(False)
+        job.train(engine, 1)
+        model[1][0].weight.data.mul_(0.5)
+        if not job.is_plain:
+            engine.save_checkpoint(tmp_path)
+            engine.load_checkpoint(tmp_path)
+        with torch.no_grad():
+            return [engine(job.batch(step)) for step in range(2)], model[1][0].weight.tolist(), weights(engine)
+
+    assert_like_plain(program, ROOMY)
 
 
 @on_ranks
@@ -384,8 +424,9 @@ ENDS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ENDS)
 def test_the_other_rank_has_come_to_its_end(how):
-    variables = {"SCRIPT": str(commands.ROOT / "tests/support/exit_job.py"), **commands.TWO_RANKS}
-    code, output = commands.command(commands.ROOT / "launch/torchrun.sh", how, timeout=90, **variables)
+    variables = {"SCRIPT": str(commands.ROOT / "tests/support/exit_job.py"), "RANKS": "2"}
+    launcher = commands.ROOT / "launch/torchrun.sh"
+    code, output = commands.command(launcher, how, ranks.backend_for(2), timeout=90, **variables)
     assert (code != 0) == (how == "fails") and (ENDS[how] in output or "exitcode  : 3" in output), output[-6000:]
 
 

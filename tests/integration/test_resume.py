@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import zero3_ckpt
 from tests.support import ranks, resuming, training
-from tests.support.ranks import slow
+from tests.support.ranks import slow, spread
 from tests.support.resuming import STEPS, Setup
 
 TAG = f"global_step{STEPS}"
@@ -360,3 +360,60 @@ def test_nvme_offload(way, tmp_path):
     in_memory = replace(ADAM, width=1024)
     states = save(in_memory if way == "to_nvme" else on_nvme("first"), tmp_path, timeout=1500)
     assert_resumes(in_memory if way == "from_nvme" else on_nvme("second"), tmp_path, 1, *states, timeout=1500)
+
+
+CLIENT_STATES = {
+    "ds_config": {"ds_config": {"zero_optimization": {"stage": 3}}},
+    "other_counters": {"global_steps": 12, "global_samples": 1000, "skipped_steps": 1},
+    "no_counts": {"global_steps": 0.5, "global_samples": "many"},
+    "dp_world_size": {"dp_world_size": 16},
+    "param_shapes": {"param_shapes": {"gain": ()}},
+    "frozen_param_shapes": {"frozen_param_shapes": None},
+    "the_rest": {"ds_version": 1, "buffer_names": None, "shared_params": 2, "optimizer": "AdamW", "mp_world_size": 1},
+}
+
+
+def save_with_client_state(folder, client_state, passing_ranks):
+    with replace(ADAM, is_stock=True).engine(seed=0) as engine:
+        resuming.train(engine)
+        engine.save_checkpoint(folder, client_state=client_state if dist.get_rank() in passing_ranks else {})
+
+
+def load_and_compare(folder, saved):
+    with ADAM.engine(seed=1) as engine:
+        try:
+            engine.load_checkpoint(folder)
+        except zero3_ckpt.Zero3CkptError as error:
+            return str(error)
+        engine.global_steps = engine.global_samples = 0
+        assert_same(resuming.snapshot(engine), saved, ["weights", "masters", "states", "buffers"])
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("name", "passing_ranks"), spread(CLIENT_STATES, [(0, 1), (0,), (1,)]))
+def test_the_clients_state_may_replace_deepspeeds_own_entries(original, name, passing_ranks, tmp_path):
+    ranks.run(save_with_client_state, tmp_path, CLIENT_STATES[name], passing_ranks)
+    assert ranks.run(load_and_compare, tmp_path, original[1]) == [None, None]
+    (on_one_rank,) = ranks.run(load_and_compare, tmp_path, original[1], size=1)
+    if name.endswith("shapes") and len(passing_ranks) == 2:
+        assert "client_state has replaced" in on_one_rank and "Resume on 2 ranks" in on_one_rank
+    else:
+        assert on_one_rank is None
+
+
+def save_twice(setup, first, second):
+    with replace(setup, is_stock=True).engine(seed=0) as engine:
+        for folder in (first, second):
+            resuming.train(engine)
+            engine.save_checkpoint(folder, "last")
+
+
+@pytest.mark.parametrize(("kind", "name"), [("model", "stateless"), ("optim", "adam")])
+def test_a_file_of_a_later_step_is_refused(kind, name, tmp_path):
+    ranks.run(save_twice, SETUPS[name], tmp_path / "0", tmp_path / "1")
+    for message in ranks.run(load_and_report, SETUPS[name], tmp_path / "{rank}"):
+        assert "the ranks find different ones" in message
+    file = f"last/zero_pp_rank_1_mp_rank_00_{kind}_states.pt"
+    shutil.copy(tmp_path / "1" / file, tmp_path / "0" / file)
+    for message in ranks.run(resuming.refusal, SETUPS[name], tmp_path / "0"):
+        assert f"{file} does not belong" in message

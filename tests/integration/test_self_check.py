@@ -1,6 +1,6 @@
 """The self-check stops a job that has a fault below the patch, before any weight changes.
 
-Every other test runs with all steps checked, and so shows that it raises no false alarm.
+Half of the other tests run with all steps checked, and so show that it raises no false alarm.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from torch import nn
 import zero3_ckpt
 from tests.support import faults, ranks
 from tests.support.faults import checked_steps, spoiling
-from tests.support.jobs import OFFLOAD, PREFETCH, ROOMY, WIDTH, Job, assert_like_plain, stack, weights
+from tests.support.jobs import OFFLOAD, PREFETCH, ROOMY, WIDTH, Job, assert_like_plain, our_warnings, stack, weights
 from tests.support.ranks import on_ranks, spread
 from tests.support.training import device, peak_bytes, uneven_ranks
 from zero3_ckpt._compat import torch_internals
@@ -25,6 +25,7 @@ from zero3_ckpt._core import bits
 from zero3_ckpt._core.gathers import cache
 from zero3_ckpt._core.gradients.reducer import Reducer
 from zero3_ckpt._core.self_check import checker
+from zero3_ckpt._core.self_check import gradients as gradient_check
 
 pytestmark = pytest.mark.core
 ZERO = {**PREFETCH, "reduce_bucket_size": WIDTH * WIDTH}
@@ -408,3 +409,50 @@ def test_a_long_recurrence_in_bf16_raises_no_alarm():
         assert engine.global_steps == 1
 
     Job(False, ROOMY, **BF16).run(program)
+
+
+@on_ranks
+def test_the_rounding_of_a_long_ring_is_named_once_and_training_goes_on():
+    """Both ranks have the same batch, and each stands for 512 ranks."""
+    copies, build = 512, gradient_check.Reduction
+
+    def reduce_scatter(output, rows, group):
+        gradient = rows.view(2, -1)[dist.get_rank()] * 2
+        output.copy_(faults.ring_average(gradient.expand(2 * copies, -1)))
+
+    def on_many_ranks(sent, *sketches, ranks, **others):
+        return build([copies * value for value in sent], *sketches, ranks=copies * ranks, **others)
+
+    def program(job):
+        engine, batch = job.engine(stack()), torch.ones(3, WIDTH, dtype=torch.bfloat16, device=device())
+        job.train(engine, 2, loss=lambda step: engine(batch).pow(2).mean())
+        assert engine.global_steps == 2
+
+    long_ring = mock.patch("deepspeed.comm.reduce_scatter_fn", reduce_scatter)
+    with long_ring, mock.patch.object(gradient_check, "Reduction", on_many_ranks), our_warnings() as messages:
+        Job(False, ZERO, **BF16).run(program)
+    assert len(messages) == (dist.get_rank() == 0)
+    assert all("1024 ranks in torch.bfloat16" in text and "communication_data_type" in text for text in messages)
+
+
+@on_ranks
+def test_a_checked_step_stores_weights_in_the_same_way_as_any_other():
+    def operators_that_store(job):
+        engine, names = job.engine(stack()), []
+        job.train(engine, 2)
+        after_call = engine._zero3_ckpt.state.edits.after_call
+
+        def profiled(snapshot):
+            with torch.autograd.profiler.profile() as profile:
+                after_call(snapshot)
+            names.extend(event.name for event in profile.function_events if event.name.startswith("aten::"))
+
+        engine._zero3_ckpt.state.edits.after_call = profiled
+        job.train(engine, 1)
+        return names
+
+    found = []
+    for value in ("all", "0"):
+        with checked_steps(value):
+            found.append(Job(False, ZERO).run(operators_that_store))
+    assert found[0] == found[1] != []

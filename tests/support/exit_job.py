@@ -1,20 +1,19 @@
-"""Rank 0 reads a weight after the other rank has come to its end. Usage: exit_job.py HOW"""
+"""Rank 0 reads a weight after the other rank has come to its end. Usage: exit_job.py HOW BACKEND"""
 
 import os
 import sys
 import time
 
-import deepspeed
 import torch
 import torch.distributed as dist
 
 import zero3_ckpt.patch
+from tests.support import ranks
 from tests.support.jobs import Job, stack, weights
 from zero3_ckpt._access import server
 
-how = sys.argv[1]
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-deepspeed.init_distributed("gloo")
+how, backend = sys.argv[1:]
+ranks.join(int(os.environ["RANK"]), 2, backend)
 server.TIMEOUT = 5
 job, rank = Job(), dist.get_rank()
 engine = job.engine(model := stack())

@@ -51,3 +51,11 @@ def spoiling(collective, spoil, nth=1, when=lambda: True):
     with mock.patch.object(comm, name, run):
         yield
     assert planted, "the fault was never planted"
+
+
+def ring_average(rows):
+    """Averages the ranks' rows as NCCL's ring does, which rounds the sum to their dtype at each rank."""
+    total = torch.zeros_like(rows[0])
+    for row in rows / len(rows):
+        total += row
+    return total

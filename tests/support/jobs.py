@@ -4,6 +4,7 @@ A program takes a `Job` and returns tensors by name. It may make several engines
 """
 
 import contextlib
+import copy
 import warnings
 
 import deepspeed
@@ -72,6 +73,12 @@ class Job:
             {**self.zero, **(zero or {})}, gradient_accumulation_steps=micro_batches, **self.config, **config
         )
         self.engines.append(deepspeed.initialize(model=model, optimizer=chosen, config=config)[0])
+        return self.engines[-1]
+
+    def engine_from_config(self, model, zero, optimizer):
+        """DeepSpeed builds the optimizer itself."""
+        config = training.make_config(zero, optimizer=copy.deepcopy(optimizer))
+        self.engines.append(deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0])
         return self.engines[-1]
 
     def init(self):

@@ -29,10 +29,10 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "MASTER_ADDR": "127.0.0.1",
-    "ZERO3_CKPT_SELF_CHECK": os.environ.get("ZERO3_CKPT_SELF_CHECK", "all"),
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_OFFLINE": "1",  # Importing bitsandbytes would otherwise ask the hub for a kernel.
 }
+SELF_CHECK = "ZERO3_CKPT_SELF_CHECK"
 TIMEOUT = 240
 # As a pool's size, this makes one process play rank 0 of 8. Its bytes are exact, since no other thread frees any.
 SIMULATED = 0
@@ -84,17 +84,9 @@ def _gather_lists_one_at_a_time(deepspeed):
     deepspeed.zero.Init._allgather_params_coalesced = one_at_a_time
 
 
-def _serve(rank, size, port, pipe, stack_file, backend, on_second_device):
-    os.environ.update(MASTER_PORT=str(port), WORLD_SIZE=str(size), RANK=str(rank), LOCAL_SIZE=str(size or 8))
-    # gloo's threads spin when one preempts another that holds a lock. This policy makes its collectives much quicker.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    faulthandler.register(signal.SIGUSR1, os.open(stack_file, os.O_WRONLY | os.O_CREAT))
-    if on_second_device:
-        os.environ["DS_ACCELERATOR"] = "cpu"  # Importing DeepSpeed must not start a real GPU.
-        second_device.install()
+def join(rank, size, backend, on_second_device=False):
+    """Gives this process its device, which ranks may share, and starts the process group."""
     import deepspeed
-
-    import zero3_ckpt
 
     accelerator = deepspeed.get_accelerator()
     os.environ["LOCAL_RANK"] = str(rank % accelerator.device_count())
@@ -115,8 +107,21 @@ def _serve(rank, size, port, pipe, stack_file, backend, on_second_device):
         os.environ["WORLD_SIZE"] = "8"
         torch.distributed.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
     deepspeed.init_distributed(backend)
+
+
+def _serve(rank, size, port, pipe, stack_file, backend, on_second_device):
+    os.environ.update(MASTER_PORT=str(port), WORLD_SIZE=str(size), RANK=str(rank), LOCAL_SIZE=str(size or 8))
+    # gloo's threads spin when one preempts another that holds a lock. This policy makes its collectives much quicker.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    faulthandler.register(signal.SIGUSR1, os.open(stack_file, os.O_WRONLY | os.O_CREAT))
+    if on_second_device:
+        os.environ["DS_ACCELERATOR"] = "cpu"  # Importing DeepSpeed must not start a real GPU.
+        second_device.install()
+    import zero3_ckpt
+
+    join(rank, size, backend, on_second_device)
     while True:
-        module, name, args, kwargs = pipe.recv()
+        module, name, args, kwargs, os.environ[SELF_CHECK] = pipe.recv()
         try:
             function = getattr(importlib.import_module(module), name)
             gc.freeze()  # DeepSpeed calls gc.collect() often
@@ -143,15 +148,19 @@ def start_fork_server():
     multiprocessing.forkserver.ensure_running()
 
 
+def backend_for(size):
+    if not _real_gpu_count() or Pool.second_device:
+        return "gloo"
+    return Pool.backend or ("nccl" if gpu_count() >= size else "gloo")
+
+
 class Pool:
     timeout = TIMEOUT
     backend = None  # By default this is NCCL if each rank has a GPU of its own, and else gloo.
     second_device = False  # Whether every pool runs on the second device.
 
     def __init__(self, size, on_second_device=False):
-        backend = "gloo"
-        if gpu_count() and not on_second_device:
-            backend = self.backend or ("nccl" if gpu_count() >= size else "gloo")
+        backend = "gloo" if on_second_device else backend_for(size)
         start_fork_server()
         context = multiprocessing.get_context("forkserver")
         self.folder = tempfile.TemporaryDirectory()
@@ -171,7 +180,7 @@ class Pool:
 
     def run(self, function, args, kwargs, timeout):
         for pipe in self.pipes:
-            pipe.send((function.__module__, function.__name__, args, kwargs))
+            pipe.send((function.__module__, function.__name__, args, kwargs, os.environ.get(SELF_CHECK, "")))
         results, deadline = {}, time.monotonic() + timeout
         while waiting := [pipe for pipe in self.pipes if pipe not in results]:
             ready = multiprocessing.connection.wait(waiting, max(0, deadline - time.monotonic()))

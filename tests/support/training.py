@@ -30,6 +30,8 @@ KEEP_NOTHING = {
     "stage3_prefetch_bucket_size": 0,
     "reduce_bucket_size": 2000,
 }
+_ADAMW = {"lr": 0.02, "eps": 1e-2, "weight_decay": 0.5}
+DEEPSPEEDS_ADAMW = {"type": "AdamW", "params": _ADAMW}  # This is `adamw` as a config gives it.
 _TORCH_LINEAR = torch._C._nn.linear
 
 
@@ -53,9 +55,9 @@ def sgd(model):
     return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=LEARNING_RATE)
 
 
-def adamw(model):
+def adamw(model, **options):
     """The large epsilon keeps a gradient that is only rounding from becoming a whole step."""
-    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.02, eps=1e-2, weight_decay=0.5)
+    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], **_ADAMW, **options)
 
 
 @contextlib.contextmanager

@@ -70,6 +70,12 @@ def test_one_class_changes_a_parameters_state():
     assert writers == {"zero3_ckpt._core.param"}
 
 
+def test_no_model_is_walked_through_methods_that_its_class_may_override():
+    walks = [f"{named}{what}" for named in ("", "named_") for what in ("parameters", "modules", "children", "buffers")]
+    calls = [(name, call.func) for name, call in nodes(ast.Call) if isinstance(call.func, ast.Attribute)]
+    assert [name for name, method in calls if method.attr in walks and ast.unparse(method.value) != "module_tree"] == []
+
+
 def test_every_patch_is_in_the_manual():
     labels = set()
     for name, call in nodes(ast.Call):

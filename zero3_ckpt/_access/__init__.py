@@ -5,6 +5,7 @@ From the user's code down to the other ranks:
 guard      the class that such a parameter has, which puts a lazy view in its place
 views      lazy views, whose operators say whether they read or write
 weight     gathers one weight for a read, and stores a write
+casts      passes a change of dtype on to the shards
 peers      decides between an all-gather (`meetings`) and a read by one rank alone (`server`)
 
 `zero_init`, `engine` and `whole_weights` guard parameters, and `process` has the patches that guarded ones need.

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from zero3_ckpt._compat import module_tree
 from zero3_ckpt._compat.engines import MODULE_ATTRIBUTES
 from zero3_ckpt._core.param import is_sharded
 
@@ -13,7 +14,7 @@ _ENGINES_ATTRIBUTES = {*MODULE_ATTRIBUTES, "_zero3_ckpt_end"}
 
 
 def without_engine(get_state: Callable[[], dict[str, Any]], module: nn.Module) -> dict[str, Any]:
-    if "_external_params" not in vars(module) and not any(map(is_sharded, module.parameters())):
+    if "_external_params" not in vars(module) and not any(map(is_sharded, module_tree.parameters(module))):
         return get_state()
     state = {
         name: value

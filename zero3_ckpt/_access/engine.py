@@ -5,9 +5,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from zero3_ckpt._access import guard, process
-from zero3_ckpt._access.weight import WeightAccess
+from zero3_ckpt._access.weight import WeightAccess, changing_shards
 from zero3_ckpt._compat import engines
 from zero3_ckpt._core.param import ShardedParam, give_idle_class
+from zero3_ckpt._core.streams import Streams
 from zero3_ckpt._errors import RankMismatchError
 from zero3_ckpt._patching.patches import patch
 
@@ -25,8 +26,12 @@ class GuardedEngine:
         self._guarded_classes = [weight.idle_class for weight in weights]
         # These have one weight for each set of ranks.
         self._one_of_each: list[WeightAccess] = list({weight.peers: weight for weight in guarded}.values())
-        with process.changing_shards(self._one_of_each):
-            pass  # DeepSpeed has just moved the shards into its flat buffers.
+        if engines.dtype_in_config(engine) is not None:
+            for weight in guarded:
+                weight.dtype_fixed_by.add(self)
+                undo.callback(weight.dtype_fixed_by.remove, self)
+        with changing_shards(self._one_of_each):
+            self._restore_casts()  # DeepSpeed has just moved the shards into its flat buffers.
         patch(undo, engine, "engine.save_checkpoint", self._run)
         patch(undo, engine, "engine.load_checkpoint", self._load)
         patch(undo, engine, "engine.module_state_dict", self._run)
@@ -37,7 +42,7 @@ class GuardedEngine:
             patch(undo, engine, "engine.step", self._step)
             patch(undo, optimizer, "optimizer.step", self._change)
             patch(undo, optimizer, "optimizer.offload_states", self._run)
-            patch(undo, optimizer, "optimizer.reload_states", self._run)
+            patch(undo, optimizer, "optimizer.reload_states", self._reload)
 
     def _backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._unguarded():
@@ -77,8 +82,22 @@ class GuardedEngine:
             return method(*args, **kwargs)
 
     def _change(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with process.changing_shards(self._one_of_each), guard.as_on_stock():
-            return method(*args, **kwargs)
+        with changing_shards(self._one_of_each), guard.as_on_stock():
+            result = method(*args, **kwargs)
+            self._restore_casts()
+        return result
+
+    def _reload(self, reload: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = self._run(reload, *args, **kwargs)
+        self._restore_casts()
+        return result
+
+    def _restore_casts(self) -> None:
+        """The optimizer has pointed the trained shards at its flat buffers. See [Note: casts]."""
+        if cast := [weight for weight in self._sharded if weight.cast_to is not None]:
+            for weight in cast:
+                weight.restore_cast()
+            Streams().synchronize()
 
     def _load(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Loading starts with no collective, so it would change shards that a slower rank is still reading."""

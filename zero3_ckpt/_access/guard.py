@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zero3_ckpt._access import views
+from zero3_ckpt._access import casts, views
 from zero3_ckpt._access.views import LazyView
 from zero3_ckpt._access.weight import ACCESS, WeightAccess, warn_of_lost_write
 from zero3_ckpt._compat import engines, subclasses, torch_internals
@@ -222,9 +222,13 @@ class _Read(torch.autograd.Function):
 def _assign(parameter: Any, values: Tensor) -> None:
     weight: WeightAccess = vars(parameter)[ACCESS]
     weight.addressed_view = None
-    if values.shape == parameter.ds_shape:
-        views.assign(weight, values)
-    elif values.numel():
-        warn_of_lost_write(f"Your code gave {weight.name} another shape, which its shards cannot take.")
-    if values.dtype != parameter.dtype:
-        weight.sharded.cast(values.dtype)
+    if values.shape != parameter.ds_shape:
+        if values.numel():
+            warn_of_lost_write(f"Your code gave {weight.name} another shape, which its shards cannot take.")
+        return
+    views.assign(weight, values)
+    if values.dtype != weight.dtype():
+        with casts.following([weight]):
+            weight.sharded.cast(values.dtype)
+        if values.dtype == parameter.ds_tensor.dtype:
+            views.assign(weight, values)  # The old dtype may have rounded them.

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from zero3_ckpt._access.weight import ACCESS
+from zero3_ckpt._compat import module_tree
 from zero3_ckpt._core.param import NOT_AVAILABLE
 from zero3_ckpt._core.state import ModelState
 
@@ -21,7 +22,9 @@ def is_alone(state: ModelState, module: nn.Module) -> bool:
         return False
     peers = weight.peers
     if peers.may_be_alone and not torch.is_grad_enabled():
-        needs_others = any(getattr(parameter, "ds_status", None) is NOT_AVAILABLE for parameter in module.parameters())
+        needs_others = any(
+            getattr(parameter, "ds_status", None) is NOT_AVAILABLE for parameter in module_tree.parameters(module)
+        )
         if needs_others and not peers.all_make_a_call():
             return True
     peers.progress.call_begins()

@@ -30,6 +30,7 @@ _FURTHEST = "furthest"
 _LATEST_CALL = "latest call"
 _EXIT = "exit"
 _CALL = "call"
+CAST = "cast"  # The topic of a cast starts with this word.
 
 
 def pauses(longest: float) -> Iterator[float]:
@@ -77,7 +78,8 @@ def answer(store: dist.Store, notice: Notice, progress: Progress) -> bool:
         store.add("signs of life", 1)
     if position > notice.position:
         store.set(_FURTHEST, json.dumps(position))
-    return notice.topic not in (_EXIT, _CALL) and position > notice.position and position[0] == notice.position[0]
+    is_write = not notice.topic.startswith((_EXIT, _CALL, CAST))
+    return is_write and position > notice.position and position[0] == notice.position[0]
 
 
 class Meetings:

@@ -2,8 +2,8 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -11,10 +11,11 @@ from deepspeed import DeepSpeedEngine, InferenceEngine
 from deepspeed.runtime.zero.partition_parameters import GatheredParameters, Init
 from torch import Tensor, nn
 
-from zero3_ckpt._access import copies, guard, positions
+from zero3_ckpt._access import casts, copies, guard, positions
 from zero3_ckpt._access.guard import as_on_stock
 from zero3_ckpt._access.views import LazyView
-from zero3_ckpt._access.weight import ACCESS, WeightAccess, modifier_block
+from zero3_ckpt._access.weight import ACCESS, WeightAccess, changing_shards, modifier_block
+from zero3_ckpt._compat import module_tree
 from zero3_ckpt._compat.torch_internals import get_data, set_data
 from zero3_ckpt._core.param import RECORD
 from zero3_ckpt._core.streams import Streams
@@ -31,14 +32,15 @@ def _apply(undo: ExitStack) -> None:
     patch_item(undo, Tensor, "Tensor.data", property(get_data, _set_data))
     patch_item(undo, nn.Parameter, "Parameter.data", property(_get_data, _set_data))
     patch_item(undo, nn.Parameter, "Parameter.__new__", staticmethod(_with_real_values(nn.Parameter.__new__)))
-    # As on stock, moving a model leaves its shards alone, and Adagrad's constructor allocates nothing.
-    patch(undo, nn.Module, "Module._apply", run_as_on_stock)
+    patch(undo, nn.Module, "Module._apply", _convert)
+    # As on stock, Adagrad's constructor allocates nothing.
     patch(undo, torch.optim.Adagrad, "Adagrad.__init__", run_as_on_stock)
     patch(undo, Init, "Init._all_gather", run_as_on_stock)
     patch(undo, Init, "Init._partition", _partition)
     patch(undo, GatheredParameters, "GatheredParameters.__enter__", _user_gather_begins)
     patch(undo, GatheredParameters, "GatheredParameters.__exit__", _user_gather_ends)
     patch(undo, DeepSpeedEngine, "DeepSpeedEngine.__init__", _take_model)
+    patch(undo, DeepSpeedEngine, "DeepSpeedEngine._configure_distributed_model", _configure_model)
     patch(undo, InferenceEngine, "InferenceEngine.__init__", _take_model)
 
 
@@ -60,13 +62,17 @@ def weights_of(parameters: Iterable[Tensor]) -> list[WeightAccess]:
     return [vars(parameter)[ACCESS] for parameter in parameters if ACCESS in vars(parameter)]
 
 
-@contextmanager
-def changing_shards(weights: Iterable[WeightAccess]) -> Iterator[None]:
-    """Surrounds something that all ranks do. A rank that then reads alone waits until the others have finished it."""
-    with ExitStack() as stack:
-        for peers in dict.fromkeys(weight.peers for weight in weights):
-            stack.enter_context(peers.progress.changing_shards())
-        yield
+def _convert(apply: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """`to`, `half` and their like come here. As on stock, moving a model leaves its shards where they are."""
+    if guard.is_as_on_stock():
+        return apply(*args, **kwargs)
+    with casts.following(weights_of(module_tree.parameters(module))), as_on_stock():
+        return apply(*args, **kwargs)
+
+
+def _configure_model(configure: Callable[..., None], engine: Any, model: nn.Module) -> None:
+    casts.prepare_for_engine(engine, model)
+    configure(model)
 
 
 def _load_without_placeholders(
@@ -137,7 +143,7 @@ def _with_real_values(new: Callable[..., Any]) -> Callable[..., Any]:
 def _take_model(construct: Callable[..., None], _: Any, *args: Any, **kwargs: Any) -> None:
     """An engine gets parameters as it would on stock. They are guarded again if it is patched."""
     model = next((value for value in (*args, *kwargs.values()) if isinstance(value, nn.Module)), None)
-    for weight in weights_of(model.parameters() if model is not None else ()):
+    for weight in weights_of(module_tree.parameters(model) if model is not None else ()):
         guard.unguard(weight.parameter)
     with as_on_stock():
         construct(*args, **kwargs)
@@ -147,6 +153,7 @@ def _partition(partition: Callable[..., None], _: Any, parameters: list[Any], *a
     """`Module.apply` under `zero.Init` stores through this alone. An engine's own stores are counted elsewhere."""
     is_counted = kwargs.get("has_been_updated")
     stored = [weight for weight in weights_of(parameters) if not weight.states()] if is_counted else []
+    casts.follow_gathered(stored)
     with changing_shards(stored), as_on_stock():
         partition(parameters, *args, **kwargs)
         if stored:
@@ -172,5 +179,6 @@ def _user_gather_ends(leave: Callable[..., Any], context: Any, *error: Any) -> A
     if has_modifier:
         modifier_block.depth = max(0, modifier_block.depth - 1)
         modifier_block.is_alone = False
+        casts.follow_gathered(weights)
     with changing_shards(weights if has_modifier else ()), as_on_stock():
         return leave(*error)

@@ -28,6 +28,9 @@ from zero3_ckpt._uneven.host_group import connect_gloo
 TIMEOUT = 120.0  # In seconds.
 _LONGEST_STOP = 10.0  # Over a broken link, the thread's poll of the store does not return.
 _REQUESTS = "requests"
+# torch has a pool of 32 streams for each priority, and hands each stream out again and again. NCCL draws from the pools
+# of 0 and -3, and programs from those of 0 and -1. So nothing that waits for a collective shares a stream of this one.
+_STREAM_PRIORITY = -2
 
 
 class ShardServer:
@@ -188,7 +191,7 @@ class ShardServer:
             return nullcontext()
         if self._stream is None:
             accelerator.set_device(shard.device.index)
-            self._stream = accelerator.Stream()
+            self._stream = accelerator.Stream(priority=_STREAM_PRIORITY)
         return accelerator.stream(self._stream)
 
 

@@ -12,7 +12,7 @@ from deepspeed.runtime.zero import partition_parameters
 from deepspeed.runtime.zero.partition_parameters import _init_external_params
 from torch import nn
 
-from zero3_ckpt._compat import torch_internals
+from zero3_ckpt._compat import module_tree, torch_internals
 from zero3_ckpt._core.param import AVAILABLE, NOT_AVAILABLE, is_sharded
 from zero3_ckpt._patching import build, hooks, hpz
 
@@ -21,16 +21,16 @@ _END = "_zero3_ckpt_end"  # Each module of such a runtime has the function that 
 
 def mark(module: nn.Module) -> None:
     if (
-        any(map(is_sharded, module.parameters()))
+        any(map(is_sharded, module_tree.parameters(module)))
         and _first_call not in torch_internals.forward_hooks(module)[0].values()
     ):
-        module.register_forward_pre_hook(_first_call, prepend=True, with_kwargs=True)
+        nn.Module.register_forward_pre_hook(module, _first_call, prepend=True, with_kwargs=True)
 
 
 def hand_over(model: nn.Module) -> None:
     """Removes every trace from a model that an engine has taken."""
     _end_runtimes(model)
-    for module in model.modules():
+    for module in module_tree.modules(model):
         _unmark(module)
 
 
@@ -41,7 +41,7 @@ def _unmark(module: nn.Module) -> None:
 
 
 def _end_runtimes(model: nn.Module) -> None:
-    for module in model.modules():
+    for module in module_tree.modules(model):
         if _END in vars(module):
             vars(module)[_END]()
 
@@ -51,19 +51,19 @@ def _first_call(module: nn.Module, args: Any, kwargs: Any) -> None:
         return
     if getattr(partition_parameters.top_level_context, "patched", False):
         return  # A constructor calls a model that is unfinished. Its guarded parameters serve that call.
-    sharded: list[Any] = [parameter for parameter in module.parameters() if is_sharded(parameter)]
+    sharded: list[Any] = [parameter for parameter in module_tree.parameters(module) if is_sharded(parameter)]
     if not sharded:
         _unmark(module)  # This is a plain copy of such a model.
     # The user's own gather may serve this call, and on one rank alone.
     is_served = any(p.ds_status is AVAILABLE and not p.ds_persist for p in sharded)
-    candidates = module.parameters(recurse=False) if is_served else sharded
+    candidates = module_tree.own_parameters(module) if is_served else sharded
     if any(getattr(parameter, "ds_status", None) is NOT_AVAILABLE for parameter in candidates):
         _start_runtime(module)(module, args, kwargs)
 
 
 def _start_runtime(model: nn.Module) -> hooks.Hook:
     _end_runtimes(model)
-    for module in model.modules():
+    for module in module_tree.modules(model):
         _init_external_params(module)
     with ExitStack() as undo:
         state = build.state_without_engine(undo, model)
@@ -72,12 +72,12 @@ def _start_runtime(model: nn.Module) -> hooks.Hook:
         hpz.take_over(undo, state)
         for weight in state.weights:
             weight.gathered_by_user = weight.parameter.ds_status is AVAILABLE and not weight.parameter.ds_persist
-        for module in model.modules():
-            undo.enter_context(module.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
-            undo.enter_context(module.register_forward_hook(after, always_call=True))
+        for module in module_tree.modules(model):
+            undo.enter_context(nn.Module.register_forward_pre_hook(module, before, prepend=True, with_kwargs=True))
+            undo.enter_context(nn.Module.register_forward_hook(module, after, always_call=True))
             undo.callback(vars(module).pop, _END, None)
         undo.callback(state.abandon)
         ending = undo.pop_all()
-    for module in model.modules():
+    for module in module_tree.modules(model):
         vars(module)[_END] = lambda: ending.close()  # A deep copy would copy a bound method's object.
     return before

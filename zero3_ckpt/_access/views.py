@@ -19,6 +19,7 @@ from torch import Tensor
 from zero3_ckpt._access.weight import WeightAccess
 from zero3_ckpt._compat import subclasses
 from zero3_ckpt._compat.subclasses import Operator, map_instances
+from zero3_ckpt._core import readback
 from zero3_ckpt._errors import Zero3CkptError
 
 _HOST = torch.device("cpu")
@@ -47,7 +48,7 @@ class Source:
 
     def read(self, device: torch.device | None = None) -> Tensor:
         values = self.values_at_hand()
-        return self.weight.read(device) if values is None else values.to(device)
+        return self.weight.read(device) if values is None else readback.to_device(values, device or values.device)
 
     def copy_on_host(self) -> Tensor:
         """Tied weights get the same copy for as long as a pickler keeps it, so that they are saved once."""
@@ -266,6 +267,6 @@ def _run_collective(operator: Operator, args: tuple[Any, ...], kwargs: dict[str,
     result = operator(*map_instances(LazyView, real, args), **kwargs)
     subclasses.wait_for_collective(result)
     for view, before, after in copies:
-        if not torch.equal(before.reshape(-1).view(torch.uint8), after.reshape(-1).view(torch.uint8)):
+        if not readback.equal(before.reshape(-1).view(torch.uint8), after.reshape(-1).view(torch.uint8)):
             view.copy_(after)
     return result

@@ -3,8 +3,8 @@
 import mmap
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 from zero3_ckpt._access.peers import WRITE_REMEDY, peers_of
 from zero3_ckpt._compat import engines
 from zero3_ckpt._compat.torch_internals import outside_modes
-from zero3_ckpt._core import bits
+from zero3_ckpt._core import bits, readback
 from zero3_ckpt._core.param import AVAILABLE, NOT_AVAILABLE, RECORD, weight_of
 from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._core.streams import Streams
@@ -45,6 +45,7 @@ class WeightAccess:
         self.peers = peers_of(self.sharded.group)
         self.peers.parameters[self.sharded.index] = parameter
         self.is_unpatched = False  # Only whole_weights() guards it, and nothing counts its engine's steps.
+        self.dtype_fixed_by: set[object] = set()  # The engines whose config enables bf16 or fp16.
         self._before_user_gathers: list[type] = []  # Its class before each open GatheredParameters that has it.
         # Memory whose address the parameter has given out lasts as long as this view, which is until the next step.
         self.addressed_view: Tensor | None = None
@@ -65,6 +66,10 @@ class WeightAccess:
         """A meta tensor with its shape, strides and dtype."""
         parameter = self.parameter
         return torch.empty_strided(parameter.ds_shape, self.sharded.strides, dtype=parameter.dtype, device="meta")
+
+    @outside_modes
+    def dtype(self) -> torch.dtype:
+        return self.parameter.dtype
 
     @outside_modes
     def device(self) -> torch.device:
@@ -115,14 +120,14 @@ class WeightAccess:
         parameter = self.parameter
         device = device or parameter.device
         if self.is_whole_here():
-            return parameter.data.to(device)
+            return readback.to_device(parameter.data, device)
         if self.is_unpatched:
             self._insist(f"read {self.name}", "Where the patch is off, all ranks have to touch the same weights.")
         elif self.sharded.is_quantized():
             self._insist(f"read {self.name}", "Its shards are quantized, so all ranks have to read it together.")
         elif not self.peers.all_want(self.sharded):
             return self._from_bytes(self.peers.fetch_alone(self.sharded)).to(device)
-        return self._all_gather().to(device)
+        return readback.to_device(self._all_gather(), device)
 
     def _all_gather(self) -> Tensor:
         sharded = self.sharded
@@ -234,7 +239,7 @@ class WeightAccess:
         checksum = bits.hash_of(whole.reshape(-1)) % 2**62
         extremes = whole.new_tensor([checksum, -checksum, has_raised], dtype=torch.int64)
         dist.all_reduce(extremes, dist.ReduceOp.MAX, sharded.group)
-        highest, lowest_negated, any_has_raised = extremes.tolist()
+        highest, lowest_negated, any_has_raised = readback.to_python(extremes)
         if any_has_raised and not has_raised:
             raise Zero3CkptError(f"A change to {self.name} raised on another rank, so it keeps its values.")
         if highest != -lowest_negated and not any_has_raised:
@@ -251,6 +256,15 @@ class WeightAccess:
             streams.synchronize()  # Other streams may still be reading the shard or the gathered copy.
             sharded.overwrite(whole)
             streams.synchronize()
+
+
+@contextmanager
+def changing_shards(weights: Iterable[WeightAccess]) -> Iterator[None]:
+    """Surrounds something that all ranks do. A rank that then reads alone waits until the others have finished it."""
+    with ExitStack() as stack:
+        for peers in dict.fromkeys(weight.peers for weight in weights):
+            stack.enter_context(peers.progress.changing_shards())
+        yield
 
 
 def warn_of_lost_write(cause: str) -> None:

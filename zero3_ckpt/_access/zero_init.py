@@ -1,7 +1,7 @@
 """Guards each parameter as `zero.Init` shards it, and mends what that block does to the rest of a constructor."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,6 +11,8 @@ from deepspeed.runtime.zero.partition_parameters import Init, get_all_subclasses
 from torch import Tensor, nn
 
 from zero3_ckpt._access import guard, positions, process, unclaimed
+from zero3_ckpt._access.weight import changing_shards
+from zero3_ckpt._compat import module_tree
 from zero3_ckpt._core.param import is_sharded
 from zero3_ckpt._core.streams import Streams
 from zero3_ckpt._patching.patches import patch, patch_item
@@ -65,7 +67,7 @@ def _module_built(shard: Callable[[nn.Module], None], init: Any, module: nn.Modu
     with guard.as_on_stock():
         shard(module)
     if _is_plain(init):
-        _guard_new(module, recurse=False)
+        _guard_new(module_tree.own_parameters(module))
         unclaimed.mark(module)
 
 
@@ -75,12 +77,12 @@ def _shard_existing_module(construct: Callable[..., None], init: Any, *args: Any
     module = kwargs.get("module", args[0] if args else None)
     if module is not None and _is_plain(init) and not guard.is_as_on_stock():
         process.keep_patches()
-        _guard_new(module, recurse=True)
+        _guard_new(module_tree.parameters(module))
 
 
-def _guard_new(module: nn.Module, recurse: bool) -> None:
-    if weights := [guard.guard(parameter) for parameter in module.parameters(recurse) if is_sharded(parameter)]:
-        with process.changing_shards(weights):
+def _guard_new(parameters: Iterable[Tensor]) -> None:
+    if weights := [guard.guard(parameter) for parameter in parameters if is_sharded(parameter)]:
+        with changing_shards(weights):
             Streams().synchronize()  # Another rank's read is served from another stream.
 
 

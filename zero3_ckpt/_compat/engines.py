@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from deepspeed import DeepSpeedHybridEngine
 from deepspeed.accelerator import get_accelerator
@@ -12,7 +13,7 @@ from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from zero3_ckpt._compat import torch_internals
+from zero3_ckpt._compat import module_tree, torch_internals
 
 # DeepSpeed ships no types.
 Engine = Any
@@ -57,6 +58,13 @@ def optimizer_of(engine: Engine) -> Optimizer | None:
     return engine.optimizer if isinstance(engine.optimizer, DeepSpeedZeroOptimizer_Stage3) else None
 
 
+def dtype_in_config(engine: Engine) -> torch.dtype | None:
+    """The dtype to which the engine casts its model, if the config names one."""
+    if engine.fp16_enabled():
+        return torch.float16
+    return torch.bfloat16 if engine.bfloat16_enabled() else None
+
+
 def may_quantize(engine: Engine) -> bool:
     """Frozen weights may be quantized at any time after the engine is built."""
     offload: Offload = offload_of(engine)
@@ -88,10 +96,14 @@ def torch_optimizers(optimizer: Optimizer) -> list[Any]:
     return [optimizer.optimizer] if backup is None else [optimizer.optimizer, backup]
 
 
+def first_sharded(model: nn.Module) -> Parameter:
+    return next(parameter for parameter in module_tree.parameters(model) if hasattr(parameter, "ds_id"))
+
+
 def process_group(engine: Engine) -> Any:
     """The ranks over which the model is sharded."""
     optimizer = optimizer_of(engine)
-    group = optimizer.dp_process_group if optimizer else next(engine.module.parameters()).ds_process_group
+    group = optimizer.dp_process_group if optimizer else first_sharded(engine.module).ds_process_group
     return group or dist.group.WORLD
 
 
@@ -118,7 +130,7 @@ def missing_attributes(engine: Engine) -> list[str]:
     wanted = [
         (offload, ["forward_hooks", "backward_hooks", "persistent_parameters"]),
         (offload.module, ["_external_params"]),
-        (next(offload.module.parameters()), of_parameter.split()),
+        (first_sharded(offload.module), of_parameter.split()),
     ]
     if (optimizer := optimizer_of(engine)) is not None:
         bucket = "ipg_buckets" if hasattr(optimizer, "ipg_buckets") else "params_in_ipg_bucket"
@@ -144,7 +156,7 @@ def stock_hooks(offload: Offload) -> dict[nn.Module, StockHooks]:
     found: dict[nn.Module, StockHooks] = defaultdict(StockHooks)
     forward = {handle.id: handle for handle in offload.forward_hooks}
     backward = {handle.id: handle for handle in offload.backward_hooks}
-    for module in offload.module.modules():
+    for module in module_tree.modules(offload.module):
         before, after = torch_internals.forward_hooks(module)
         for key, hook in [*before.items(), *after.items()]:
             if not is_stock_hook(hook):

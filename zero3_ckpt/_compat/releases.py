@@ -8,7 +8,7 @@ from deepspeed import comm
 from deepspeed.runtime import engine as engine_module
 from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 
-from zero3_ckpt._compat import engines, torch_internals
+from zero3_ckpt._compat import engines, module_tree, torch_internals
 from zero3_ckpt._compat.engines import REDUCE_BUCKET, Engine, Offload, Optimizer, Parameter
 from zero3_ckpt._patching.patches import patch
 
@@ -108,6 +108,6 @@ def drop_references(engine: Engine, offload: Offload) -> None:
     if not hasattr(offload, "fwd_pre_hook"):
         for key in [key for key, hook in before.items() if engines.is_stock_hook(hook)]:
             del before[key]
-    for parameter in offload.module.parameters():
+    for parameter in module_tree.parameters(offload.module):
         if getattr(parameter, "_z3_optimizer", None) is engine.optimizer:
             parameter._z3_optimizer = None

@@ -12,6 +12,8 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
+from zero3_ckpt._core import readback
+
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # This is a prime, so that the rows of a weight do not line up with those of its checksum's table.
 _TABLE_WIDTH = 251
@@ -31,18 +33,27 @@ def join(vectors: Sequence[Tensor], out: Tensor) -> None:
         part.copy_(vector, non_blocking=True)
 
 
-def copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Copies each vector to its target, which has its dtype and device. That takes two kernels for each dtype."""
+def copy_if(condition: Tensor, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copies each vector to its target, which has its dtype and device, if a condition on that device holds.
+
+    That takes four kernels for each dtype, and the host does not wait.
+    """
     by_dtype = defaultdict(list)
     for target, source in zip(targets, sources, strict=True):
         by_dtype[source.dtype].append((target, source))
     for pairs in by_dtype.values():
         alike_targets, alike_sources = zip(*pairs, strict=True)
         if len(pairs) == 1:
-            alike_targets[0].copy_(alike_sources[0])
+            _overwrite_if(condition, alike_targets[0], alike_sources[0])
         else:
-            sizes = [source.shape[0] for source in alike_sources]
-            torch.split_with_sizes_copy(torch.cat(alike_sources), sizes, out=alike_targets)
+            joined = torch.cat(alike_targets)
+            _overwrite_if(condition, joined, torch.cat(alike_sources))
+            torch.split_with_sizes_copy(joined, [source.shape[0] for source in alike_sources], out=alike_targets)
+
+
+def _overwrite_if(condition: Tensor, target: Tensor, source: Tensor) -> None:
+    words = as_integers(target)
+    torch.where(condition, as_integers(source), words, out=words)
 
 
 def differ(first: Tensor, second: Tensor) -> Tensor:
@@ -85,4 +96,4 @@ def checksum(vector: Tensor) -> Tensor:
 
 def hash_of(vector: Tensor) -> int:
     """The checksum as one number, which is the same in every process. The host waits for it."""
-    return hash(tuple(checksum(vector).tolist()))
+    return hash(tuple(readback.to_python(checksum(vector))))

@@ -16,6 +16,8 @@ from collections.abc import Iterable, Iterator
 
 from torch import nn
 
+from zero3_ckpt._compat import module_tree
+
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 # Twelve layers of 64 experts have the same structure as two towers of 64 layers. Only the outer count tells them apart.
 _MOST_TOWERS = 3
@@ -40,15 +42,17 @@ def describe_blocks(blocks: Iterable[nn.Module]) -> str:
 
 
 def larger_than(model: nn.Module, elements: int) -> list[nn.Module]:
-    return [module for module in model.modules() if _size(module) > elements]
+    return [module for module in module_tree.modules(model) if _size(module) > elements]
 
 
 def _declared_modules(model: nn.Module) -> set[nn.Module]:
     """The modules whose class is in the `_no_split_modules` of a module around them."""
     declared: set[nn.Module] = set()
-    for owner in model.modules():
+    for owner in module_tree.modules(model):
         if names := getattr(owner, "_no_split_modules", None):
-            declared.update(inner for inner in owner.modules() if inner is not owner and type(inner).__name__ in names)
+            declared.update(
+                inner for inner in module_tree.modules(owner) if inner is not owner and type(inner).__name__ in names
+            )
     return declared
 
 
@@ -119,7 +123,7 @@ def _layer_size(model: nn.Module, layers_by_parent: list[list[nn.Module]]) -> in
         return max(repeated)
     if sizes:
         return max(siblings[0] for siblings in sizes)
-    return max(_size(module, recurse=False) for module in model.modules())
+    return max(_elements(module_tree.own_parameters(module)) for module in module_tree.modules(model))
 
 
 def _children_by_class(module: nn.Module) -> list[list[nn.Module]]:
@@ -133,12 +137,16 @@ def _children(module: nn.Module) -> list[nn.Module]:
     """The children that have weights. A leaf module shows none, because DeepSpeed puts no hooks inside it."""
     if _is_leaf(module):
         return []
-    return [child for child in module.children() if _size(child) > 0]
+    return [child for child in module_tree.children(module) if _size(child) > 0]
 
 
 def _is_leaf(module: nn.Module) -> bool:
     return bool(vars(module).get("_z3_leaf"))
 
 
-def _size(module: nn.Module, recurse: bool = True) -> int:
-    return sum(getattr(parameter, "ds_numel", 0) for parameter in module.parameters(recurse))
+def _size(module: nn.Module) -> int:
+    return _elements(module_tree.parameters(module))
+
+
+def _elements(parameters: Iterable[nn.Parameter]) -> int:
+    return sum(getattr(parameter, "ds_numel", 0) for parameter in parameters)

@@ -3,10 +3,13 @@
 [Note: master copies]
 A float32 master holds progress that is too small to show in a 16-bit weight, and an edit must not cost that.
 So only the elements that changed are written. A loop may also swap an average in for validation and then out again,
-or add a perturbation and subtract it, which changes every element twice. So a master's values from before its first
-edit stay on the host until the next step, and an element that is edited back gets its old value again.
+which changes every element twice. So a master's values from before its first edit stay on the host until the next
+step. An element gets its old master again if that rounds to exactly the new value, so a master always agrees with its
+weight.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +17,7 @@ import torch
 from torch import Tensor
 
 from zero3_ckpt._compat.torch_internals import outside_modes
-from zero3_ckpt._core import bits
+from zero3_ckpt._core import bits, readback
 
 _EDITED = "_zero3_ckpt_edited_masters"  # The optimizer's attribute that has an `_Edited` for each parameter's ds_id.
 
@@ -32,14 +35,16 @@ class _Edited:
 @outside_modes
 def write(optimizer: Any, parameter: Any, values: Tensor, is_changed: Tensor | None = None) -> None:
     """`values` is this rank's slice. Without `is_changed`, an element has changed if its master rounds to another."""
-    if not len(values):
-        return
-    requires_grad = parameter.requires_grad
-    parameter.requires_grad = True  # DeepSpeed passes over a parameter that is frozen for the moment.
-    try:
-        _write(optimizer, parameter, values, is_changed)
-    finally:
-        parameter.requires_grad = requires_grad
+    if len(values):
+        with _as_trainable(parameter):
+            _write(optimizer, parameter, values, is_changed)
+
+
+@outside_modes
+def read(optimizer: Any, parameter: Any) -> Tensor:
+    """This rank's shard of the master copy, with its padding."""
+    with _as_trainable(parameter):
+        return optimizer.get_local_fp32_param(parameter)
 
 
 @outside_modes
@@ -56,27 +61,35 @@ def forget_edits(optimizer: Any) -> None:
     vars(optimizer).pop(_EDITED, None)
 
 
+@contextmanager
+def _as_trainable(parameter: Any) -> Iterator[None]:
+    """DeepSpeed passes over a parameter that is frozen for the moment."""
+    requires_grad = parameter.requires_grad
+    parameter.requires_grad = True
+    try:
+        yield
+    finally:
+        parameter.requires_grad = requires_grad
+
+
 def _write(optimizer: Any, parameter: Any, values: Tensor, is_changed: Tensor | None) -> None:
     padded = optimizer.get_local_fp32_param(parameter).clone()
     master = padded[: len(values)]
-    values = values.to(master.device)
+    values = readback.to_device(values, master.device)
     if is_changed is None:
-        is_changed = bits.as_integers(master.to(values.dtype)) != bits.as_integers(values)
+        is_changed = ~_rounds_to(master, values)
 
     records = vars(optimizer).setdefault(_EDITED, {})
     edited = torch.where(is_changed.to(master.device), values, master)
     if parameter.ds_id not in records:
-        old_values = None if master.dtype == values.dtype else master.to("cpu", copy=True)
+        old_values = None if master.dtype == values.dtype else readback.to_host(master, copy=True)
     elif (old_values := records[parameter.ds_id].old_values) is not None:
         old = old_values.to(master.device)
-        edited = torch.where(_is_back(old, master, values), old, edited)
+        edited = torch.where(_rounds_to(old, values), old, edited)
     records[parameter.ds_id] = _Edited(parameter, len(values), old_values, bits.hash_of(values))
     master.copy_(edited)
     optimizer.set_local_hp_param(padded, parameter)
 
 
-def _is_back(old: Tensor, current: Tensor, new: Tensor) -> Tensor:
-    """Whether an edit from `current` to `new` returns to `old`, to within the rounding of the way there and back."""
-    start = old.to(new.dtype).float()
-    away = current.to(new.dtype).float()
-    return (new - start).abs() <= torch.finfo(new.dtype).eps * torch.maximum(away.abs(), start.abs())
+def _rounds_to(master: Tensor, values: Tensor) -> Tensor:
+    return bits.as_integers(master.to(values.dtype)) == bits.as_integers(values)

@@ -27,8 +27,6 @@ class Observer:
 class WeightObserver:
     """Hears of gathered weights from a `Gatherer` and a `Prefetcher`. The self-check has the only subclass."""
 
-    is_on = False
-
     def gathered(self, weights: Collection[ShardedParam]) -> None:
         """An all-gather has finished. Every rank hears of the same ones."""
 

@@ -1,6 +1,6 @@
 """The one object that changes a sharded parameter's `.data` and `ds_status`, and writes edits back to its shard."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -11,8 +11,9 @@ from deepspeed.runtime.swap_tensor.partitioned_param_swapper import PartitionedP
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
 
+from zero3_ckpt._compat import module_tree
 from zero3_ckpt._compat.torch_internals import get_data, outside_modes, set_data
-from zero3_ckpt._core import bits, masters
+from zero3_ckpt._core import bits, masters, readback
 from zero3_ckpt._core.gradients.step_state import StepState
 from zero3_ckpt._core.sized import size_of as size_of
 
@@ -61,6 +62,8 @@ class ShardedParam:
         self._stock_all_gather = parameter.all_gather
         self._stock_partition = parameter.partition
 
+        self.cast_to: torch.dtype | None = None  # The dtype for its shard, once the user's code has cast it.
+
         # Whatever needs it gathered now. This is DeepSpeed's own set, so DeepSpeed will not free a held weight either.
         self.holders: set[object] = parameter.ds_active_sub_modules
         self.gathered_by_user = False  # As inside GatheredParameters. The prefetcher then leaves it alone.
@@ -75,7 +78,6 @@ class ShardedParam:
         self.gather: PendingGather | None = None
         self.cached: Tensor | None = None
         self.is_plain = False  # It holds the exact values of a shard in memory, which the patch gathers itself.
-        self.may_be_stale = False  # It comes from the cache, and has not been compared with the shard.
         self.made_on: tuple[Any, Any] | None = None  # The stream that wrote it, and an event that follows the write.
         self.checksums: Tensor | None = None  # What the self-check expects of it and of the shard.
 
@@ -134,9 +136,10 @@ class ShardedParam:
     def prepare_for_gather(self) -> None:
         """Forgets the earlier gathered copy. Call this before any gather, DeepSpeed's own included."""
         parameter = self.parameter
+        if self.cast_to is not None and parameter.ds_status is NOT_AVAILABLE:
+            self.restore_cast()
         self.cached = None
         self.checksums = None
-        self.may_be_stale = False
         self.slice_before_edits = None
         self.is_secondary_checked = False
         self.is_plain = not (parameter.nvme_swapper or parameter.ds_zero_param_process_group) and self.is_exact()
@@ -175,7 +178,6 @@ class ShardedParam:
         if data is None or self.parameter.ds_status is not NOT_AVAILABLE:
             return False
         self.to_gathered(data)
-        self.may_be_stale = True
         return True
 
     def drop_cached(self) -> None:
@@ -223,10 +225,55 @@ class ShardedParam:
         self.idle_class = idle_class
         self.parameter.__class__ = idle_class
 
+    # Changes of dtype. See [Note: casts].
+
+    def can_be_cast(self) -> bool:
+        return self.parameter.nvme_swapper is None and not self.is_quantized()
+
     @outside_modes
     def cast(self, dtype: torch.dtype) -> None:
-        """As on stock, the shard keeps its dtype."""
+        """Casts the parameter, gathered or empty. The shard keeps its dtype."""
         set_data(self.parameter, get_data(self.parameter).to(dtype))
+
+    def note_cast(self) -> None:
+        """The user's code has cast the parameter. Unless `cast_shard` follows, the next gather takes that back."""
+        if self.cast_to is None and self.can_be_cast():
+            self.cast_to = self.parameter.ds_tensor.dtype
+
+    @outside_modes
+    def cast_shard(self, dtype: torch.dtype) -> None:
+        """Every rank has to do the same."""
+        self.cast_to = dtype
+        self.cast(dtype)
+        self._replace_shard(self.parameter.ds_tensor, dtype)
+        self.drop_cached()
+        self.secondary = None
+        self.checksums = None
+        if self.slice_before_edits is not None:
+            self.slice_before_edits = self.slice_before_edits.to(dtype)
+
+    def widen_shard_for_optimizer(self) -> None:
+        """Casts it to float32 until `restore_cast`."""
+        dtype = self.parameter.ds_tensor.dtype
+        self.cast_shard(torch.float32)
+        self.cast_to = dtype
+
+    @outside_modes
+    def restore_cast(self) -> None:
+        """Gives the shard and the parameter the dtype of the last cast that all ranks made."""
+        assert self.cast_to is not None
+        if self.parameter.ds_tensor.dtype != self.cast_to:
+            optimizers = self._optimizers()
+            values = masters.read(optimizers[0], self.parameter) if optimizers else self.parameter.ds_tensor
+            self._replace_shard(values, self.cast_to)
+        self.cast(self.cast_to)
+
+    def _replace_shard(self, values: Tensor, dtype: torch.dtype) -> None:
+        shard = self.parameter.ds_tensor
+        if shard.dtype != dtype:
+            is_pinned = not self.has_shard_on_device() and shard.is_pinned()
+            set_data(shard, shard.new_empty(shard.shape, dtype=dtype, pin_memory=is_pinned).copy_(values))
+            self.parameter.ds_secondary_tensor = None  # This is the copy that DeepSpeed's own hpZ keeps.
 
     # Writing edits back. Nothing here starts a collective.
 
@@ -291,17 +338,9 @@ class ShardedParam:
         self.slice_before_edits = values
 
     @staticmethod
-    def copy_to_shards(weights: Sequence["ShardedParam"], slices: Sequence[Tensor], only_if: Tensor | None) -> None:
-        """Copies slices of plain weights to their shards on the device, without making the host wait.
-
-        `only_if` is a condition on the device. It costs a kernel for each weight.
-        """
-        if only_if is None:
-            bits.copy([weight.own_shard() for weight in weights], slices)
-            return
-        for weight, values in zip(weights, slices, strict=True):
-            shard = bits.as_integers(weight.own_shard())
-            torch.where(only_if, bits.as_integers(values), shard, out=shard)
+    def copy_to_shards(slices: Mapping["ShardedParam", Tensor], only_if: Tensor) -> None:
+        """Copies slices of plain weights to their shards on the device, if a condition on the device holds."""
+        bits.copy_if(only_if, [weight.own_shard() for weight in slices], list(slices.values()))
 
     @outside_modes
     def update_masters(self) -> None:
@@ -316,7 +355,7 @@ class ShardedParam:
             self.update_masters_from_shard()  # A lone rank has edited the shard itself.
             return
         is_changed = bits.as_integers(values) != bits.as_integers(shard.to(values.device))
-        if is_changed.any():
+        if readback.to_python(is_changed.any()):
             for optimizer in optimizers:
                 masters.write(optimizer, self.parameter, values, is_changed)
 
@@ -341,7 +380,7 @@ class ShardedParam:
         if not shard.is_floating_point():
             return True
         rounding = 2 * torch.finfo(shard.dtype).eps * shard.float().abs().max()
-        return not bool((values.float() - shard.float()).abs().max() <= rounding)
+        return not readback.to_python((values.float() - shard.float()).abs().max() <= rounding)
 
     def _optimizers(self) -> list[Any]:
         """The optimizers that have a master copy of it. That of an unpatched engine counts too."""
@@ -368,7 +407,9 @@ def weight_of(parameter: Any, name: str | None = None) -> ShardedParam:
 
 
 def weights_in(model: nn.Module) -> list[ShardedParam]:
-    return [weight_of(parameter, name) for name, parameter in model.named_parameters() if is_sharded(parameter)]
+    return [
+        weight_of(parameter, name) for name, parameter in module_tree.named_parameters(model) if is_sharded(parameter)
+    ]
 
 
 def give_plain_class(weights: Iterable[ShardedParam]) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from zero3_ckpt._compat import module_tree
+from zero3_ckpt._compat.module_tree import own_parameters
 from zero3_ckpt._core.param import ShardedParam, is_sharded, weight_of, weights_in
 from zero3_ckpt._errors import Zero3CkptError
 
@@ -54,6 +56,8 @@ class ParamGroups:
         self._model = model
         self._reduced_by_call = reduced_by_call
         self._allows_plain_parameters = allows_plain_parameters
+        # DeepSpeed leaves a parameter whole if its module does not list it.
+        self._unlisted = {parameter for parameter in module_tree.parameters(model) if not is_sharded(parameter)}
         self._groups: dict[nn.Module, tuple[object, ParamGroup]] = {}
 
     @staticmethod
@@ -82,9 +86,9 @@ class ParamGroups:
         parameters = own_parameters(module)
         parts = {}
         if vars(module).get("_z3_leaf"):
-            parameters = list(module.parameters())  # DeepSpeed has put no hooks inside it.
+            parameters = list(module_tree.parameters(module))  # DeepSpeed has put no hooks inside it.
         elif module in self.blocks:
-            for inner in module.modules():
+            for inner in module_tree.modules(module):
                 own = own_parameters(inner)
                 # A module with a parameter that is not sharded is left to raise if it is called.
                 if inner is not module and all(map(is_sharded, own)):
@@ -93,21 +97,21 @@ class ParamGroups:
         parameters += module._external_params.values()
         if self._allows_plain_parameters:
             parameters = list(filter(is_sharded, parameters))
+        else:
+            parameters = [parameter for parameter in parameters if parameter not in self._unlisted]
         weights = dict.fromkeys(map(self._weight_of, parameters))
         return ParamGroup(weights, self.to_hold(weights), parts)
 
     def _weight_of(self, parameter: Any) -> ShardedParam:
         if not is_sharded(parameter):
-            name = next((name for name, other in self._model.named_parameters() if other is parameter), "A parameter")
+            name = next(
+                (name for name, other in module_tree.named_parameters(self._model) if other is parameter), "A parameter"
+            )
             raise Zero3CkptError(
                 f"{name} was replaced or added after deepspeed.initialize, so ZeRO-3 neither shards nor trains "
                 "it. Create it before initialize. To change a weight's values, copy into it."
             )
         return weight_of(parameter)
-
-
-def own_parameters(module: nn.Module) -> list[Any]:
-    return [parameter for parameter in module._parameters.values() if parameter is not None]
 
 
 def _part(module: nn.Module, own: list[Any]) -> Part:
@@ -116,6 +120,6 @@ def _part(module: nn.Module, own: list[Any]) -> Part:
     has_sharded = not all(parameter.ds_persist for parameter in own)
     return Part(
         owns_weights=bool(own),
-        has_weights=next(module.parameters(), None) is not None,
+        has_weights=next(module_tree.parameters(module), None) is not None,
         may_store_results=has_sharded and not is_torch_layer,
     )

@@ -10,7 +10,7 @@ import torch
 from deepspeed.runtime.zero.partition_parameters import register_external_parameter
 from torch import nn
 
-from zero3_ckpt._compat import torch_internals
+from zero3_ckpt._compat import module_tree, torch_internals
 from zero3_ckpt._core.backward_thread import OneThread
 from zero3_ckpt._core.blocks import larger_than
 from zero3_ckpt._core.calls.backward import BackwardCalls, OpenScope
@@ -58,7 +58,7 @@ class ModelState:
         self.prefetcher = prefetcher
         self.step = step
         self._siblings = [self] if siblings is None else siblings
-        self._modules = set(model.modules())
+        self._modules = set(module_tree.modules(model))
         self._called_at = next(_clock)
         self._is_updating = False
 
@@ -69,7 +69,7 @@ class ModelState:
         self.running: list[Call] = []  # The calls whose forward is running, outermost first.
         self.lone_call: nn.Module | None = None  # This rank calls it alone, so nothing here follows that call.
         self.readers = Readers()
-        self.edits = Edits(self.streams, self.gatherer.observer)
+        self.edits = Edits(self.streams)
         self._thread = OneThread()
         self._passes = Passes(self.groups, prefetcher, collectives, step, self._thread)
         self._backward = BackwardCalls(undo, self.running, self._passes, prefetcher, grad_sync, self.streams, sizes)

@@ -13,6 +13,7 @@ stream has waited for that. So their memory is free at once, however far the hos
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 from deepspeed.accelerator import get_accelerator
@@ -35,12 +36,20 @@ class Streams:
         self.exist = not self._accelerator.is_synchronized_device()
         self.current: Callable[[], Stream] = self._accelerator.current_stream if self.exist else lambda: None
         self._reduce_stream = reduce_stream
-        self._gather_stream: Stream = self._accelerator.Stream() if self.exist else None
-        self._apart_stream: Stream = self._accelerator.Stream() if self.exist else None
         self._gathers_ahead: deque[Event] = deque()
         self._gradient_writers: dict[Stream, None] = {}
         self._check_writers: dict[Stream, None] = {}
         self._reductions: list[tuple[Any, Stream, Event]] = []
+
+    # torch hands out its 32 streams in turn, to NCCL too. So these two are taken only when they are needed.
+
+    @cached_property
+    def _gather_stream(self) -> Stream:
+        return self._accelerator.Stream()
+
+    @cached_property
+    def _apart_stream(self) -> Stream:
+        return self._accelerator.Stream()
 
     def event(self) -> Event:
         """Marks how far the current stream has got."""

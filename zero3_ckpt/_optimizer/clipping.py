@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import utils
 
 from zero3_ckpt._compat import engines
+from zero3_ckpt._core import readback
 from zero3_ckpt._core.param import ShardedParam, is_sharded, weight_of
 from zero3_ckpt._optimizer import norms
 from zero3_ckpt._optimizer.gradient_shards import GradientShards
@@ -132,7 +133,7 @@ def _total_norm(parameters: list[Tensor], held: dict[GradientShards, list[Sharde
 
 
 def _multiply(factor: Tensor, shards: list[Tensor]) -> None:
-    torch._foreach_mul_(shards, factor.to(shards[0].device).reshape(()))
+    torch._foreach_mul_(shards, readback.to_device(factor, shards[0].device).reshape(()))
 
 
 def _clamp(limit: float, keeps_overflow: bool, shards: list[Tensor]) -> None:

@@ -1,5 +1,6 @@
 """Reads and changes the reduced gradients that wait in DeepSpeed's optimizer for the next step."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -44,12 +45,14 @@ class GradientShards:
         return [self._shard(weight, for_the_step=self._has_host_copy(weight)) for weight in weights]
 
     def change(self, weights: list[ShardedParam], change_in_place: Callable[[list[Tensor]], Any]) -> None:
+        """The function gets the shards of one device at a time."""
         self._streams.finish_reductions()
         copied = [weight for weight in weights if self._has_host_copy(weight)]
         shards = [self._shard(weight, for_the_step=False) for weight in weights]
         if not self.optimizer.swap_optimizer:
             shards += [self._shard(weight, for_the_step=True) for weight in copied]
-        change_in_place(shards)
+        for alike in by_device(shards):
+            change_in_place(alike)
         for weight in copied:
             self._refresh_host_copy(weight)
         self._streams.synchronize()  # DeepSpeed looks for an overflow on a stream that does not wait for this one.
@@ -78,3 +81,11 @@ class GradientShards:
                 optimizer.optimizer_swapper.swap_out_gradients(master, [offset], [shard.to(master.dtype)])
             else:
                 master.grad[offset : offset + size].copy_(shard)
+
+
+def by_device(shards: list[Tensor]) -> list[list[Tensor]]:
+    """Partial offload keeps some shards on the host and others on the device, in the same way on every rank."""
+    found = defaultdict(list)
+    for shard in shards:
+        found[shard.device].append(shard)
+    return list(found.values())

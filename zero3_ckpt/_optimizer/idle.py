@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from zero3_ckpt._compat import engines
+from zero3_ckpt._core import readback
 from zero3_ckpt._core.gradients.reducer import Reducer
 from zero3_ckpt._core.param import ShardedParam, weight_of
 from zero3_ckpt._optimizer.partial_steps import BEHIND, Member, PartialStep
@@ -21,7 +22,7 @@ class IdleParameters:
     def __init__(self, undo: ExitStack, engine: engines.Engine, reducer: Reducer) -> None:
         self._optimizer = optimizer = engine.optimizer
         self._reducer = reducer
-        names = {id(parameter): name for name, parameter in engine.module.named_parameters()}
+        names = {id(parameter): name for parameter, name in engine.param_names.items()}  # Checkpoints use these.
         self._sub_groups = [_members_of(sub_group, names) for sub_group in optimizer.fp16_groups]
         self._trained = [member.weight for members in self._sub_groups for member in members]
         patch(undo, optimizer, "optimizer.set_fp32_grad_for_param", self._set_gradient)
@@ -32,7 +33,8 @@ class IdleParameters:
         computed = [weight in self._reducer.computed for weight in self._trained]
         on_any_rank = torch.tensor(computed, dtype=torch.uint8, device=engines.device())
         dist.all_reduce(on_any_rank, dist.ReduceOp.MAX, self._optimizer.dp_process_group)
-        return {weight for weight, has_one in zip(self._trained, on_any_rank.tolist(), strict=True) if not has_one}
+        has_gradient = readback.to_python(on_any_rank)
+        return {weight for weight, has_one in zip(self._trained, has_gradient, strict=True) if not has_one}
 
     def is_any_behind(self) -> bool:
         """Whether a parameter has missed earlier steps, and so has a step count of its own."""

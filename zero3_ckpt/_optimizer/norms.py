@@ -11,7 +11,7 @@ from torch import Tensor
 
 from zero3_ckpt._compat import engines
 from zero3_ckpt._core.param import ShardedParam
-from zero3_ckpt._optimizer.gradient_shards import GradientShards
+from zero3_ckpt._optimizer.gradient_shards import GradientShards, by_device
 
 
 def of_trained(shards: GradientShards, weights: list[ShardedParam], order: float) -> Tensor:
@@ -22,7 +22,8 @@ def of_trained(shards: GradientShards, weights: list[ShardedParam], order: float
         by_groups[_groups_with_parts_of(weight, shards.optimizer)].append(weight)
     results = []
     for groups, members in by_groups.items():
-        norms = _local_norms(shards.read(members), order).to(engines.device(), torch.float64) / shards.loss_scale()
+        norms = torch.cat([_local_norms(alike, order) for alike in by_device(shards.read(members))])
+        norms /= shards.loss_scale()
         for group in groups:
             parts = [torch.empty_like(norms) for _ in range(dist.get_world_size(group))]
             dist.all_gather(parts, norms, group)
@@ -45,7 +46,7 @@ def _local_norms(shards: list[Tensor], order: float) -> Tensor:
     # A shard that is all padding gets the value that leaves the other ranks' norm as it is.
     neutral = shards[0].new_full((1,), math.inf if order < 0 else 0.0)
     norms = torch._foreach_norm([shard if shard.numel() else neutral for shard in shards], order, dtype=torch.float32)
-    return torch.stack(norms)
+    return torch.stack(norms).to(engines.device(), torch.float64)
 
 
 def _groups_with_parts_of(weight: ShardedParam, optimizer: engines.Optimizer) -> tuple[Any, ...]:

@@ -19,6 +19,7 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
+from zero3_ckpt._core import readback
 from zero3_ckpt._core.param import ShardedParam
 
 BEHIND = "zero3_ckpt_behind"  # The option of a group that maps a parameter's name to its `Lag`.
@@ -77,7 +78,7 @@ class PartialStep:
     def _step_whole_master(self, step: Callable[[], Any], resting: list[Member]) -> State:
         """Lets the optimizer create the master's state, or update a quantized one, and puts the idle values back."""
         master = self._master.detach()
-        kept = [(run, master[run].to("cpu", copy=True)) for run in _runs(resting)]
+        kept = [(run, readback.to_host(master[run], copy=True)) for run in _runs(resting)]
         step()
         for run, values in kept:
             master[run].copy_(values)

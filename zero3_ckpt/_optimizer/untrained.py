@@ -12,7 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zero3_ckpt._compat import engines
+from zero3_ckpt._compat import engines, module_tree
+from zero3_ckpt._core import readback
 from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._optimizer.groups import given_groups
 from zero3_ckpt._patching.patches import patch
@@ -53,8 +54,9 @@ class UntrainedParameters:
         has_gradient = [parameter.requires_grad and parameter.grad is not None for parameter in self._frozen_at_start]
         on_any_rank = torch.tensor(has_gradient, dtype=torch.uint8, device=engines.device())
         dist.all_reduce(on_any_rank, dist.ReduceOp.MAX, engines.process_group(self._engine))
-        if on_any_rank.any():
-            name = self._name_of(self._frozen_at_start[on_any_rank.tolist().index(1)])
+        flags = readback.to_python(on_any_rank)
+        if any(flags):
+            name = self._name_of(self._frozen_at_start[flags.index(1)])
             raise Zero3CkptError(
                 f"{name} has a gradient, but it was frozen during deepspeed.initialize, so ZeRO-3 cannot train it. "
                 "No weight has changed. Leave it trainable until deepspeed.initialize has returned, and freeze it "
@@ -73,5 +75,5 @@ class UntrainedParameters:
                 )
 
     def _name_of(self, parameter: engines.Parameter) -> str:
-        names = {id(candidate): name for name, candidate in self._engine.module.named_parameters()}
+        names = {id(candidate): name for name, candidate in module_tree.named_parameters(self._engine.module)}
         return names.get(id(parameter), "A parameter outside the model")

@@ -9,7 +9,7 @@ import zero3_ckpt
 from zero3_ckpt import _log, _resume
 from zero3_ckpt._access import unclaimed
 from zero3_ckpt._access.engine import GuardedEngine
-from zero3_ckpt._compat import engines
+from zero3_ckpt._compat import engines, module_tree
 from zero3_ckpt._core.blocks import describe_blocks
 from zero3_ckpt._core.param import is_sharded
 from zero3_ckpt._errors import Zero3CkptError, Zero3CkptWarning
@@ -30,7 +30,7 @@ def attach(engine: engines.Engine) -> None:
     if offload is None:
         return
     unclaimed.hand_over(engine.module)
-    if any(isinstance(module, nn.DataParallel) for module in engine.module.modules()):
+    if any(isinstance(module, nn.DataParallel) for module in module_tree.modules(engine.module)):
         engine.destroy()
         raise Zero3CkptError(_DATA_PARALLEL)
     if option := engines.unsafe_option(engine):
@@ -65,7 +65,11 @@ def attach(engine: engines.Engine) -> None:
 
 def refuse_data_parallel(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """torch calls this whenever any module is given a submodule."""
-    if isinstance(parent, nn.DataParallel) and child is not None and any(map(is_sharded, child.parameters())):
+    if (
+        isinstance(parent, nn.DataParallel)
+        and child is not None
+        and any(map(is_sharded, module_tree.parameters(child)))
+    ):
         raise Zero3CkptError(_DATA_PARALLEL)
 
 

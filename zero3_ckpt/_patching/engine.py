@@ -10,7 +10,7 @@ from torch import Tensor
 
 from zero3_ckpt import _optimizer
 from zero3_ckpt._access import peers
-from zero3_ckpt._compat import engines, releases, torch_internals
+from zero3_ckpt._compat import engines, module_tree, releases, torch_internals
 from zero3_ckpt._core import masters
 from zero3_ckpt._core.calls.tensors import Alias
 from zero3_ckpt._core.context import CommContext
@@ -91,7 +91,7 @@ class PatchedEngine:
     @torch.compiler.disable
     def _after_failed_forward(self, depth: int, error: BaseException) -> None:
         self.state.unwind(depth)  # torch runs no hook after a KeyboardInterrupt.
-        for module in self._offload.module.modules():
+        for module in module_tree.modules(self._offload.module):
             # DeepSpeed 0.16.4 would go on gathering every parameter that is read.
             if hasattr(module._parameters, "_in_forward"):
                 module._parameters._in_forward = False

@@ -19,18 +19,21 @@ _ABSENT = object()
 def patch_item(undo: ExitStack | None, target: Any, label: str, replacement: Any) -> None:
     """Sets the labelled attribute of an object, class or module until `undo` is closed, or for good without one."""
     name = label.rpartition(".")[2]
-    owner = type if isinstance(target, type) else object
+    # An instance may be a module, whose own `__setattr__` treats some names and values specially.
+    is_class = isinstance(target, type)
+    set_attribute = setattr if is_class else object.__setattr__
+    delete_attribute = delattr if is_class else object.__delattr__
     previous = vars(target).get(name, _ABSENT)
 
     def restore() -> None:
         if vars(target).get(name) is not replacement:
             return  # Another library has wrapped the replacement in turn, so it has to stay.
         if previous is _ABSENT:
-            owner.__delattr__(target, name)
+            delete_attribute(target, name)
         else:
-            owner.__setattr__(target, name, previous)
+            set_attribute(target, name, previous)
 
-    owner.__setattr__(target, name, replacement)
+    set_attribute(target, name, replacement)
     if undo is not None:
         undo.callback(restore)
 

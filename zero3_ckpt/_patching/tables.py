@@ -12,9 +12,10 @@ from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from zero3_ckpt._compat import engines
+from zero3_ckpt._compat import engines, module_tree
+from zero3_ckpt._compat.module_tree import own_parameters
 from zero3_ckpt._core.param import NOT_AVAILABLE, RECORD, is_sharded, weight_of
-from zero3_ckpt._core.param_group import ParamGroups, own_parameters
+from zero3_ckpt._core.param_group import ParamGroups
 from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._patching import parameters
 from zero3_ckpt._patching.parameters import ATTACHMENT
@@ -82,12 +83,14 @@ class Tables:
         self._undo.callback(self._restore)
         for weight in state.weights:
             parameters.attach(self._undo, weight, state)
-        self._install(list(state.model.modules()))
+        self._install(list(module_tree.modules(state.model)))
 
     def refresh(self) -> None:
         """Call this before each forward. It runs no Python code for each module unless the model has changed."""
         if self._generation != ParamGroups.generation or self._children != self._list_children():
-            self._install([module for module in self._state.model.modules() if not engines.has_stock_hooks(module)])
+            self._install(
+                [module for module in module_tree.modules(self._state.model) if not engines.has_stock_hooks(module)]
+            )
 
     def _list_children(self) -> list[Any]:
         tables = map(operator.attrgetter("_modules"), self._modules)

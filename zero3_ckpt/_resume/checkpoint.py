@@ -11,6 +11,7 @@ from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._resume import files, nvme, slices
 from zero3_ckpt._resume.layout import Layout, Overlap, overlaps
 from zero3_ckpt._resume.slices import Slice
+from zero3_ckpt._resume.stamp import Stamp, count_in
 
 MASTER = "fp32"  # This stands beside the keys of the optimizer's states, and is also a universal checkpoint's name.
 
@@ -21,13 +22,17 @@ TrainedShards = dict[tuple[str, str], Tensor]
 class Checkpoint:
     """An ordinary checkpoint, as one rank of the loading job sees it. It holds the mapped metadata of that rank."""
 
-    def __init__(self, folder: files.Folder, rank: int, ranks: int) -> None:
+    def __init__(self, folder: files.Folder, rank: int, current: Layout) -> None:
+        """`current` is the layout of the engine that loads it."""
         self.folder = folder
         self.rank = rank
-        self.ranks = ranks
-        first = files.open_model_file(folder.first_model_file())
-        self.layout = Layout.of_model_states(first)
-        self.global_steps: int = first["global_steps"]
+        self.ranks = current.ranks
+        first = files.open_model_file(folder.model_file(folder.saved_ranks[0]))
+        optimizer_file = self._open_first_optimizer_file()
+        optimizer_states = optimizer_file.get("optimizer_state_dict", {})
+        self.config = optimizer_file.get("ds_config")
+        self.stamp = Stamp.of(first, optimizer_states)
+        self.layout = self._read_layout(first, optimizer_states, current)
 
     @property
     def ranks_to_check(self) -> range:
@@ -50,9 +55,11 @@ class Checkpoint:
 
     def check_files(self) -> None:
         for saved_rank in self.ranks_to_check:
-            self._open_model_states(saved_rank)
-            if self.layout.sub_groups:
-                self.optimizer_states_of(saved_rank)
+            model_states = self._open_model_states(saved_rank)
+            if not self.layout.sub_groups:
+                continue
+            if Stamp.of(model_states, self.optimizer_states_of(saved_rank)).has_other_optimizer_steps(self.stamp):
+                raise files.foreign_file(self.folder.optimizer_file(saved_rank), "it was saved at another step")
 
     def optimizer_states_to_compare(self) -> Iterator[dict[str, Any]]:
         return map(self.optimizer_states_of, self.ranks_to_check)
@@ -91,10 +98,46 @@ class Checkpoint:
     def _open_model_states(self, saved_rank: int) -> dict[str, Any]:
         path = self.folder.model_file(saved_rank)
         states = files.open_model_file(path)
-        if (states["dp_world_size"], states["global_steps"]) != (self.layout.ranks, self.global_steps):
-            cause = f"it was saved on {states['dp_world_size']} ranks at step {states['global_steps']}"
-            raise files.foreign_file(path, f"{cause}, and they on {self.layout.ranks} at step {self.global_steps}")
+        if Stamp.of(states, {}).has_other_counters(self.stamp):
+            cause = f"it was saved at step {states['global_steps']}, and they at step {self.stamp.global_steps}"
+            raise files.foreign_file(path, cause)
+        if self._is_cut_for_other_ranks(states):
+            raise files.foreign_file(path, f"they were saved on {self.layout.ranks} ranks, and it on another number")
         return states
+
+    def _is_cut_for_other_ranks(self, model_states: dict[str, Any]) -> bool:
+        """Its `dp_world_size` may be the client's, so that counts only if the folder or the shards bear it out."""
+        ranks = count_in(model_states, "dp_world_size")
+        if ranks == self.layout.ranks:
+            return False
+        fragments = model_states.get("frozen_param_fragments") or {}
+        frozen = fragments.keys() & self.layout.frozen.keys()
+        has_other_shards = any(fragments[name].numel() != self.layout.shard_size(name) for name in frozen)
+        return has_other_shards or ranks - 1 in self.folder.saved_ranks
+
+    def _open_first_optimizer_file(self) -> dict[str, Any]:
+        """This is empty if the saved job had no optimizer."""
+        if not self.folder.has_optimizer_files:
+            return {}
+        return files.open_optimizer_file_whole(self.folder.optimizer_file(self.folder.saved_ranks[0]))
+
+    def _read_layout(self, first: dict[str, Any], optimizer_states: dict[str, Any], current: Layout) -> Layout:
+        ranks = optimizer_states.get("partition_count", first["dp_world_size"])
+        # Without the optimizer's files, the tables alone show whether there was one.
+        has_optimizer = bool(optimizer_states) or first.get("param_shapes") is not None
+        if layout := Layout.of_model_states(first, ranks, has_optimizer):
+            return layout
+        for saved_rank in self.folder.saved_ranks[1:2]:  # Only the first rank may have passed a `client_state`.
+            second = files.open_model_file(self.folder.model_file(saved_rank))
+            if layout := Layout.of_model_states(second, ranks, has_optimizer):
+                return layout
+        if ranks != current.ranks:
+            raise Zero3CkptError(
+                "The saved job's client_state has replaced DeepSpeed's param_shapes, frozen_param_shapes or "
+                f"frozen_param_fragments, so the checkpoint cannot be cut anew. Resume on {ranks} ranks, and give "
+                "that entry another name."
+            )
+        return current  # DeepSpeed takes this for granted in every load.
 
     def _open_flat_tensors(self, path: Path) -> dict[str, Any]:
         states = files.open_optimizer_file(path)
@@ -125,6 +168,9 @@ class UniversalCheckpoint(Checkpoint):
 
     def optimizer_states_to_compare(self) -> Iterator[dict[str, Any]]:
         return iter(())
+
+    def _open_first_optimizer_file(self) -> dict[str, Any]:
+        return {"optimizer_state_dict": self.optimizer_states}
 
     def read_trained(self, shards: TrainedShards) -> None:
         wanted = []

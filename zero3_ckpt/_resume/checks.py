@@ -5,6 +5,7 @@ from typing import Any
 
 from zero3_ckpt._compat import engines
 from zero3_ckpt._errors import Zero3CkptError, Zero3CkptWarning
+from zero3_ckpt._resume.checkpoint import Checkpoint
 from zero3_ckpt._resume.layout import Layout
 from zero3_ckpt._resume.optimizer_state import WEIGHTS_ONLY_REMEDY
 
@@ -64,26 +65,27 @@ def warn_of_unsaved_parameters(saved: Layout, current: Layout, model_states: dic
         )
 
 
-def warn_if_batch_size_changed(engine: engines.Engine, model_states: dict[str, Any], ranks: int) -> None:
-    saved = _saved_batch_size(engine, model_states, ranks)
-    if saved and saved != engine.train_batch_size():
+def warn_if_batch_size_changed(engine: engines.Engine, checkpoint: Checkpoint) -> None:
+    saved = _saved_batch_size(engine, checkpoint)
+    if saved > 0 and saved != engine.train_batch_size():
         warnings.warn(
-            f"The global batch size has changed from {saved} on {model_states['dp_world_size']} ranks to "
-            f"{engine.train_batch_size()} on {ranks}, so training will not follow the course of the saved job. To "
-            "keep it, change the batch size of each rank or the gradient accumulation steps.",
+            f"The global batch size has changed from {saved} on {checkpoint.layout.ranks} ranks to "
+            f"{engine.train_batch_size()} on {checkpoint.ranks}, so training will not follow the course of the saved "
+            "job. To keep it, change the batch size of each rank or the gradient accumulation steps.",
             Zero3CkptWarning,
             stacklevel=2,
         )
 
 
-def _saved_batch_size(engine: engines.Engine, model_states: dict[str, Any], ranks: int) -> int:
-    config = model_states.get("ds_config")
+def _saved_batch_size(engine: engines.Engine, checkpoint: Checkpoint) -> int:
+    config = checkpoint.config
     if not isinstance(config, dict):
-        # A job that gave its config as a path saved only that path.
-        return model_states["global_samples"] // max(model_states["global_steps"], 1)
+        # A job that gave its config as a path saved only that path, and a universal checkpoint has none of its own.
+        stamp = checkpoint.stamp
+        return stamp.global_samples // stamp.global_steps if stamp.global_steps > 0 else 0
     if config.get("train_batch_size"):
         return int(config["train_batch_size"])
     per_rank = config["train_micro_batch_size_per_gpu"] * (config.get("gradient_accumulation_steps") or 1)
     per_rank_now = engine.train_micro_batch_size_per_gpu() * engine.gradient_accumulation_steps()
     # This is a proportion because, under sequence parallelism, several ranks share one batch.
-    return int(engine.train_batch_size() * per_rank * model_states["dp_world_size"] // (per_rank_now * ranks))
+    return int(engine.train_batch_size() * per_rank * checkpoint.layout.ranks // (per_rank_now * checkpoint.ranks))

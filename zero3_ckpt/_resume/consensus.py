@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from zero3_ckpt._compat import engines
+from zero3_ckpt._core import readback
 from zero3_ckpt._errors import Zero3CkptError
 
 
@@ -36,9 +37,10 @@ class Consensus:
         dist.broadcast_object_list(cause, src=first_failed, group=self._group, device=self._device)
         raise Zero3CkptError(f"The checkpoint was not loaded. Rank {first_failed} reports: {cause[0]}") from failure
 
-    def is_same_everywhere(self, numbers: list[int]) -> bool:
-        negated = [-number for number in numbers]
-        return self._minimum(numbers + negated) == numbers + negated
+    def extremes(self, numbers: list[int]) -> tuple[list[int], list[int]]:
+        """The lowest and the highest value of each number over the ranks."""
+        found = self._minimum(numbers + [-number for number in numbers])
+        return found[: len(numbers)], [-number for number in found[len(numbers) :]]
 
     def is_true_everywhere(self, condition: bool) -> bool:
         return self._minimum([int(condition)]) == [1]
@@ -46,4 +48,4 @@ class Consensus:
     def _minimum(self, numbers: list[int]) -> list[int]:
         values = torch.tensor(numbers, dtype=torch.int64, device=self._device)
         dist.all_reduce(values, op=dist.ReduceOp.MIN, group=self._group)
-        return values.tolist()
+        return readback.to_python(values)

@@ -47,10 +47,15 @@ def open_model_file(path: Path) -> dict[str, Any]:
 
 def open_optimizer_file(path: Path) -> dict[str, Any]:
     """Returns the state dict of the ZeRO optimizer, inside which is that of the torch optimizer."""
+    return open_optimizer_file_whole(path)["optimizer_state_dict"]
+
+
+def open_optimizer_file_whole(path: Path) -> dict[str, Any]:
+    """Beside that state dict, it has the saved job's config."""
     contents = open_file(path)
     if not isinstance(contents, dict) or "fp32_flat_groups" not in contents.get("optimizer_state_dict", {}):
         raise foreign_file(path, "it holds no states of a ZeRO-3 optimizer")
-    return contents["optimizer_state_dict"]
+    return contents
 
 
 def missing_file(path: Path) -> Zero3CkptError:
@@ -105,9 +110,10 @@ class Folder:
     def has_swap_files(self) -> bool:
         return _SWAP_FILES in self._names
 
-    def first_model_file(self) -> Path:
-        """The lowest rank's file is the newest: a save on fewer ranks leaves the higher ranks' old files behind."""
-        return self.model_file(min(self._mp_ranks))
+    @property
+    def saved_ranks(self) -> list[int]:
+        """Those that have a model file. The first is the newest, as a save on fewer ranks leaves old files behind."""
+        return sorted(self._mp_ranks)
 
     def model_file(self, rank: int) -> Path:
         return self.path / f"{self._stem(rank)}_model_states.pt"

@@ -41,14 +41,20 @@ class Layout:
     frozen: Shapes  # These are the parameters that are in no sub-group.
 
     @classmethod
-    def of_model_states(cls, states: dict[str, Any]) -> "Layout":
-        sub_groups = [dict(shapes) for shapes in states.get("param_shapes") or []]
+    def of_model_states(cls, states: dict[str, Any], ranks: int, has_optimizer: bool) -> "Layout | None":
+        """This is None if the saved job's `client_state` has replaced DeepSpeed's tables of shapes."""
+        saved_sub_groups = states.get("param_shapes") if has_optimizer else []
+        saved_frozen = states.get("frozen_param_shapes") or {}
+        fragments = states.get("frozen_param_fragments") or {}
+        if not isinstance(saved_sub_groups, list) or not all(map(_is_table, [*saved_sub_groups, saved_frozen])):
+            return None
+        if not isinstance(fragments, dict) or fragments.keys() != saved_frozen.keys():
+            return None
+        sub_groups = [dict(shapes) for shapes in saved_sub_groups]
         trained = {name for shapes in sub_groups for name in shapes}
         # A parameter that was frozen in mid-run is saved twice, and its master is the more precise copy.
-        frozen = {
-            name: shape for name, shape in (states.get("frozen_param_shapes") or {}).items() if name not in trained
-        }
-        return cls(states["dp_world_size"], sub_groups, frozen)
+        frozen = {name: shape for name, shape in saved_frozen.items() if name not in trained}
+        return cls(ranks, sub_groups, frozen)
 
     @classmethod
     def of_engine(cls, engine: engines.Engine) -> "Layout":
@@ -101,6 +107,10 @@ def overlaps(numel: int, saved_ranks: int, rank: int, ranks: int) -> Iterator[Ov
         length = min(saved_size - saved_start, end - position)
         yield Overlap(saved_rank, saved_start, position - first, length)
         position += length
+
+
+def _is_table(shapes: Any) -> bool:
+    return isinstance(shapes, dict) and all(isinstance(shape, torch.Size) for shape in shapes.values())
 
 
 def _shard_size(numel: int, ranks: int) -> int:

@@ -19,6 +19,7 @@ from zero3_ckpt._resume.checkpoint import Checkpoint, UniversalCheckpoint
 from zero3_ckpt._resume.consensus import Consensus
 from zero3_ckpt._resume.layout import Layout
 from zero3_ckpt._resume.shards import NewShards, is_packed_away
+from zero3_ckpt._resume.stamp import Stamp, count_in
 
 # DeepSpeed's checkpoint engines that write plain files in the format of `torch.save`.
 _FILE_WRITERS = ("TorchCheckpointEngine", "FastCheckpointEngine", "DecoupledCheckpointEngine")
@@ -67,7 +68,7 @@ class Load:
         if checkpoint is not None:
             checks.warn_of_unsaved_parameters(checkpoint.layout, self._layout, checkpoint.model_states)
             if self._loads_optimizer:
-                checks.warn_if_batch_size_changed(self._engine, checkpoint.model_states, self._layout.ranks)
+                checks.warn_if_batch_size_changed(self._engine, checkpoint)
             if not self._consensus.is_true_everywhere(is_for_stock):
                 return self._cut_anew(checkpoint)
         with unsharded.buffers_restored_on_error(self._engine.module):
@@ -100,7 +101,7 @@ class Load:
                 "DeepSpeed's ds_to_universal."
             )
         kind = UniversalCheckpoint if is_universal else Checkpoint
-        checkpoint = kind(folder, self._group.rank(), self._group.size())
+        checkpoint = kind(folder, self._group.rank(), self._layout)
         checkpoint.check_files()
         if self._request.custom_load_fn is None:
             checks.check_shapes(checkpoint.layout, self._layout)
@@ -113,6 +114,8 @@ class Load:
         is_universal = isinstance(checkpoint, UniversalCheckpoint) or engine.load_universal_checkpoint()
         if is_universal or saved.ranks != self._layout.ranks:
             return False
+        if count_in(checkpoint.model_states, "dp_world_size") != saved.ranks:
+            return False  # It is the client's, which DeepSpeed would take for its own.
         if not request.load_optimizer_states and request.custom_load_fn is not None:
             return True  # Older releases hand this function the whole weights, which it may fit to another model.
         if engines.optimizer_of(engine) is None or not checks.is_cut_alike(saved, self._layout):
@@ -140,8 +143,11 @@ class Load:
         return frozen_now <= fragments.keys() and not thawed
 
     def _check_ranks_see_the_same(self, checkpoint: Checkpoint | None) -> None:
-        seen = [0, 0] if checkpoint is None else [checkpoint.layout.ranks, checkpoint.global_steps]
-        if not self._consensus.is_same_everywhere(seen):
+        seen = [0, *Stamp()] if checkpoint is None else [checkpoint.layout.ranks, *checkpoint.stamp]
+        (fewest_ranks, *lowest), (most_ranks, *highest) = self._consensus.extremes(seen)
+        earliest, latest = Stamp(*lowest), Stamp(*highest)
+        have_other_steps = earliest.has_other_counters(latest) or earliest.has_other_optimizer_steps(latest)
+        if fewest_ranks != most_ranks or have_other_steps:
             raise Zero3CkptError(
                 f"The checkpoint was not loaded, because the ranks find different ones in {self._request.load_dir}. "
                 "Pass all ranks the same tag, and see that every node has the same files, `latest` among them."

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from zero3_ckpt._compat import engines
+from zero3_ckpt._compat import engines, module_tree
+from zero3_ckpt._core import readback
 
 # The entries of a scheduler's state dict, torch's or DeepSpeed's, that have a value for each parameter group.
 _PER_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
@@ -28,10 +29,10 @@ _PROGRESS = (
 def buffers_restored_on_error(module: nn.Module) -> Iterator[None]:
     """`load_state_dict` copies every buffer that fits before it raises for a key that does not."""
     saved = [
-        (buffer, buffer.detach().to("cpu", copy=True))
-        for child in module.modules()
-        for name, buffer in child.named_buffers(recurse=False)
-        if name not in child._non_persistent_buffers_set and not buffer.is_meta
+        (buffer, readback.to_host(buffer.detach(), copy=True))
+        for child in module_tree.modules(module)
+        for name, buffer in child._buffers.items()
+        if buffer is not None and name not in child._non_persistent_buffers_set and not buffer.is_meta
     ]
     try:
         yield

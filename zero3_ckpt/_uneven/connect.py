@@ -18,7 +18,7 @@ from zero3_ckpt._uneven.negotiation import Negotiation
 
 def connect(engine: engines.Engine) -> Negotiation:
     """Raises, with the engine untouched, unless it can train uneven ranks and all ranks have asked for that."""
-    parameter = next(engine.module.parameters())
+    parameter = engines.first_sharded(engine.module)
     has_hpz = parameter.ds_zero_param_process_group is not None
     has_stock_hpz = has_hpz and not can_take_over(weights_in(engine.module), engines.may_quantize(engine))
     if has_stock_hpz or parameter.nvme_swapper is not None:

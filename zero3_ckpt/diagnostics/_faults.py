@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import zero3_ckpt
+from zero3_ckpt._compat import module_tree
 from zero3_ckpt.diagnostics import _probes
 
 WIDTH = 16
@@ -81,7 +82,7 @@ class Towers(nn.Module):
 
 
 def _trained(model: nn.Module) -> list[nn.Parameter]:
-    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return [parameter for parameter in module_tree.parameters(model) if parameter.requires_grad]
 
 
 def _train_plainly(model: nn.Module) -> list[nn.Parameter]:

@@ -13,7 +13,7 @@ from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
 from zero3_ckpt._access.views import LazyView
-from zero3_ckpt._compat import engines, torch_internals
+from zero3_ckpt._compat import engines, module_tree, torch_internals
 from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core.blocks import find_blocks
 from zero3_ckpt._core.calls import graph
@@ -169,8 +169,8 @@ def _describe(engine: engines.Engine, sizes: dict[Parameter, int], blocks: set[A
     model = engine.module
     optimizer = engines.optimizer_of(engine)
     trained = {p for group in optimizer.fp16_groups for p in group} if optimizer else set()
-    in_blocks = [set(block.parameters()) for block in blocks]
-    modules = list({frozenset(module.parameters(recurse=False)) for module in model.modules()})
+    in_blocks = [set(module_tree.parameters(block)) for block in blocks]
+    modules = list({frozenset(module_tree.own_parameters(module)) for module in module_tree.modules(model)})
     second, largest = sorted([0, 0, *map(size, modules)])[-2:]
     ranks = torch.distributed.get_world_size(engines.process_group(engine))
     return Footprint(

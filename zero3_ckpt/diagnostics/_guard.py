@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zero3_ckpt._compat import engines
+from zero3_ckpt._compat import engines, module_tree
 from zero3_ckpt._core.ranks.roll_call import RollCall
 from zero3_ckpt._errors import UNEVEN_RANKS_REMEDY, RankMismatchError, Zero3CkptError, abbreviate
 from zero3_ckpt._patching.engine import PatchedEngine
@@ -70,8 +70,10 @@ class _Guard:
 
     def __init__(self, engine: Any, timeout: float) -> None:
         self.timeout = timeout
-        self._names = {id(item): name for name, item in engine.module.named_parameters()}
-        self._names.update({id(item): name or "the root module" for name, item in engine.module.named_modules()})
+        self._names = {id(item): name for name, item in module_tree.named_parameters(engine.module)}
+        self._names.update(
+            {id(item): name or "the root module" for name, item in module_tree.named_modules(engine.module)}
+        )
         ranks = dist.get_process_group_ranks(engines.process_group(engine))
         self._roll_call = RollCall(f"guard/{next(_serial)}", ranks)
         self._rank = dist.get_rank()

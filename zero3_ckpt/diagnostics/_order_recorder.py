@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from zero3_ckpt._compat import engines, releases, torch_internals
+from zero3_ckpt._compat import engines, module_tree, releases, torch_internals
 from zero3_ckpt._compat.checkpoints import Checkpoints
 from zero3_ckpt._core.blocks import find_blocks
 from zero3_ckpt._core.calls import graph
@@ -46,10 +46,10 @@ class OrderRecorder:
         self._indices = {parameter: index for index, parameter in enumerate(parameters)}
         self._weights = _describe(engine, parameters)
         layers, self._layer_size = find_blocks(engine.module, sys.maxsize)
-        self._in_layers = {module for layer in layers for module in layer.modules()}
+        self._in_layers = {module for layer in layers for module in module_tree.modules(layer)}
         # ZeRO-3 gives no id to the modules inside a leaf module, which gather nothing.
-        hooked = [module for module in engine.module.modules() if "ds_id" in vars(module)]
-        self._with_weights = {module for module in hooked if next(module.parameters(), None) is not None}
+        hooked = [module for module in module_tree.modules(engine.module) if "ds_id" in vars(module)]
+        self._with_weights = {module for module in hooked if next(module_tree.parameters(module), None) is not None}
         self._checkpoints = Checkpoints()
         self._module_indices: dict[tuple[nn.Module | None, tuple[int, ...]], int] = {}
         self._modules: list[SavedModule] = []
@@ -83,7 +83,7 @@ class OrderRecorder:
     def forward_ending(self, module: nn.Module, outputs: list[Tensor]) -> None:
         """Comes before the engine releases the call's weights, and notes those of a tail. See [Note: tails]."""
         call = self._running[-1] if self._running else None
-        if call is None or module in self._in_layers or next(module.children(), None) is None:
+        if call is None or module in self._in_layers or not module_tree.children(module):
             return
         if late := [p for p in self._indices if p.ds_active_sub_modules and is_held_by_a_tail(p)]:
             tail = _Scope(self._index_of(None, late), call.start, (*call.path, call))
@@ -156,7 +156,7 @@ class OrderRecorder:
         key = (module, tuple(self._indices_of(own)))
         if key not in self._module_indices:
             self._module_indices[key] = len(self._modules)
-            inside = module.parameters() if module is not None and module in self._in_layers else ()
+            inside = module_tree.parameters(module) if module is not None and module in self._in_layers else ()
             self._modules.append(SavedModule(own=list(key[1]), as_block=self._indices_of(inside)))
         return self._module_indices[key]
 

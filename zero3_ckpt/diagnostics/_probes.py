@@ -10,7 +10,7 @@ from deepspeed import DeepSpeedEngine
 from deepspeed.accelerator import get_accelerator
 from torch import UntypedStorage, nn
 
-from zero3_ckpt._compat import engines, torch_internals
+from zero3_ckpt._compat import engines, module_tree, torch_internals
 from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core.observers import Observer
 from zero3_ckpt._core.param import AVAILABLE, NOT_AVAILABLE, RECORD, ShardedParam, is_sharded, weight_of
@@ -54,8 +54,9 @@ def fetched_with(module: Any, blocks: Collection[nn.Module] = ()) -> list[Parame
     """Empty for a module that ZeRO-3 does not hook, such as a leaf module's child."""
     if "ds_id" not in vars(module):
         return []
-    own = module.parameters() if module in blocks or vars(module).get("_z3_leaf") else module._parameters.values()
-    return [p for p in own if p is not None] + list(module._external_params.values())
+    has_parts = module in blocks or vars(module).get("_z3_leaf")
+    own = module_tree.parameters(module) if has_parts else module_tree.own_parameters(module)
+    return [*own, *module._external_params.values()]
 
 
 def is_gathered(parameter: Parameter) -> bool:
@@ -171,11 +172,11 @@ def before_collectives(undo: ExitStack, engine: engines.Engine, announce: Announ
         patched.state.observe(undo, _CollectiveObserver(announce))
         # Ranks may differ inside a block.
         blocks = blocks_of(engine)
-        parts = {part for block in blocks for part in block.modules() if part is not block}
-        for module in offload.module.modules():
+        parts = {part for block in blocks for part in module_tree.modules(block) if part is not block}
+        for module in module_tree.modules(offload.module):
             if module not in parts and fetched_with(module, blocks):
-                undo.enter_context(module.register_forward_pre_hook(announce_call, prepend=True))
-    for parameter in filter(is_sharded, offload.module.parameters()):
+                undo.enter_context(nn.Module.register_forward_pre_hook(module, announce_call, prepend=True))
+    for parameter in filter(is_sharded, module_tree.parameters(offload.module)):
         patch(undo, parameter, "parameter.all_gather", announcing("gather", missing(parameter)))
     if optimizer is not None:
         patch(undo, optimizer, "optimizer.step", announcing("take an optimizer step"))

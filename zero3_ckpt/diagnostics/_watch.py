@@ -16,7 +16,7 @@ from deepspeed.accelerator import get_accelerator
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from zero3_ckpt._compat import engines, torch_internals
+from zero3_ckpt._compat import engines, module_tree, torch_internals
 from zero3_ckpt._compat.checkpoints import Checkpoints
 from zero3_ckpt._core.calls import graph
 from zero3_ckpt._core.calls.tensors import find_side_results, find_tensors
@@ -75,7 +75,7 @@ class Watcher:
         self._on_progress = on_progress
         self._fetched_with = partial(_probes.fetched_with, blocks=_probes.blocks_of(engine))
         self._has_full_gradient = partial(_probes.has_full_gradient, engine)
-        named = [(name, p) for name, p in offload.module.named_parameters() if is_sharded(p)]
+        named = [(name, p) for name, p in module_tree.named_parameters(offload.module) if is_sharded(p)]
         self._sizes: dict[Parameter, int] = {p: p.ds_numel * p.element_size() for _, p in named}
         self._owners = {p: name.rpartition(".")[0] or "(root)" for name, p in named}
         self.report = Report(
@@ -107,10 +107,10 @@ class Watcher:
         self._footprint = FootprintMeter(undo, engine, self._sizes, self.report)
         self._order = OrderRecorder(engine, self._sizes, self.report)
         before, during, after = map(_as_hook, (self._before_forward, self._before_release, self._after_forward))
-        for module in offload.module.modules():
-            undo.enter_context(module.register_forward_pre_hook(before, prepend=True))
-            undo.enter_context(module.register_forward_hook(during, prepend=True, always_call=True))
-            undo.enter_context(module.register_forward_hook(after, always_call=True))
+        for module in module_tree.modules(offload.module):
+            undo.enter_context(nn.Module.register_forward_pre_hook(module, before, prepend=True))
+            undo.enter_context(nn.Module.register_forward_hook(module, during, prepend=True, always_call=True))
+            undo.enter_context(nn.Module.register_forward_hook(module, after, always_call=True))
         if (optimizer := engines.optimizer_of(engine)) is not None:
             _probes.on_gradient_delivered(undo, engine, self._delivered)
             patch(undo, optimizer, "optimizer.step", self._step)

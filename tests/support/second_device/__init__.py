@@ -1,8 +1,8 @@
 """A second device type, `dev`, in pure Python, for machines that have no GPU.
 
 Its tensors are plain `torch.Tensor`s whose storage lies in host memory. As with CUDA, an operator that mixes them with
-host tensors raises, autograd has a thread for them, and collectives refuse host tensors. Two known traits of CUDA's
-kernels are copied too. Work is never asynchronous, so this finds mix-ups and not races. An exception inside a backward
+host tensors raises, autograd has a thread for them, and collectives refuse host tensors. Known traits of CUDA and
+NCCL are copied too. Work is never asynchronous, so this finds mix-ups and not races. An exception inside a backward
 on this device aborts the process, with or without DeepSpeed.
 """
 

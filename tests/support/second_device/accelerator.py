@@ -19,6 +19,7 @@ def make_accelerator():
         Stream, Event = backend.Stream, backend.Event
         stream, current_stream = staticmethod(backend.stream), staticmethod(backend.current_stream)
         default_stream, on_accelerator = staticmethod(backend.default_stream), staticmethod(is_on_device)
+        synchronize = staticmethod(backend.synchronize)
         FloatTensor, ByteTensor, LongTensor = map(tensor_type, (torch.float32, torch.uint8, torch.int64))
 
         def is_synchronized_device(self):

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map
 
+from tests.support.second_device import streams
 from tests.support.second_device.tensors import is_on_device, to_host, unobserved
 
 _COLLECTIVES = (
@@ -35,6 +36,7 @@ def _over_gloo(collective):
     def run(group, *args, **kwargs):
         with unobserved():
             args = tree_map(down, args)
+        streams.collective_launched()
         return collective(group, *args, **kwargs)
 
     run.__name__ = collective.__name__

@@ -1,9 +1,10 @@
-"""The second device's operators. They run the host's kernels, with CUDA's checks and two of its traits."""
+"""The second device's operators. They run the host's kernels, with CUDA's checks and some of its traits."""
 
 import functools
 
 import torch
 
+from tests.support.second_device import streams
 from tests.support.second_device.tensors import CPU_KERNEL, NAME, is_on_device, point, to_device, to_host, unobserved
 
 aten = torch.ops.aten
@@ -25,6 +26,8 @@ def _arguments_of(operator):
 def _run_on_host(operator, *args, **kwargs):
     names, may_be_scalars = _arguments_of(operator)
     pairs = {}
+    if operator in (aten._local_scalar_dense.default, aten.equal.default):
+        streams.copy_to_host()
 
     def down(name, value):
         if not isinstance(value, torch.Tensor):
@@ -52,6 +55,8 @@ def _run_on_host(operator, *args, **kwargs):
 
 
 def _copy_from(source, target, non_blocking=False):
+    if target.is_cpu and not non_blocking:
+        streams.copy_to_host()
     _run_on_host(aten.copy_.default, target, source)
     return target
 
@@ -65,11 +70,32 @@ def _foreach_copy(targets, sources, non_blocking=False):
             target.view(torch.int16).masked_fill_(source.isnan(), 0x7FFF)
 
 
+def _is_dense(tensor):
+    """Whether its elements fill a run of memory, in any order."""
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
+
+
+def _in_memory_order(tensor):
+    return tensor.as_strided((tensor.numel(),), (1,)).view(tensor.shape)
+
+
 def _split_with_sizes_copy(tensor, sizes, dim=0, *, out):
-    """CUDA's `get_num_chunks`, in TensorShape.cu, divides by these sizes on the host."""
-    if 0 in tensor.shape[dim:]:
-        raise ZeroDivisionError("on CUDA, split_with_sizes_copy of an empty tensor ends the process with SIGFPE")
+    """CUDA's fast path, in TensorShape.cu, takes all dense tensors for contiguous. It also divides by their sizes."""
+    with unobserved():
+        if all(_is_dense(each) and each.dtype == tensor.dtype for each in [tensor, *out]):
+            if 0 in tensor.shape[dim:]:
+                raise ZeroDivisionError("on CUDA, splitting an empty tensor ends the process with SIGFPE")
+            tensor, out = _in_memory_order(tensor), list(map(_in_memory_order, out))
     _run_on_host(aten.split_with_sizes_copy.out, tensor, sizes, dim, out=out)
+
+
+def _chunk_cat(tensors, dim, chunks, *, out):
+    """Its fast path, in the same file, does so for the output."""
+    with unobserved():
+        is_fast = all(tensor.is_contiguous() for tensor in tensors) and _is_dense(out)
+        target = _in_memory_order(out) if is_fast else out
+    _run_on_host(aten._chunk_cat.out, tensors, dim, chunks, out=target)
+    return out
 
 
 def _autocast(operator, *args, **kwargs):
@@ -95,7 +121,7 @@ def register_kernels():
     # These have a generic kernel that would take the fallback's place, and raise or be slow.
     on_host = [
         aten.convolution.default, aten.convolution_backward.default, aten.native_layer_norm.default,
-        aten.native_group_norm.default, aten._chunk_cat.out,
+        aten.native_group_norm.default,
     ]  # fmt: skip
     # The generic kernel of an operator such as `add` would make two trips, for `empty` and for `add.out`.
     for name in torch._C._dispatch_get_all_op_names():
@@ -110,6 +136,7 @@ def register_kernels():
     register(aten._copy_from.default, _copy_from)
     register(aten._foreach_copy_.default, _foreach_copy)
     register(aten.split_with_sizes_copy.out, _split_with_sizes_copy)
+    register(aten._chunk_cat.out, _chunk_cat)
     register(aten.record_stream.default, lambda tensor, stream: None)
     # As with CUDA, `parameter.data = ...` may change the device, and so `module.to()` keeps its parameters.
     for key in ("PrivateUse1", "AutogradPrivateUse1"):

@@ -5,10 +5,10 @@ Masks, pruning and quantizers change a weight through `.data`, which no version 
 tell, and on a GPU the host would have to wait for them. So it waits only in a weight's first call. A weight that
 changed there is stored after each call from then on, and autograd keeps what it saved of it.
 
-An edit may also start later. So each call copies this rank's slice of a trained weight back to the shard, which needs
-no wait, and the device compares that slice before and after. The step reads those results, and brings the master copies
-up to date. Where nothing could be copied back, as with offloaded shards or a rebuilt cast, the step raises instead.
-A persistent weight's slice is compared in the same way, except in the calls of a generation.
+An edit may also start later. So the device compares this rank's slice of a trained weight before and after each call,
+and copies it back to the shard if it has changed, which needs no wait. The step reads those results, and brings the
+master copies up to date. Where nothing could be copied back, as with offloaded shards or a rebuilt cast, the step
+raises instead. A persistent weight's slice is compared in the same way, except in the calls of a generation.
 
 Other weights are treated as in their first call, but only if the call's code takes their `.data`. That covers calls
 without gradients, and frozen weights. A frozen shard must not be copied over, because the forward may have written to
@@ -26,8 +26,7 @@ import torch
 from torch import Tensor
 
 from zero3_ckpt._compat.torch_internals import outside_modes
-from zero3_ckpt._core import bits
-from zero3_ckpt._core.observers import WeightObserver
+from zero3_ckpt._core import bits, readback
 from zero3_ckpt._core.param import AVAILABLE, ShardedParam
 from zero3_ckpt._core.streams import Streams
 from zero3_ckpt._errors import EDIT_REMEDY, Zero3CkptWarning
@@ -70,9 +69,8 @@ class CastCheck:
 class Edits:
     """Notices when one model's calls change its weights, and has each `ShardedParam` write the change back."""
 
-    def __init__(self, streams: Streams, self_check: WeightObserver) -> None:
+    def __init__(self, streams: Streams) -> None:
         self._streams = streams
-        self._self_check = self_check
         self._unread: list[SliceCheck | CastCheck] = []
         self._missed: ShardedParam | None = None
 
@@ -116,22 +114,19 @@ class Edits:
             if parameter._version != weight.version or parameter.data_ptr() != address:
                 weight.is_edited = True
             elif weight in snapshot.checksums and not weight.is_edited:  # An inner call may have seen no change.
-                weight.is_edited = not torch.equal(snapshot.checksums[weight], bits.checksum(parameter.reshape(-1)))
+                weight.is_edited = not readback.equal(snapshot.checksums[weight], bits.checksum(parameter.reshape(-1)))
             if weight.is_edited:
                 self._note_edit(weight)
                 snapshot.copied_back.pop(weight, None)
-        is_changed = None
-        if snapshot.compared_before is not None:
-            is_changed = bits.differ(snapshot.compared_before, bits.snapshot(list(snapshot.compared.values())))
-            self.check_later(SliceCheck(is_changed, list(snapshot.compared)))
+        if snapshot.compared_before is None:
+            return
+        is_changed = bits.differ(snapshot.compared_before, bits.snapshot(list(snapshot.compared.values())))
+        snapshot.compared_before = None  # The copy below can use its memory.
+        self.check_later(SliceCheck(is_changed, list(snapshot.compared)))
         if snapshot.copied_back:
-            weights = list(snapshot.copied_back)
-            # A copy that may differ from its shard is copied back only after an edit. It may be stale, or come from a
-            # faulty gather that the self-check is about to report.
-            is_in_doubt = self._self_check.is_on or any([weight.may_be_stale for weight in weights])
             self._streams.wait_for_shards()  # A call on another stream may have written them too.
-            slices = list(snapshot.copied_back.values())
-            ShardedParam.copy_to_shards(weights, slices, only_if=is_changed if is_in_doubt else None)
+            # A copy that was not edited must not replace its shard. It may be stale, or come from a faulty gather.
+            ShardedParam.copy_to_shards(snapshot.copied_back, only_if=is_changed)
             self._streams.shards_written()
 
     def check_later(self, check: SliceCheck | CastCheck) -> None:
@@ -147,7 +142,7 @@ class Edits:
         if not checks:
             return
         self._streams.synchronize()
-        answers = torch.stack([check.is_changed for check in checks]).tolist()
+        answers = readback.to_python(torch.stack([check.is_changed for check in checks]))
         for check, is_changed in zip(checks, answers, strict=True):
             if is_changed and isinstance(check, SliceCheck):
                 self._catch_up(check.weights)

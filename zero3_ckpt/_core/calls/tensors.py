@@ -52,7 +52,7 @@ def find_tensors(value: Any, objects_deep: int = 4, most_items: int | None = Non
 def find_side_results(module: nn.Module, inputs: Any) -> list[Tensor]:
     """Tensors also leave a forward through a cache that was passed in, or an attribute such as `self.aux_loss`."""
     stored = [value for name, value in vars(module).items() if name not in _EVERY_MODULE_HAS]
-    return find_tensors([*stored, *module.buffers(recurse=False), *inputs], most_items=_MOST_SIDE_ITEMS)
+    return find_tensors([*stored, *module._buffers.values(), *inputs], most_items=_MOST_SIDE_ITEMS)
 
 
 def with_aliases(output: Any, chosen: list[Tensor]) -> Any:

@@ -18,7 +18,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from zero3_ckpt._core import bits
+from zero3_ckpt._core import bits, readback
 from zero3_ckpt._core.param import ShardedParam, in_batches
 
 # From this many elements on, copying a shard into a batch takes a GPU longer than launching kernels for it alone.
@@ -40,7 +40,7 @@ def is_stale(weights: Iterable[ShardedParam], batch_size: int) -> bool:
             by_kind[shard.device, shard.dtype, weight.dtype_in_transit()].append(weight)
     batches += [batch for alike in by_kind.values() for batch in in_batches(alike, batch_size)]
     differences = [_differs_from_shards(batch) for batch in batches]
-    return bool(differences) and bool(torch.stack(differences).any())
+    return bool(differences) and readback.to_python(torch.stack(differences).any())
 
 
 def _differs_from_shards(batch: list[ShardedParam]) -> Tensor:

@@ -176,10 +176,8 @@ class Gatherer:
         is_stale = cache.is_stale(revealed, batch_size)
         is_stale_anywhere, *is_lost = self.rank_check.highest(is_stale, *[weight not in here for weight in kept])
         for weight, is_lost_anywhere in zip(kept, is_lost, strict=True):
-            if weight in here:
-                weight.may_be_stale = False
-                if is_stale_anywhere or is_lost_anywhere:
-                    weight.to_sharded()
+            if weight in here and (is_stale_anywhere or is_lost_anywhere):
+                weight.to_sharded()
 
     def _kind_of(self, weight: ShardedParam) -> Hashable:
         """Weights of one kind can share an all-gather."""

@@ -25,7 +25,6 @@ class TwoLevelAllGather:
         self._weights = weights
         self._streams = streams
         self._nodes = nodes
-        self._reused = [weight for weight in weights if weight.secondary is not None]
         self._fetched = [weight for weight in weights if weight.secondary is None]
         self._done: Any = None  # This is an event, or the collective's handle where there are no streams.
         first = weights[0]
@@ -48,16 +47,14 @@ class TwoLevelAllGather:
         if self._fetched:
             streams.shards_written()  # Whichever stream reads the new secondary shards next has to follow this wait.
         sizes = [weight.shard_size for weight in self._weights]
-        parts = [self._tables.new_empty((nodes.count, nodes.size, size)) for size in sizes]
-        if self._tables.numel():
-            # A weight's shards lie in the order of the ranks, which is by node first and by position second.
-            torch.split_with_sizes_copy(self._tables.transpose(0, 1), sizes, dim=2, out=parts)
+        # A weight's shards lie in the order of the ranks, which is by node first and by position second.
+        # `split_with_sizes_copy` cannot copy them out, because on CUDA it ignores the transposition.
+        by_node = self._tables.transpose(0, 1)
+        parts = [part.clone(memory_format=torch.contiguous_format) for part in by_node.split_with_sizes(sizes, dim=2)]
         if self._weights[0].parameter.ds_persist:
             keep_own_slices(self._weights, self._tables[nodes.position, nodes.index], sizes)
         for weight, part in zip(self._weights, parts, strict=True):
             weight.to_gathered(part.as_strided(weight.parameter.ds_shape, weight.strides))
-        for weight in self._reused:
-            weight.may_be_stale = True  # The check of its secondary shard may have come before a write.
 
     def _allocate(self) -> None:
         nodes = self._nodes

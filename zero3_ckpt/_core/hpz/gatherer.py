@@ -22,7 +22,7 @@ from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
 from zero3_ckpt._compat.torch_internals import outside_modes
-from zero3_ckpt._core import bits
+from zero3_ckpt._core import bits, readback
 from zero3_ckpt._core.gathers.all_gather import AllGather
 from zero3_ckpt._core.gathers.gatherer import Gatherer
 from zero3_ckpt._core.hpz.all_gather import TwoLevelAllGather
@@ -146,7 +146,7 @@ class TwoLevelGatherer(Gatherer):
         """For each batch, 1 if a shard on this rank differs from its row in the secondary shard, and else 0."""
         device = get_accelerator().current_device_name()
         answers = [self._differs(batch).to(device, non_blocking=True) for batch in batches]
-        return torch.stack(answers).int().tolist()
+        return readback.to_python(torch.stack(answers).int())
 
     def _differs(self, batch: list[ShardedParam]) -> Tensor:
         shards = torch.cat([weight.parameter.ds_tensor for weight in batch])

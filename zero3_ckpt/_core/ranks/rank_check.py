@@ -12,6 +12,7 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from zero3_ckpt._compat.torch_internals import outside_modes
+from zero3_ckpt._core import readback
 from zero3_ckpt._core.param import ShardedParam
 from zero3_ckpt._core.ranks.log import Collective, CollectiveLog
 from zero3_ckpt._core.ranks.watchdog import Watchdog
@@ -46,7 +47,7 @@ class RankCheck:
             return list(values)
         extremes = torch.tensor(values, dtype=torch.int64, device=get_accelerator().current_device_name())
         dist.all_reduce(extremes, dist.ReduceOp.MAX, self.group)
-        return extremes.tolist()
+        return readback.to_python(extremes)
 
     def compare(self, fault: int, lacks_a_gradient: bool) -> tuple[int, bool]:
         """Raises on every rank, now and at every later step, if they differ. Returns each argument's highest value."""
@@ -79,7 +80,7 @@ class RankCheck:
         The caller has noted `CALL_CHECK`.
         """
         if len(self.ranks) == 1:
-            return int(fault) if waits and fault is not None else 0
+            return readback.to_python(fault) if waits and fault is not None else 0
         extremes = torch.tensor([self.log.hash, -self.log.hash, 0], device="cpu")
         extremes = extremes.to(get_accelerator().current_device_name(), non_blocking=True)
         if fault is not None:
@@ -87,7 +88,7 @@ class RankCheck:
         dist.all_reduce(extremes, dist.ReduceOp.MAX, self.group)
         if not waits:
             return 0
-        highest, lowest_negated, highest_fault = extremes.tolist()
+        highest, lowest_negated, highest_fault = readback.to_python(extremes)
         if highest != -lowest_negated:
             self.log.hash = 0
             self._fail_with_mismatch("gathered different weights in this call or an earlier one", "outputs")

@@ -1,6 +1,7 @@
 """Decides which steps of an engine are checked, and reports the outcome. See [Note: the self-check]."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from zero3_ckpt import _log
+from zero3_ckpt._core import readback
 from zero3_ckpt._core.param import ShardedParam
 from zero3_ckpt._core.ranks.log import Collective
 from zero3_ckpt._core.ranks.rank_check import RankCheck
@@ -15,7 +17,7 @@ from zero3_ckpt._core.self_check.gradients import GradientCheck
 from zero3_ckpt._core.self_check.projection import Projector
 from zero3_ckpt._core.self_check.weights import WeightCheck
 from zero3_ckpt._core.streams import Streams
-from zero3_ckpt._errors import Zero3CkptError
+from zero3_ckpt._errors import Zero3CkptError, Zero3CkptWarning
 from zero3_ckpt._switches import SELF_CHECK
 
 INTERVAL = 1000  # After the first ones, one step in this many is checked.
@@ -54,6 +56,7 @@ class SelfCheck:
         self._steps_of_others_at_start = rank_check.log.steps
         self._is_verified = True  # Nothing has been recorded since the host last read the results.
         self._has_logged = False
+        self._has_warned = False
         self._turn_on_or_off()
 
     def backward_began(self) -> None:
@@ -96,7 +99,7 @@ class SelfCheck:
     def _verify_weights(self) -> None:
         if self._is_verified:
             return
-        (fault,) = self._rank_check.highest(int(self.weights.exchange()))
+        (fault,) = self._rank_check.highest(readback.to_python(self.weights.exchange()))
         if fault:
             self._fail(self.weights.describe(fault))
         self._is_verified = True
@@ -111,9 +114,24 @@ class SelfCheck:
         (fault,) = self._rank_check.highest(own_fault)
         if fault:
             self._fail(self.gradients.describe(fault))
-        if is_finite:
+        if self.gradients.imprecise is not None:
+            self._warn_of_rounding(self.gradients.imprecise, self.gradients.compared[self.gradients.imprecise])
+        elif is_finite:
             self._log_success()
         return is_finite
+
+    def _warn_of_rounding(self, weight: ShardedParam, dtype: torch.dtype) -> None:
+        if self._has_warned or dist.get_rank() != self._rank_check.ranks[0]:
+            return
+        self._has_warned = True
+        warnings.warn(
+            f"The self-check of {self._model_name} found that the gradient of {weight.name} is further from the ranks' "
+            f"average than rounding usually takes it. A sum over {weight.ranks} ranks in {dtype} can lose that much, "
+            'with the patch or without, so training goes on. Set "communication_data_type": "fp32" in the DeepSpeed '
+            "config to keep the precision. The check can then also tell that loss from a fault.",
+            Zero3CkptWarning,
+            stacklevel=1,
+        )
 
     def _turn_on_or_off(self) -> None:
         steps = self._own_steps

@@ -6,7 +6,6 @@ Comparing each backward alone keeps the tolerance from growing with the micro-ba
 between two backwards or before the step.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -18,11 +17,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zero3_ckpt._compat import engines, releases, torch_internals
+from zero3_ckpt._core import readback
 from zero3_ckpt._core.gradients.reducer import set_grad
 from zero3_ckpt._core.observers import GradientObserver
 from zero3_ckpt._core.param import ShardedParam, weight_of
 from zero3_ckpt._core.ranks.rank_check import RankCheck
 from zero3_ckpt._core.self_check.projection import SKETCH_SIZE, Projector
+from zero3_ckpt._core.self_check.rounding import Reduction, Verdict
 from zero3_ckpt._core.streams import Streams
 
 _FAULTS = (
@@ -32,8 +33,6 @@ _FAULTS = (
     "the reduction changed the gradient of {} in place, whose memory is autograd's",
 )
 _NOT_THE_AVERAGE, _CHANGED_IN_PLACE = range(2)
-_FINEST_ROUNDING = 2e-6  # The sketches themselves are sums in float32.
-_SMALLEST_ELEMENT = 1e-18  # The square of a smaller one is zero in float32.
 
 
 @dataclass
@@ -62,6 +61,7 @@ class GradientCheck(GradientObserver):
             if (dtype := releases.own_reduction_dtype(optimizer, weight.parameter))
         }
         self.not_compared = len(self._trained) - len(self.compared)
+        self.imprecise: ShardedParam | None = None  # A weight whose sum over the ranks has lost much to rounding.
         self._arrivals: dict[ShardedParam, _Arrival] = {}
         self._partial: dict[ShardedParam, list[Tensor]] = defaultdict(list)
         # These two are about the backward that is running.
@@ -128,11 +128,14 @@ class GradientCheck(GradientObserver):
             sketches = torch.stack(backwards)
             if len(self._rank_check.ranks) > 1:
                 dist.all_reduce(sketches, group=self._rank_check.group)
-            is_finite = bool(sketches.isfinite().all())
-            for by_weight in sketches.tolist():
-                for weight, (sent, before, after, counts) in zip(self.compared, by_weight, strict=True):
-                    if not self._adds_up(weight, sent, before, after, counts[0] / weight.ranks):
+            is_finite = readback.to_python(sketches.isfinite().all())
+            for by_weight in readback.to_python(sketches):
+                for weight, rows in zip(self.compared, by_weight, strict=True):
+                    verdict = self._reduction_of(weight, rows).verdict()
+                    if verdict is Verdict.WRONG:
                         fault = self._fault(_NOT_THE_AVERAGE, weight)
+                    elif verdict is Verdict.IMPRECISE:
+                        self.imprecise = weight
         return (fault if changed is None else self._fault(_CHANGED_IN_PLACE, changed)), is_finite
 
     def describe(self, fault: int) -> str:
@@ -198,21 +201,16 @@ class GradientCheck(GradientObserver):
         self._streams.check_written()
         return self._projector.sketch(weight, shard[: weight.own_size], weight.own_start)
 
-    def _adds_up(
-        self, weight: ShardedParam, sent: list[float], before: list[float], after: list[float], additions: float
-    ) -> bool:
-        """Each sketch is a sum over the ranks, and ends in a squared norm. `additions` is the average for one rank."""
-        dtypes = [weight.parameter.dtype, self.compared[weight], self._optimizer.gradient_accumulation_dtype]
-        formats = [torch.finfo(dtype) for dtype in dtypes if dtype is not None]
-        if not all(map(math.isfinite, sent + before)):
-            return True  # Autograd's gradient has overflowed, which is the loss scaler's business.
-        if not all(map(math.isfinite, after)):
-            return torch.float16 in dtypes  # In that dtype a sum of finite gradients can overflow.
-        ranks = weight.ranks
-        error = math.hypot(*[after[index] - before[index] - sent[index] / ranks for index in range(SKETCH_SIZE)])
-        size = math.sqrt(sent[-1] / ranks**2 + before[-1] + after[-1])
-        # Each addition rounds. Those errors mostly cancel, except where many small gradients meet one large sum.
-        roundings = 3 * math.sqrt(ranks + additions + 2) + additions
-        relative = max(_FINEST_ROUNDING, *[info.eps / 2 for info in formats])
-        absolute = max(_SMALLEST_ELEMENT, *[info.smallest_normal * info.eps for info in formats])
-        return error <= roundings * (relative * size + absolute * math.sqrt(weight.size))
+    def _reduction_of(self, weight: ShardedParam, rows: list[list[float]]) -> Reduction:
+        sent, before, after, counts = rows
+        other_dtypes = [weight.parameter.dtype, self._optimizer.gradient_accumulation_dtype]
+        return Reduction(
+            sent,
+            before,
+            after,
+            additions=counts[0] / weight.ranks,
+            ranks=weight.ranks,
+            elements=weight.size,
+            communication_dtype=self.compared[weight],
+            other_dtypes=[dtype for dtype in other_dtypes if dtype is not None],
+        )

@@ -43,6 +43,7 @@ class WeightCheck(WeightObserver):
         rank_check: RankCheck,
         quantizes: bool,
     ) -> None:
+        self.is_on = False
         self._weights = weights
         self._projector = projector
         self._streams = streams

@@ -1,0 +1,185 @@
+"""A cast of a sharded model or weight lasts as in plain PyTorch, wherever the config does not fix the dtype."""
+
+import contextlib
+import io
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tests.support import training
+from tests.support.jobs import OFFLOAD, ROOMY, WIDTH, Job, assert_like_plain, our_warnings, stack, weights
+from tests.support.ranks import on_ranks, spread
+
+pytestmark = pytest.mark.core
+BF16 = {"bf16": {"enabled": True}}
+SETTINGS = {"lean": {}, "roomy": ROOMY, "offload": OFFLOAD}
+BF16_ROUNDING = 2**-7  # Plain PyTorch rounds the weights, which are below 1, in each step. ZeRO-3 has masters.
+
+
+def with_to(job, model, dtype):
+    model.to(dtype)
+
+
+def with_data(job, model, dtype):
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+
+
+def with_apply(job, model, dtype):
+    model.apply(lambda module: with_data(job, module, dtype) if isinstance(module, nn.Linear) else None)
+
+
+def while_gathered(job, model, dtype):
+    with job.gathered(model.parameters(), modifier_rank=0):
+        model.to(dtype)
+
+
+CASTS = [with_to, with_data, with_apply, while_gathered]
+
+
+def sizes_of_elements(model):
+    """Those that the user's code sees, and those of the memory that holds the weights."""
+    return [(p.element_size(), getattr(p, "ds_tensor", p).element_size()) for p in model.parameters()]
+
+
+def call(job, model, dtype):
+    with torch.no_grad():
+        return model(job.batch(9).to(dtype))
+
+
+@pytest.mark.second_device
+@pytest.mark.parametrize("cast", CASTS)
+@on_ranks
+def test_a_model_without_an_engine(cast):
+    def program(job):
+        with job.init():
+            model = stack().requires_grad_(False)
+        found = []
+        for dtype in (torch.bfloat16, torch.float64):
+            cast(job, model, dtype)
+            found += [call(job, model, dtype), call(job, model, dtype), sizes_of_elements(model), weights(model)]
+        return found
+
+    assert_like_plain(program, tolerance=1e-12)
+
+
+@pytest.mark.parametrize(("cast", "setting"), spread(CASTS, SETTINGS))
+@on_ranks
+def test_training_goes_on_in_the_new_dtype(cast, setting, tmp_path):
+    def program(job):
+        engine = job.engine(model := stack())
+        model[0].requires_grad_(False)
+        job.train(engine, 1)
+        call(job, engine, torch.float32)
+        cast(job, model, torch.float64)
+        job.train(engine, 2)
+        if not job.is_plain:
+            engine.save_checkpoint(tmp_path)
+            job.train(engine, 1)
+            engine.load_checkpoint(tmp_path)
+        found = [call(job, engine, torch.float64), sizes_of_elements(model)]
+        cast(job, model, torch.float32)
+        job.train(engine, 2)
+        return found, sizes_of_elements(model), weights(model)
+
+    assert_like_plain(program, SETTINGS[setting])
+
+
+class Casting(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.to(self.weight.dtype))
+
+
+@pytest.mark.parametrize("is_before_initialize", [False, True])
+@on_ranks
+def test_one_layer_in_another_dtype_than_the_rest(is_before_initialize):
+    def program(job):
+        with job.init():
+            model = stack(layer=Casting)
+        model[0].requires_grad_(False)
+        engine = None if is_before_initialize else job.engine(model)
+        model[:2].bfloat16()
+        engine = engine or job.engine(model)
+        job.train(engine)
+        return sizes_of_elements(model), weights(model)
+
+    assert_like_plain(program, ROOMY, BF16_ROUNDING)
+
+
+@on_ranks
+def test_values_that_only_the_new_dtype_can_hold():
+    def program(job):
+        with Job(job.is_plain, **BF16).init():
+            model = nn.Linear(WIDTH, WIDTH).bfloat16()
+        nn.init.ones_(model.weight)
+        backup = model.weight.data
+        model.weight.data = model.weight.data.float() + 1e-4
+        return model.weight.detach().clone(), backup.clone(), weights(model)["0.weight"]
+
+    assert_like_plain(program, tolerance=0)
+
+
+@on_ranks
+def test_initialize_gives_a_weight_that_was_cast_the_dtype_of_the_config():
+    """peft and diffusers cast adapters to float32 before `initialize`."""
+
+    def program(job, casts):
+        with job.init():
+            model = stack()
+        if casts:
+            with_data(job, model[1], torch.float32)
+        job.train(job.engine(model))
+        return sizes_of_elements(model), weights(model)
+
+    cast, uncast = (Job(**BF16).run(lambda job, casts=casts: program(job, casts)) for casts in (True, False))
+    torch.testing.assert_close(cast, uncast, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("config", [{}, BF16], ids=["alone", "fixed_by_the_config"])
+@on_ranks
+def test_a_cast_that_cannot_last_serves_a_save_and_changes_no_weight(config):
+    def program(job, casts):
+        engine = job.engine(model := stack())
+        job.train(engine, 1)
+        expected = weights(model)["0.1.0.weight"].half()
+        if casts and (config or dist.get_rank() == 0):
+            torch.save(model[1].half().state_dict(), file := io.BytesIO())
+            torch.testing.assert_close(torch.load(io.BytesIO(file.getvalue()))["0.weight"], expected.cpu())
+        dist.barrier()
+        job.train(engine, 2)
+        return sizes_of_elements(model), weights(model)
+
+    with our_warnings() as messages:
+        cast = Job(**config).run(lambda job: program(job, casts=True))
+    torch.testing.assert_close(cast, Job(**config).run(lambda job: program(job, casts=False)), atol=0, rtol=0)
+    assert any("whose dtype DeepSpeed decides" in message for message in messages) == bool(config)
+
+
+@on_ranks
+def test_an_assignment_of_another_shape_casts_no_shard():
+    def program(job):
+        engine = job.engine(model := stack().requires_grad_(False))
+        before = weights(engine)
+        model[0][0].weight.data = torch.empty(0, dtype=torch.float16, device=training.device())
+        with pytest.warns(match="another shape"):
+            model[1][0].weight.data = torch.zeros(3, dtype=torch.uint8, device=training.device())
+        torch.testing.assert_close(weights(engine), before, atol=0, rtol=0)
+
+    Job().run(program)
+
+
+@on_ranks
+def test_a_cast_with_uneven_ranks():
+    def program(job):
+        with contextlib.nullcontext() if job.is_plain else training.uneven_ranks():
+            engine = job.engine(model := stack())
+        job.train(engine, 1)
+        for _ in range(dist.get_rank()):
+            call(job, engine, torch.float32)
+        model.double()
+        job.train(engine, 2)
+        return sizes_of_elements(model), weights(model)
+
+    assert_like_plain(program)

@@ -1,0 +1,93 @@
+"""Makes a change of a sharded parameter's dtype last.
+
+[Note: casts]
+A cast that every rank makes is passed on to the shards. A trained weight keeps its float32 master. Its shard leaves the
+optimizer's flat buffer, which has one dtype, and is made again from the master whenever the optimizer has put it back.
+
+Any other cast *passes*: it holds for reads until the weight is next gathered. That is so if one rank casts alone, as it
+may to save in another dtype, inside a forward, and where DeepSpeed decides the shards' dtype.
+"""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from torch import nn
+
+from zero3_ckpt._access.meetings import CAST
+from zero3_ckpt._access.weight import WeightAccess, changing_shards
+from zero3_ckpt._compat import engines, module_tree
+from zero3_ckpt._compat.torch_internals import outside_modes
+from zero3_ckpt._core.param import RECORD
+from zero3_ckpt._core.streams import Streams
+from zero3_ckpt._errors import Zero3CkptWarning
+
+_FIXED_DTYPE = (
+    "Your code cast a sharded weight whose dtype DeepSpeed decides, because the config enables bf16 or fp16, or the "
+    "shard is quantized or on NVMe. Reads and saves get the new dtype until the next call or step, which goes back to "
+    "the old one. To compute in another dtype, change the config."
+)
+
+
+@contextmanager
+def following(weights: Iterable[WeightAccess]) -> Iterator[None]:
+    """Surrounds code that may change the dtype of released parameters, on this rank or on all."""
+    dtypes = {weight: weight.dtype() for weight in weights if _is_idle(weight) and not weight.is_lent()}
+    yield
+    changed = [weight for weight, dtype in dtypes.items() if weight.dtype() != dtype]
+    by_peers = defaultdict(list)
+    for weight in changed:
+        weight.sharded.note_cast()
+        if _has_to_follow(weight):
+            by_peers[weight.peers].append(weight)
+        elif weight.dtype() != weight.parameter.ds_tensor.dtype:
+            warnings.warn(_FIXED_DTYPE, Zero3CkptWarning, stacklevel=1)
+    for peers, alike in by_peers.items():
+        first = alike[0]
+        first.serve_uneven_ranks()
+        if peers.all_come_to(f"{CAST} {len(alike)} weights from number {first.sharded.index} to {first.dtype()}"):
+            _cast_shards(alike)
+
+
+def follow_gathered(weights: Iterable[WeightAccess]) -> None:
+    """Call this on all ranks before DeepSpeed stores weights that the user's code has gathered and changed."""
+    if cast := [weight for weight in weights if _is_idle(weight) and _has_to_follow(weight)]:
+        _cast_shards(cast)
+
+
+@outside_modes
+def prepare_for_engine(engine: engines.Engine, model: nn.Module) -> None:
+    """Gives shards that were cast the config's dtype. If it has none, the trained ones need a common dtype for now."""
+    parameters = list(module_tree.parameters(model))
+    weights = [vars(parameter)[RECORD] for parameter in parameters if RECORD in vars(parameter)]
+    cast = [weight for weight in weights if weight.cast_to is not None and weight.cast_to.is_floating_point]
+    if not cast:
+        return
+    if (fixed := engines.dtype_in_config(engine)) is not None:
+        for weight in cast:
+            weight.cast_shard(fixed)
+    elif len({parameter.dtype for parameter in parameters if parameter.requires_grad}) > 1:
+        for weight in weights:
+            if weight.parameter.requires_grad and weight.can_be_cast():
+                weight.widen_shard_for_optimizer()
+
+
+def _is_idle(weight: WeightAccess) -> bool:
+    return not weight.is_unpatched and not any(state.is_busy() for state in weight.states())
+
+
+def _has_to_follow(weight: WeightAccess) -> bool:
+    """Whether its shard has another dtype than the parameter, and can take the parameter's."""
+    if weight.dtype_fixed_by or not weight.sharded.can_be_cast():
+        return False
+    return weight.dtype() != weight.parameter.ds_tensor.dtype
+
+
+def _cast_shards(weights: list[WeightAccess]) -> None:
+    streams = Streams()
+    with changing_shards(weights):
+        streams.synchronize()  # Other streams may still be reading the old shards.
+        for weight in weights:
+            weight.sharded.cast_shard(weight.dtype())
+        streams.synchronize()

@@ -179,7 +179,11 @@ def test_a_cast_with_uneven_ranks():
         for _ in range(dist.get_rank()):
             call(job, engine, torch.float32)
         model.double()
-        job.train(engine, 2)
+        job.train(engine, 1)
+        if dist.get_rank() == 0 and not job.is_plain:
+            assert model.half()[0][0].weight.detach().clone().dtype == torch.float16
+        dist.barrier()
+        job.train(engine, 1, lambda step: engine(job.batch(step).double()).pow(2).mean())
         return sizes_of_elements(model), weights(model)
 
     assert_like_plain(program)

@@ -10,7 +10,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_no
 
 import zero3_ckpt
 from tests.support.ddp import Branching, assert_like_ddp
-from tests.support.jobs import OFFLOAD, ROOMY, WIDTH, Job, stack, weights
+from tests.support.jobs import OFFLOAD, ROOMY, WIDTH, Job, assert_like_plain, stack, weights
 from tests.support.ranks import gpu_count, on_ranks
 from tests.support.training import DEEPSPEEDS_ADAMW, Meter, adamw, device, peak_bytes, sgd, uneven_ranks
 
@@ -146,10 +146,11 @@ def test_clipping_with_a_part_of_the_optimizer_on_the_host():
         model, norms = Branching(), []
         zero = {"offload_optimizer": {"device": "cpu", "ratio": 0.5}, "sub_group_size": 50}
         engine = job.engine(model, adamw) if job.is_plain else job.engine_from_config(model, zero, DEEPSPEEDS_ADAMW)
-        for step, clip in enumerate(CLIPS):
-            engine.backward(engine(job.batch(step)).pow(2).mean() * 3)
+        batch = torch.randn(3, WIDTH).to(device())  # DDP cannot run on the second device, so the ranks share a batch.
+        for clip in CLIPS:
+            engine.backward(engine(batch).pow(2).mean() * 3)
             norms.append(clip(model))
             engine.step()
         return weights(model), norms
 
-    assert_like_ddp(program)
+    assert_like_plain(program)

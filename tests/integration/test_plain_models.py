@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.jobs import WIDTH, assert_like_plain, stack
+from tests.support.jobs import WIDTH, Job, stack
 from tests.support.ranks import on_ranks
-from tests.support.training import device
+from tests.support.training import device, torch_linear
 
 pytestmark = pytest.mark.core
 CONVERSIONS = {
@@ -18,13 +18,20 @@ CONVERSIONS = {
 
 
 @pytest.mark.parametrize("conversion", CONVERSIONS)
-@on_ranks(size=1)
+@on_ranks(size=1, fresh=True)  # TorchScript remembers each class that it has compiled.
 def test_linear_layers_can_be_converted(conversion):
     def program(job):
-        job.train(job.engine(stack()), 1)
-        model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 3, bias=False)).to(device())
-        output = CONVERSIONS[conversion](model, job.batch(0))(job.batch(1))
-        output.sum().backward()
-        return output.detach(), [parameter.grad for parameter in model.parameters()]
+        with job.init():  # This gives the whole process DeepSpeed's `linear`.
+            sharded = stack()
+        job.train(job.engine(sharded), 1)
+        model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 3)).to(device())
 
-    assert_like_plain(program)
+        def results(call):
+            output = call(job.batch(1))
+            return output, torch.autograd.grad(output.sum(), list(model.parameters()))
+
+        converted = results(CONVERSIONS[conversion](model, job.batch(0)))
+        with torch_linear():
+            torch.testing.assert_close(converted, results(model))
+
+    Job().run(program)

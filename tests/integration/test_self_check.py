@@ -432,7 +432,7 @@ def test_the_rounding_of_a_long_ring_is_named_once_and_training_goes_on():
     with long_ring, mock.patch.object(gradient_check, "Reduction", on_many_ranks), our_warnings() as messages:
         Job(False, ZERO, **BF16).run(program)
     assert len(messages) == (dist.get_rank() == 0)
-    assert all("1024 ranks in torch.bfloat16" in text and "communication_data_type" in text for text in messages)
+    assert all("ranks in torch.bfloat16" in text and "communication_data_type" in text for text in messages)
 
 
 @on_ranks

@@ -13,9 +13,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import nn
 
 from zero3_ckpt._access.meetings import CAST
+from zero3_ckpt._access.peers import Peers
 from zero3_ckpt._access.weight import WeightAccess, changing_shards
 from zero3_ckpt._compat import engines, module_tree
 from zero3_ckpt._compat.torch_internals import outside_modes
@@ -36,23 +38,24 @@ def following(weights: Iterable[WeightAccess]) -> Iterator[None]:
     dtypes = {weight: weight.dtype() for weight in weights if _is_idle(weight) and not weight.is_lent()}
     yield
     changed = [weight for weight, dtype in dtypes.items() if weight.dtype() != dtype]
-    by_peers = defaultdict(list)
+    by_peers: dict[Peers, dict[WeightAccess, torch.dtype]] = defaultdict(dict)
     for weight in changed:
         weight.sharded.note_cast()
         if _has_to_follow(weight):
-            by_peers[weight.peers].append(weight)
+            by_peers[weight.peers][weight] = weight.dtype()
         elif weight.dtype() != weight.parameter.ds_tensor.dtype:
             warnings.warn(_FIXED_DTYPE, Zero3CkptWarning, stacklevel=1)
-    for peers, alike in by_peers.items():
-        first = alike[0]
-        first.serve_uneven_ranks()
-        if peers.all_come_to(f"{CAST} {len(alike)} weights from number {first.sharded.index} to {first.dtype()}"):
-            _cast_shards(alike)
+    for wanted in by_peers.values():
+        if _all_ranks_cast(wanted):
+            _cast_shards(wanted)
+        else:
+            for weight, dtype in wanted.items():
+                weight.sharded.cast(dtype)  # A gather for an uneven rank may have taken it back.
 
 
 def follow_gathered(weights: Iterable[WeightAccess]) -> None:
     """Call this on all ranks before DeepSpeed stores weights that the user's code has gathered and changed."""
-    if cast := [weight for weight in weights if _is_idle(weight) and _has_to_follow(weight)]:
+    if cast := {weight: weight.dtype() for weight in weights if _is_idle(weight) and _has_to_follow(weight)}:
         _cast_shards(cast)
 
 
@@ -84,10 +87,16 @@ def _has_to_follow(weight: WeightAccess) -> bool:
     return weight.dtype() != weight.parameter.ds_tensor.dtype
 
 
-def _cast_shards(weights: list[WeightAccess]) -> None:
+def _all_ranks_cast(wanted: dict[WeightAccess, torch.dtype]) -> bool:
+    first, dtype = next(iter(wanted.items()))
+    topic = f"{CAST} {len(wanted)} weights from number {first.sharded.index} to {dtype}"
+    return first.serve_uneven_ranks() and first.peers.all_come_to(topic)
+
+
+def _cast_shards(wanted: dict[WeightAccess, torch.dtype]) -> None:
     streams = Streams()
-    with changing_shards(weights):
+    with changing_shards(wanted):
         streams.synchronize()  # Other streams may still be reading the old shards.
-        for weight in weights:
-            weight.sharded.cast_shard(weight.dtype())
+        for weight, dtype in wanted.items():
+            weight.sharded.cast_shard(dtype)
         streams.synchronize()

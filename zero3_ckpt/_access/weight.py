@@ -211,10 +211,13 @@ class WeightAccess:
             warn_of_lost_write("One rank changed a weight inside a GatheredParameters that does not list it.")
         return not modifier_block.is_alone
 
-    def serve_uneven_ranks(self) -> None:
-        """Call this before waiting for all ranks. With uneven ranks, another may still need this one for its calls."""
-        for state in self.states()[:1]:
-            state.collectives.loop_ended()
+    def serve_uneven_ranks(self) -> bool:
+        """Call this before waiting for all ranks. With uneven ranks, another may still need this one for its calls.
+
+        Returns False if one is known to have gone past this point.
+        """
+        states = self.states()
+        return states[0].collectives.loop_ended() if states else True
 
     def _insist(self, topic: str, remedy: str) -> None:
         if not self.peers.all_come_to(self._numbered(topic)):

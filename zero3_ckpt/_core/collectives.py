@@ -55,8 +55,12 @@ class Collectives:
     def before_user_gather(self, weights: list[ShardedParam]) -> None:
         """The user's code is about to gather these missing weights through DeepSpeed."""
 
-    def loop_ended(self) -> None:
-        """The user's code is done with something that ranks may take different numbers of calls for."""
+    def loop_ended(self) -> bool:
+        """The user's code is done with something that ranks may take different numbers of calls for.
+
+        Returns False if another rank is known to have gone past this point.
+        """
+        return True
 
     # The model's outermost forward
 

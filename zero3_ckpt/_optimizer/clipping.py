@@ -60,7 +60,8 @@ def _clip_grad_norm(
         return clip(unchanged, max_norm, norm_type, error_if_nonfinite, foreach)
     total = _total_norm(parameters, held, float(norm_type))
     if error_if_nonfinite:
-        utils.get_total_norm([total], norm_type, error_if_nonfinite=True)  # This raises torch's own error.
+        # This raises torch's own error.
+        utils.get_total_norm([readback.to_host(total)], norm_type, error_if_nonfinite=True)
     utils.clip_grads_with_norm_(parameters, max_norm, total, foreach)
     return total
 

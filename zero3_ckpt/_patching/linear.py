@@ -6,6 +6,7 @@ recomputation adds the bias a second time.
 """
 
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,13 +23,13 @@ def _prefer_torch(undo: ExitStack) -> None:
     # torch.compile traces an autograd function through its `apply`, which is about to be replaced.
     deepspeed_linear = torch.compiler.disable(LinearFunctionForZeroStage3.apply)
 
-    # This stays a class method. TorchScript calls back into Python for that, but would try to compile a plain function.
-    def apply(cls: type, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def apply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if _suits_torch(weight):
             return torch._C._nn.linear(x, weight, bias)
         return deepspeed_linear(x, weight, bias)
 
-    patch_item(undo, LinearFunctionForZeroStage3, "LinearFunctionForZeroStage3.apply", classmethod(apply))
+    # TorchScript would try to compile a function. For any other callable it calls back into Python, as on stock.
+    patch_item(undo, LinearFunctionForZeroStage3, "LinearFunctionForZeroStage3.apply", partial(apply))
 
 
 def _suits_torch(parameter: Any) -> bool:

@@ -55,8 +55,9 @@ class NegotiatedCollectives(Collectives):
         """DeepSpeed would gather what this rank lacks, and another rank may lack something else."""
         self.gather_exactly(weights)
 
-    def loop_ended(self) -> None:
+    def loop_ended(self) -> bool:
         self._negotiation.serve_until(Point.LOOP_ENDED)
+        return not self._negotiation.is_any_rank_further
 
     def forward_ended(self, is_evaluation: bool) -> None:
         """Ranks end their calls at different times, so the negotiation chooses the moment for the self-check."""

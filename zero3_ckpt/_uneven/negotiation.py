@@ -99,6 +99,7 @@ class Negotiation:
         self._slots_of: dict[Participant, dict[ShardedParam, int]] = {}
         self._is_between_calls = True
         self._is_in_lockstep = False
+        self.is_any_rank_further = False  # In the latest round, a rank was at a later point than the earliest.
         self._thread = threading.local()  # A background thread's collectives keep no rank from serving.
         self._listening: ExitStack | None = None
         self.failure: str | None = None
@@ -203,6 +204,7 @@ class Negotiation:
             self._stop(None)
             return True
         earliest, *later = [other for other in Point if union & (1 << other)]
+        self.is_any_rank_further = bool(later)
         if earliest is Point.REQUEST:
             self._serve(union >> self._first_slot, point)
         elif Point.BARRIER in (earliest, *later):

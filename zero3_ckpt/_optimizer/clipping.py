@@ -83,7 +83,8 @@ def _clip_grads_with_norm(
     parameters = _as_list(parameters)
     held = _held_in_shards(parameters)
     if held and hasattr(total_norm, _ORDER):
-        total_norm.copy_(_total_norm(parameters, held, vars(total_norm).pop(_ORDER)))
+        total = _total_norm(parameters, held, vars(total_norm).pop(_ORDER))
+        total_norm.copy_(readback.to_device(total, total_norm.device))
     clip(parameters, max_norm, total_norm, foreach)
     for shards, weights in held.items():
         # An overflow stays one, since infinity times zero is NaN. So the loss scaler still skips the step.

@@ -21,8 +21,8 @@ EVERY_RELEASE = [
     for release in (f"{minor}.{patch}" for minor, patches in PUBLISHED.items() for patch in patches)
 ]
 FRAMEWORKS = {"swift": ["ms-swift==4.6.0"], "ray": ["ray==2.61.0"]}
-TORCH_RELEASES = ["2.6", "2.14", "2.15", "2.16"]
-OLDEST_PYTHON = "3.10"
+TORCH_RELEASES = [f"2.{minor}" for minor in range(6, 17)]
+PYTHONS = {"2.6": "3.10", "2.11": "3.12"}  # The other releases of torch run on the current Python.
 
 
 def pytest_on(session: nox.Session, release: str, *arguments: str) -> None:
@@ -49,17 +49,9 @@ def releases(session: nox.Session, release: str) -> None:
     pytest_on(session, release, "-q", "tests/integration/test_releases.py")
 
 
-@nox.session(venv_backend="uv")
-@nox.parametrize("release", TORCH_RELEASES, ids=TORCH_RELEASES)
-def torch(session: nox.Session, release: str) -> None:
-    """The core tests on one torch release, in an environment of its own."""
-    session.install("-e", ".", f"torch=={release}.*", "hypothesis", "pytest", env={"DS_BUILD_OPS": "0"})
-    session.run("python", "-m", "pytest", *(session.posargs or ["-m", "core"]))
-
-
-def oldest_python(session: nox.Session) -> str:
+def find_python(session: nox.Session, version: str) -> str:
     """Prefers the one on the PATH, and otherwise has micromamba fetch conda-forge's."""
-    name = f"python{OLDEST_PYTHON}"
+    name = f"python{version}"
     found = shutil.which(name)
     # pyenv puts a stub on the PATH for each version that it has, and the stub fails unless that version is selected.
     if found and subprocess.run([found, "--version"], capture_output=True).returncode == 0:
@@ -69,21 +61,24 @@ def oldest_python(session: nox.Session) -> str:
         if not shutil.which("micromamba"):
             session.error(f"This session needs {name} or micromamba on the PATH.")
         channel = ["--override-channels", "--channel", "conda-forge"]
-        session.run("micromamba", "create", "--yes", "--quiet", "--prefix", prefix, *channel, f"python={OLDEST_PYTHON}")
+        session.run("micromamba", "create", "--yes", "--quiet", "--prefix", prefix, *channel, f"python={version}")
     return str(prefix / "bin" / name)
 
 
 @nox.session(python=False)
-def oldest(session: nox.Session) -> None:
-    """The core tests on the oldest Python and the oldest torch, in an environment that later runs use again."""
-    folder = session.cache_dir.resolve().parent / "oldest"
+@nox.parametrize("release", TORCH_RELEASES, ids=TORCH_RELEASES)
+def torch(session: nox.Session, release: str) -> None:
+    """A test of each feature on one torch release, in an environment that later runs use again."""
+    folder = session.cache_dir.resolve().parent / f"torch-{release}"
     python, uv = folder / "bin" / "python", [sys.executable, "-m", "uv"]
     # nox would make the environment before this function could find it a Python.
     if not python.exists():
-        session.run(*uv, "venv", "--quiet", "--clear", "--python", oldest_python(session), folder)
-    packages = ["-e", ".", f"torch=={TORCH_RELEASES[0]}.*", f"deepspeed=={RELEASES[-1]}", "hypothesis", "pytest"]
-    session.run(*uv, "pip", "install", "--quiet", "--python", python, *packages, env={"DS_BUILD_OPS": "0"})
-    session.run(python, "-m", "pytest", *(session.posargs or ["-m", "core"]))
+        base = find_python(session, PYTHONS[release]) if release in PYTHONS else sys.executable
+        session.run(*uv, "venv", "--quiet", "--clear", "--python", base, folder)
+    packages = ["-e", ".", f"torch=={release}.*", f"deepspeed=={RELEASES[-1]}"]
+    for_tests = ["accelerate", "hypothesis", "pip", "pytest", "setuptools", "transformers"]
+    session.run(*uv, "pip", "install", "--quiet", "--python", python, *packages, *for_tests, env={"DS_BUILD_OPS": "0"})
+    session.run(python, "-m", "pytest", *(session.posargs or ["--all", "-m", "feature"]))
 
 
 @nox.session(venv_backend="uv")

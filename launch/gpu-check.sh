@@ -49,6 +49,7 @@ has() {
 
 pytest=(python -m pytest -v --tb=long -p no:cacheprovider --report-failures-at-once --rank-timeout 45)
 basics=tests/integration/test_basics.py
+trainer=tests/integration/test_trainer.py
 stage versions 30 0 python -c '
 import platform, deepspeed, torch, zero3_ckpt
 print("Python", platform.python_version(), *(f"{m.__name__} {m.__version__}" for m in (torch, deepspeed, zero3_ckpt)))
@@ -59,12 +60,15 @@ stage "one rank" 60 0 "${pytest[@]}" $basics -k one_rank
 stage "two ranks over NCCL" 60 0 "${pytest[@]}" $basics -k two_ranks --backend nccl
 stage "two ranks over gloo" 60 0 "${pytest[@]}" $basics -k two_ranks --backend gloo
 # gloo makes the host wait, which would hide a race, so the rest uses NCCL.
-stage "lagging streams" 110 100 "${pytest[@]}" tests/integration/test_gpu.py --backend nccl
+pytest+=(--backend nccl)
+stage "lagging streams" 90 220 "${pytest[@]}" tests/integration/test_gpu.py
+stage "a test of each feature: hpZ, resuming, lone reads, exit, torch's fused Adam and the rest" 200 80 \
+  "${pytest[@]}" --all -m feature --ignore=$basics --ignore=$trainer
+has Trainer transformers accelerate && stage Trainer 60 50 "${pytest[@]}" $trainer
 # The tests that are marked for the second device are those in which a real device is most likely to matter.
-on_device=("${pytest[@]}" -m second_device --backend nccl)
-first=(tests/integration/test_{libraries,options,gradients}.py)
-stage "packed weights, offload and gradients" 130 80 "${on_device[@]}" "${first[@]}"
-stage "edits, the cache and zero.Init" 130 80 "${on_device[@]}" tests/integration --ignore=$basics "${first[@]/#/--ignore=}"
+stage "packed weights, offload and edits" 100 50 "${pytest[@]}" --quick -m second_device --ignore=$basics
+stage "DeepSpeed's fused Adam, which it compiles first" 120 20 \
+  "${pytest[@]}" --all "tests/integration/test_freezing.py::test_deepspeeds_own_adams_match_ddp[FusedAdam]"
 has "peaks and step times" transformers peft &&
   stage "peaks and step times" 300 0 python benchmarks/compare.py --depths 8 --width "${WIDTH:-512}" --steps 3
 exit $status

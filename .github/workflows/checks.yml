@@ -11,30 +11,40 @@ permissions:
   contents: read
 
 jobs:
-  pinned:
+  push:
     if: github.event_name != 'schedule'
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          # Both go on the PATH, and the last one becomes python3.
-          python-version: |
-            3.10
-            3.11
-      - name: Make room for three CUDA builds of torch
-        run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android
+      - uses: ./.github/actions/set-up
       - run: .ci/run
 
-  newest:
+  weekly:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 240
+    strategy:
+      fail-fast: false
+      matrix:
+        command:
+          - launch/test.sh --all --part 1/3
+          - launch/test.sh --all --part 2/3
+          - launch/test.sh --all --part 3/3
+          - launch/test.sh --all --second-device -m second_device
+          - launch/test.sh --all -k test_random_ --hypothesis-profile medium
+          - nox --sessions tests -- --all -m feature
+          - nox --sessions releases
+          - nox --sessions frameworks
+          - nox --sessions newest
+          - nox --sessions 'torch(2.6)' 'torch(2.7)' 'torch(2.8)'
+          - nox --sessions 'torch(2.9)' 'torch(2.10)' 'torch(2.11)'
+          - nox --sessions 'torch(2.12)' 'torch(2.14)'
+          - nox --sessions 'torch(2.15)' 'torch(2.16)'
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.13"
-      - run: pip install nox uv
-      - run: nox --sessions newest
+      - uses: ./.github/actions/set-up
+      - run: |
+          source launch/environment.sh
+          prepare requirements-test.txt
+          ${{ matrix.command }}

@@ -10,7 +10,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_no
 
 import zero3_ckpt
 from tests.support.ddp import Branching, assert_like_ddp
-from tests.support.jobs import OFFLOAD, ROOMY, WIDTH, Job, assert_like_plain, stack, weights
+from tests.support.jobs import OFFLOAD, ROOMY, WIDTH, Job, stack, weights
 from tests.support.ranks import gpu_count, on_ranks
 from tests.support.training import DEEPSPEEDS_ADAMW, Meter, adamw, device, peak_bytes, sgd, uneven_ranks
 
@@ -153,4 +153,6 @@ def test_clipping_with_a_part_of_the_optimizer_on_the_host():
             engine.step()
         return weights(model), norms
 
-    assert_like_plain(program)
+    (expected_weights, expected_norms), (found_weights, found_norms) = Job(True).run(program), Job().run(program)
+    torch.testing.assert_close(found_weights, expected_weights, atol=1e-5, rtol=0)
+    torch.testing.assert_close(found_norms, expected_norms, atol=0, rtol=1e-4)  # DeepSpeed's Adams round otherwise.

@@ -69,6 +69,7 @@ has Trainer transformers accelerate && stage Trainer 60 50 "${pytest[@]}" $train
 stage "packed weights, offload and edits" 100 50 "${pytest[@]}" --quick -m second_device --ignore=$basics
 stage "DeepSpeed's fused Adam, which it compiles first" 120 20 \
   "${pytest[@]}" --all "tests/integration/test_freezing.py::test_deepspeeds_own_adams_match_ddp[FusedAdam]"
+grep -q "NO GPU" "$OUT/summary.txt" && WIDTH=${WIDTH:-64}
 has "peaks and step times" transformers peft &&
   stage "peaks and step times" 300 0 python benchmarks/compare.py --depths 8 --width "${WIDTH:-512}" --steps 3
 exit $status

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from zero3_ckpt.diagnostics._trainer import PeakCallback as PeakCallback
     from zero3_ckpt.diagnostics._watch import watch
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 # PeakCallback is left out, because `import *` must not need transformers.
 __all__ = [

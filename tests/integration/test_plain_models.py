@@ -13,7 +13,8 @@ CONVERSIONS = {
     "script": lambda model, x: torch.jit.script(model),
     "trace": lambda model, x: torch.jit.trace(model, x),
     "fx": lambda model, x: torch.fx.symbolic_trace(model),
-    "compile": lambda model, x: torch.compile(model, backend="eager", fullgraph=True),
+    # Older releases of torch cannot trace DeepSpeed's own `linear` whole.
+    "compile": lambda model, x: torch.compile(model, backend="eager", fullgraph=torch.__version__ >= "2.13"),
 }
 
 

@@ -375,7 +375,7 @@ class ShardedParam:
             return True
         values = self.own_slice()
         shard = self.own_shard().to(values.device)
-        if not bits.differ(values, shard):
+        if not readback.to_python(bits.differ(values, shard)):
             return False
         if not shard.is_floating_point():
             return True

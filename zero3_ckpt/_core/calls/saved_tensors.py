@@ -20,7 +20,7 @@ from torch import Tensor
 
 from zero3_ckpt._compat import torch_internals
 from zero3_ckpt._compat.torch_internals import Node
-from zero3_ckpt._core import bits
+from zero3_ckpt._core import bits, readback
 from zero3_ckpt._core.calls import graph
 from zero3_ckpt._core.calls.backward import BackwardCalls
 from zero3_ckpt._core.calls.edits import CastCheck, Edits
@@ -149,7 +149,7 @@ def _cast_from(
         return weights[0]
     # A frozen weight's cast has no edge in the graph. If several weights could be its source, only values can tell.
     weights.sort(key=lambda weight: weight is not known.get(place))
-    known[place] = next((weight for weight in weights if not _differs(tensor, weight)), None)
+    known[place] = next((weight for weight in weights if not readback.to_python(_differs(tensor, weight))), None)
     return known[place]
 
 

@@ -74,7 +74,10 @@ def within(seconds: float, function: Callable[[], Any]) -> Any:
         except Exception as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    try:
+        threading.Thread(target=run, daemon=True).start()
+    except RuntimeError:
+        return function()  # Python 3.12.0 to 3.12.2 start no thread once the program has come to its end.
     if not wait([outcome], seconds).done:
         raise dist.DistError("the rendezvous store does not answer")
     return outcome.result()

@@ -2,7 +2,9 @@
 
 import contextlib
 import io
+from unittest import mock
 
+import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
@@ -106,6 +108,26 @@ def test_one_layer_in_another_dtype_than_the_rest(is_before_initialize):
         return sizes_of_elements(model), weights(model)
 
     assert_like_plain(program, ROOMY, BF16_ROUNDING)
+
+
+@on_ranks
+def test_deepspeed_gathers_no_list_of_mixed_dtypes():
+    """DeepSpeed 0.18 would give all of them the dtype of the first."""
+
+    def program(job):
+        with job.init():
+            model = stack()
+        model[1].half()
+        with job.gathered(model.parameters()):
+            return [parameter.detach().clone() for parameter in model.parameters()]
+
+    def gather_one_dtype(init, parameters, *args, **kwargs):
+        assert len({parameter.ds_tensor.dtype for parameter in parameters}) <= 1
+        return gather(init, parameters, *args, **kwargs)
+
+    gather = deepspeed.zero.Init._allgather_params_coalesced
+    with mock.patch.object(deepspeed.zero.Init, "_allgather_params_coalesced", gather_one_dtype):
+        assert_like_plain(program, tolerance=0)
 
 
 @on_ranks

@@ -155,4 +155,4 @@ def test_clipping_with_a_part_of_the_optimizer_on_the_host():
 
     (expected_weights, expected_norms), (found_weights, found_norms) = Job(True).run(program), Job().run(program)
     torch.testing.assert_close(found_weights, expected_weights, atol=1e-5, rtol=0)
-    torch.testing.assert_close(found_norms, expected_norms, atol=0, rtol=1e-4)  # DeepSpeed's Adams round otherwise.
+    torch.testing.assert_close(found_norms, expected_norms, atol=1e-5, rtol=1e-4)

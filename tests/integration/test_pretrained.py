@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 
 def launch(script, *arguments, is_patched=True):
     variables = {"SCRIPT": str(ROOT / script), "HF_HUB_OFFLINE": "0", "ZERO3_CKPT": str(int(is_patched)), **TWO_RANKS}
+    variables["ZERO3_CKPT_SELF_CHECK"] = ""  # As a user runs it. Checking each step of a real model takes minutes here.
     code, output = commands.command(ROOT / "launch/deepspeed.sh", *arguments, timeout=900, **variables)
     assert code == 0 and ("engine is patched" in output) == is_patched, output[-6000:]
     return output

@@ -70,6 +70,7 @@ def prepare_for_engine(engine: engines.Engine, model: nn.Module) -> None:
     if (fixed := engines.dtype_in_config(engine)) is not None:
         for weight in cast:
             weight.cast_shard(fixed)
+            weight.forget_cast()  # DeepSpeed may go on to keep it in float32.
     elif len({parameter.dtype for parameter in parameters if parameter.requires_grad}) > 1:
         for weight in weights:
             if weight.parameter.requires_grad and weight.can_be_cast():

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -35,7 +36,7 @@ def _apply(undo: ExitStack) -> None:
     patch(undo, nn.Module, "Module._apply", _convert)
     # As on stock, Adagrad's constructor allocates nothing.
     patch(undo, torch.optim.Adagrad, "Adagrad.__init__", run_as_on_stock)
-    patch(undo, Init, "Init._all_gather", run_as_on_stock)
+    patch(undo, Init, "Init._all_gather", _all_gather)
     patch(undo, Init, "Init._partition", _partition)
     patch(undo, GatheredParameters, "GatheredParameters.__enter__", _user_gather_begins)
     patch(undo, GatheredParameters, "GatheredParameters.__exit__", _user_gather_ends)
@@ -147,6 +148,21 @@ def _take_model(construct: Callable[..., None], _: Any, *args: Any, **kwargs: An
         guard.unguard(weight.parameter)
     with as_on_stock():
         construct(*args, **kwargs)
+
+
+def _all_gather(
+    gather: Callable[..., Any], _: Any, parameters: list[Any], async_op: bool = False, **kwargs: Any
+) -> Any:
+    """Older releases give a whole list the dtype of its first shard, which a cast may have made wrong for others."""
+    with as_on_stock():
+        if async_op:
+            return gather(parameters, async_op, **kwargs)
+        by_dtype = defaultdict(list)
+        for parameter in parameters:
+            by_dtype[parameter.dtype if parameter.nvme_swapper else parameter.ds_tensor.dtype].append(parameter)
+        for alike in by_dtype.values():
+            gather(alike, async_op, **kwargs)
+    return None
 
 
 def _partition(partition: Callable[..., None], _: Any, parameters: list[Any], *args: Any, **kwargs: Any) -> None:

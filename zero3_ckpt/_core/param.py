@@ -252,6 +252,9 @@ class ShardedParam:
         if self.slice_before_edits is not None:
             self.slice_before_edits = self.slice_before_edits.to(dtype)
 
+    def forget_cast(self) -> None:
+        self.cast_to = None
+
     def widen_shard_for_optimizer(self) -> None:
         """Casts it to float32 until `restore_cast`."""
         dtype = self.parameter.ds_tensor.dtype
@@ -272,7 +275,8 @@ class ShardedParam:
         shard = self.parameter.ds_tensor
         if shard.dtype != dtype:
             is_pinned = not self.has_shard_on_device() and shard.is_pinned()
-            set_data(shard, shard.new_empty(shard.shape, dtype=dtype, pin_memory=is_pinned).copy_(values))
+            cast = shard.new_empty(shard.shape, dtype=dtype, pin_memory=is_pinned)
+            set_data(shard, cast.copy_(readback.to_device(values, shard.device)))
             self.parameter.ds_secondary_tensor = None  # This is the copy that DeepSpeed's own hpZ keeps.
 
     # Writing edits back. Nothing here starts a collective.

@@ -13,13 +13,7 @@ nox.options.sessions = ["tests"]
 RELEASES = ["0.16.4", "0.16.9", "0.17.1", "0.17.6", "0.18.4", "0.18.9", "0.19.5", "0.19.9", "0.20.4"]
 # The patch numbers that were published for each minor version.
 PUBLISHED = {"0.16": range(4, 10), "0.17": range(7), "0.18": range(10), "0.19": range(10), "0.20": range(2, 5)}
-# CI runs more tests on the oldest release and the newest. It tries the other ends of each minor version briefly.
-ENDS = {f"{minor}.{patches[end]}" for minor, patches in PUBLISHED.items() for end in (0, -1)}
-ENDS -= {RELEASES[0], RELEASES[-1]}
-EVERY_RELEASE = [
-    nox.param(release, id=release, tags=["ends"] if release in ENDS else [])
-    for release in (f"{minor}.{patch}" for minor, patches in PUBLISHED.items() for patch in patches)
-]
+EVERY_RELEASE = [f"{minor}.{patch}" for minor, patches in PUBLISHED.items() for patch in patches]
 FRAMEWORKS = {"swift": ["ms-swift==4.6.0"], "ray": ["ray==2.61.0"]}
 TORCH_RELEASES = [f"2.{minor}" for minor in range(6, 17)]
 PYTHONS = {"2.6": "3.10", "2.11": "3.12"}  # The other releases of torch run on the current Python.
@@ -43,9 +37,9 @@ def tests(session: nox.Session, release: str) -> None:
 
 
 @nox.session(python=False)
-@nox.parametrize("release", EVERY_RELEASE)
+@nox.parametrize("release", EVERY_RELEASE, ids=EVERY_RELEASE)
 def releases(session: nox.Session, release: str) -> None:
-    """Trains a few steps on every supported release. `nox -t ends` takes only those in `ENDS`."""
+    """Trains a few steps on every supported release."""
     pytest_on(session, release, "-q", "tests/integration/test_releases.py")
 
 

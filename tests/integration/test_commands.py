@@ -9,15 +9,14 @@ import pytest
 
 import zero3_ckpt
 from tests.support import commands
-from tests.support.commands import ROOT, TWO_RANKS
+from tests.support.commands import LAUNCHER, ROOT, TWO_RANKS
 from tests.support.ranks import slow
 
 JOB = ROOT / "tests/support/foreign_job.py"
 
 
 def run_job(*options, arguments=(), **variables):
-    launcher = ROOT / "launch/deepspeed.sh"
-    return commands.zero3_ckpt("run", *options, launcher, *arguments, SCRIPT=str(JOB), **TWO_RANKS, **variables)
+    return commands.zero3_ckpt("run", *options, LAUNCHER, *arguments, SCRIPT=str(JOB), **TWO_RANKS, **variables)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import commands
-from tests.support.commands import ROOT, TWO_RANKS, logged
+from tests.support.commands import LAUNCHER, ROOT, TWO_RANKS, logged
 
 pytestmark = pytest.mark.slow
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 def launch(script, *arguments, is_patched=True):
     variables = {"SCRIPT": str(ROOT / script), "HF_HUB_OFFLINE": "0", "ZERO3_CKPT": str(int(is_patched)), **TWO_RANKS}
     variables["ZERO3_CKPT_SELF_CHECK"] = ""  # As a user runs it. Checking each step of a real model takes minutes here.
-    code, output = commands.command(ROOT / "launch/deepspeed.sh", *arguments, timeout=900, **variables)
+    code, output = commands.command(LAUNCHER, *arguments, timeout=900, **variables)
     assert code == 0 and ("engine is patched" in output) == is_patched, output[-6000:]
     return output
 
@@ -90,6 +90,6 @@ def test_the_diffusers_recipe(tmp_path):
 @pytest.mark.parametrize("model", ["distilbert/distilgpt2", "facebook/wav2vec2-base-960h", "openai/whisper-tiny"])
 def test_a_teacher_that_no_engine_has(model):
     variables = {"SCRIPT": str(ROOT / "tests/support/teacher_job.py"), "HF_HUB_OFFLINE": "0", **TWO_RANKS}
-    code, output = commands.command(ROOT / "launch/torchrun.sh", model, timeout=900, **variables)
+    code, output = commands.command(LAUNCHER, model, timeout=900, **variables)
     assert code == 0 and "The teacher is right" in output, output[-6000:]
     print(*re.findall("from_pretrained: .*", output))

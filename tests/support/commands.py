@@ -10,8 +10,9 @@ from pathlib import Path
 from tests.support import ranks
 
 ROOT = Path(__file__).resolve().parents[2]
-# A launcher gives each rank a GPU of its own, so a machine with just one runs two ranks on its CPU.
-TWO_RANKS = {"RANKS": "2", **({"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""} if ranks.gpu_count() == 1 else {})}
+# A launcher gives each rank a GPU of its own, so a machine with fewer than two runs two ranks on its CPU.
+TWO_RANKS = {"RANKS": "2", **({"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""} if ranks.gpu_count() < 2 else {})}
+LAUNCHER = ROOT / "launch/torchrun.sh"  # It starts several seconds sooner than DeepSpeed's own, which some tests use.
 
 
 def environment(**variables):

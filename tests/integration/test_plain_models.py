@@ -10,12 +10,12 @@ from tests.support.training import device, torch_linear
 
 pytestmark = pytest.mark.core
 CONVERSIONS = {
-    "script": lambda model, x: torch.jit.script(model),
-    "trace": lambda model, x: torch.jit.trace(model, x),
     "fx": lambda model, x: torch.fx.symbolic_trace(model),
     # Older releases of torch cannot trace DeepSpeed's own `linear` whole.
     "compile": lambda model, x: torch.compile(model, backend="eager", fullgraph=torch.__version__ >= "2.13"),
 }
+if hasattr(torch.jit, "script"):  # torch 2.16 has no TorchScript.
+    CONVERSIONS |= {"script": lambda model, x: torch.jit.script(model), "trace": torch.jit.trace}
 
 
 @pytest.mark.parametrize("conversion", CONVERSIONS)

@@ -130,6 +130,39 @@ def test_deepspeed_gathers_no_list_of_mixed_dtypes():
         assert_like_plain(program, tolerance=0)
 
 
+@pytest.mark.parametrize("keeping_ranks", [(0, 1), (1,)], ids=["all_ranks", "one_rank"])
+@on_ranks
+def test_views_from_before_a_cast_keep_the_old_values(keeping_ranks):
+    def program(job):
+        job.engine(model := stack().requires_grad_(False))
+        backup = model.state_dict() if dist.get_rank() in keeping_ranks else {}
+        model.bfloat16()
+        found = [view[1:].clone() for view in backup.values()]
+        model.float()
+        if len(keeping_ranks) == 2:
+            model.load_state_dict(backup)
+        return found, weights(model)
+
+    assert_like_plain(program, ROOMY, tolerance=0)
+
+
+@on_ranks
+def test_views_keep_their_dtype_through_a_cast_that_cannot_last():
+    def program(job):
+        engine = job.engine(model := stack())
+        weight = model[0][0].weight
+        before = weight.data
+        with pytest.warns(match="whose dtype DeepSpeed decides"):
+            model.float()
+        meanwhile = weight.data
+        assert (before[0].clone().dtype, meanwhile[0].clone().dtype) == (torch.bfloat16, torch.float32)
+        call(job, engine, torch.bfloat16)
+        meanwhile[0].fill_(2)
+        assert torch.equal(before.float(), meanwhile) and (weight[0] == 2).all()
+
+    Job(**BF16).run(program)
+
+
 @on_ranks
 def test_values_that_only_the_new_dtype_can_hold():
     def program(job):

@@ -3,6 +3,7 @@
 [Note: casts]
 A cast that every rank makes is passed on to the shards. A trained weight keeps its float32 master. Its shard leaves the
 optimizer's flat buffer, which has one dtype, and is made again from the master whenever the optimizer has put it back.
+Views that were taken before keep the old values, as in plain PyTorch.
 
 Any other cast *passes*: it holds for reads until the weight is next gathered. That is so if one rank casts alone, as it
 may to save in another dtype, inside a forward, and where DeepSpeed decides the shards' dtype.
@@ -16,6 +17,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from zero3_ckpt._access import views
 from zero3_ckpt._access.meetings import CAST
 from zero3_ckpt._access.peers import Peers
 from zero3_ckpt._access.weight import WeightAccess, changing_shards
@@ -35,9 +37,9 @@ _FIXED_DTYPE = (
 @contextmanager
 def following(weights: Iterable[WeightAccess]) -> Iterator[None]:
     """Surrounds code that may change the dtype of released parameters, on this rank or on all."""
-    dtypes = {weight: weight.dtype() for weight in weights if _is_idle(weight) and not weight.is_lent()}
+    before = {weight: weight.own_data() for weight in weights if _is_idle(weight) and not weight.is_lent()}
     yield
-    changed = [weight for weight, dtype in dtypes.items() if weight.dtype() != dtype]
+    changed = [weight for weight, data in before.items() if weight.dtype() != data.dtype]
     by_peers: dict[Peers, dict[WeightAccess, torch.dtype]] = defaultdict(dict)
     for weight in changed:
         weight.sharded.note_cast()
@@ -47,6 +49,9 @@ def following(weights: Iterable[WeightAccess]) -> Iterator[None]:
             warnings.warn(_FIXED_DTYPE, Zero3CkptWarning, stacklevel=1)
     for wanted in by_peers.values():
         if _all_ranks_cast(wanted):
+            for weight in wanted:
+                views.part_from(weight, before[weight] if weight.is_whole_here() else None)
+            next(iter(wanted)).peers.all_come_to(f"{CAST} the shards")  # A rank may still be reading the old ones.
             _cast_shards(wanted)
         else:
             for weight, dtype in wanted.items():
@@ -56,6 +61,8 @@ def following(weights: Iterable[WeightAccess]) -> Iterator[None]:
 def follow_gathered(weights: Iterable[WeightAccess]) -> None:
     """Call this on all ranks before DeepSpeed stores weights that the user's code has gathered and changed."""
     if cast := {weight: weight.dtype() for weight in weights if _is_idle(weight) and _has_to_follow(weight)}:
+        for weight in cast:
+            views.part_from(weight, weight.own_data())
         _cast_shards(cast)
 
 

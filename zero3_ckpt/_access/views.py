@@ -9,8 +9,8 @@ gathers it on all ranks, and stores the result in the shards.
 
 import mmap
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -23,7 +23,9 @@ from zero3_ckpt._core import readback
 from zero3_ckpt._errors import Zero3CkptError
 
 _HOST = torch.device("cpu")
-_sources: weakref.WeakValueDictionary[WeightAccess, "Source"] = weakref.WeakValueDictionary()
+# A weight has a source for each dtype in which views of it were taken. See [Note: casts].
+_sources: weakref.WeakKeyDictionary[WeightAccess, weakref.WeakValueDictionary[torch.dtype, "Source"]]
+_sources = weakref.WeakKeyDictionary()
 
 
 class Source:
@@ -31,6 +33,7 @@ class Source:
 
     def __init__(self, weight: WeightAccess) -> None:
         self.weight = weight
+        self.layout = weight.layout()
         self.old_values: Tensor | None = None  # Once the weight's `.data` is replaced, earlier views keep these.
         self._pickled: tuple[int, weakref.ref[torch.UntypedStorage]] | None = None
         self._filled_at: int | None = None
@@ -44,11 +47,24 @@ class Source:
 
     def values_at_hand(self) -> Tensor | None:
         """Values that this rank may read and write by itself."""
-        return self.weight.gathered_data() if self.old_values is None else self.old_values
+        if self.old_values is not None:
+            return self.old_values
+        gathered = self.weight.gathered_data()
+        return None if gathered is None else gathered.to(self.layout.dtype)
 
     def read(self, device: torch.device | None = None) -> Tensor:
         values = self.values_at_hand()
-        return self.weight.read(device) if values is None else readback.to_device(values, device or values.device)
+        if values is None:
+            return self.weight.read(device, self.layout.dtype)
+        return readback.to_device(values, device or values.device)
+
+    @contextmanager
+    def editing(self) -> Iterator[Tensor]:
+        with self.weight.editing() as whole:
+            values = whole.to(self.layout.dtype)
+            yield values
+            if values is not whole:
+                whole.copy_(values)
 
     def copy_on_host(self) -> Tensor:
         """Tied weights get the same copy for as long as a pickler keeps it, so that they are saved once."""
@@ -65,7 +81,7 @@ class Source:
         """Memory that has an address, for code that asks for one. It takes no room until it is filled."""
         if self.old_values is not None or self.weight.is_whole_here():
             return self.read()
-        pages = self.weight.reserved_pages()
+        pages = self.weight.reserved_pages(self.layout.nbytes)
         memory = torch.frombuffer(pages, dtype=torch.uint8)
         if is_filled and self._filled_at != self.weight.version():
             memory.copy_(self.read(_HOST).reshape(-1).view(torch.uint8))
@@ -77,19 +93,26 @@ class Source:
 
 def view_of(weight: WeightAccess) -> "LazyView":
     weight.peers.may_be_alone = True
-    if (source := _sources.get(weight)) is None:
-        source = _sources[weight] = Source(weight)
-    return LazyView(source, weight.layout(), weight.device())
+    by_dtype = _sources.setdefault(weight, weakref.WeakValueDictionary())
+    if (source := by_dtype.get(weight.dtype())) is None:
+        source = by_dtype[weight.dtype()] = Source(weight)
+    return LazyView(source, source.layout, weight.device())
+
+
+def part_from(weight: WeightAccess, whole: Tensor | None = None) -> None:
+    """Gives the views that exist now the weight's present values for good. Those are read unless `whole` has them."""
+    for source in list(_sources.pop(weight, {}).values()):
+        values = source.read() if whole is None else whole
+        source.part_from_weight(values.to(source.layout.dtype, copy=True))
 
 
 def assign(weight: WeightAccess, values: Tensor) -> None:
     """Does `parameter.data = values`. Earlier views keep the old values, as a backup of `.data` has to."""
-    if isinstance(values, LazyView) and values.source is _sources.get(weight) and values.is_whole():
+    if isinstance(values, LazyView) and values.source in _sources.get(weight, {}).values() and values.is_whole():
         return
     new_values = materialized(values).detach()
     with weight.editing() as whole:
-        if (source := _sources.pop(weight, None)) is not None:
-            source.part_from_weight(whole.clone())
+        part_from(weight, whole)
         whole.copy_(new_values)
 
 
@@ -118,7 +141,7 @@ class LazyView(Tensor):
         return _dispatch(operator, args, kwargs or {})
 
     def is_whole(self) -> bool:
-        whole = self.source.weight.layout()
+        whole = self.source.layout
         return (self.shape, self.stride(), self.dtype) == (whole.shape, whole.stride(), whole.dtype)
 
     def rebind(self, values: Tensor) -> None:
@@ -211,7 +234,7 @@ def _make_views(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any
     base = args[0]
     # Autograd links a view to its base, which works only if both or neither are inference tensors.
     with torch.inference_mode(base.is_inference()):
-        layouts = operator(base.within(base.source.weight.layout()), *args[1:], **kwargs)
+        layouts = operator(base.within(base.source.layout), *args[1:], **kwargs)
         return map_instances(Tensor, lambda layout: LazyView(base.source, layout, base.device), layouts)
 
 
@@ -249,7 +272,7 @@ def _run(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
     with ExitStack() as edits:
         for source in dict.fromkeys(edited):
-            wholes[source] = edits.enter_context(source.weight.editing())
+            wholes[source] = edits.enter_context(source.editing())
         real_args, real_kwargs = map_instances(LazyView, real, (args, kwargs))
         result = operator(*real_args, **real_kwargs)
     return map_instances(Tensor, lambda tensor: views.get(id(tensor), tensor), result)

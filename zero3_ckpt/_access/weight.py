@@ -14,7 +14,7 @@ from torch import Tensor
 
 from zero3_ckpt._access.peers import WRITE_REMEDY, peers_of
 from zero3_ckpt._compat import engines
-from zero3_ckpt._compat.torch_internals import outside_modes
+from zero3_ckpt._compat.torch_internals import get_data, outside_modes
 from zero3_ckpt._core import bits, readback
 from zero3_ckpt._core.param import AVAILABLE, NOT_AVAILABLE, RECORD, weight_of
 from zero3_ckpt._core.state import ModelState
@@ -72,12 +72,17 @@ class WeightAccess:
         return self.parameter.dtype
 
     @outside_modes
+    def own_data(self) -> Tensor:
+        """What DeepSpeed has in `.data`, which is empty unless it is gathered."""
+        return get_data(self.parameter)
+
+    @outside_modes
     def device(self) -> torch.device:
         return self.parameter.device
 
-    def reserved_pages(self) -> mmap.mmap:
+    def reserved_pages(self, nbytes: int) -> mmap.mmap:
         """Address space of its size, which gives it an address that no other tensor has."""
-        size = max(self.layout().nbytes, 1)
+        size = max(nbytes, 1)
         if self._pages is None or len(self._pages) != size:
             self._pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         return self._pages
@@ -115,19 +120,20 @@ class WeightAccess:
     # Reading
 
     @outside_modes
-    def read(self, device: torch.device | None = None) -> Tensor:
-        """Its values, which the caller must not change. They are on the parameter's own device by default."""
+    def read(self, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Tensor:
+        """Its values, which the caller must not change. They have the parameter's own device and dtype by default."""
         parameter = self.parameter
-        device = device or parameter.device
-        if self.is_whole_here():
-            return readback.to_device(parameter.data, device)
+        values = parameter.data if self.is_whole_here() else self._from_shards()
+        return readback.to_device(values.to(dtype or parameter.dtype), device or parameter.device)
+
+    def _from_shards(self) -> Tensor:
         if self.is_unpatched:
             self._insist(f"read {self.name}", "Where the patch is off, all ranks have to touch the same weights.")
         elif self.sharded.is_quantized():
             self._insist(f"read {self.name}", "Its shards are quantized, so all ranks have to read it together.")
         elif not self.peers.all_want(self.sharded):
-            return self._from_bytes(self.peers.fetch_alone(self.sharded)).to(device)
-        return readback.to_device(self._all_gather(), device)
+            return self._from_bytes(self.peers.fetch_alone(self.sharded))
+        return self._all_gather()
 
     def _all_gather(self) -> Tensor:
         sharded = self.sharded
@@ -144,7 +150,7 @@ class WeightAccess:
     def _from_bytes(self, rows: Tensor) -> Tensor:
         parameter = self.parameter
         values = rows.view(parameter.ds_tensor.dtype)[: self.sharded.size]
-        return values.view(parameter.ds_shape).to(parameter.dtype)
+        return values.view(parameter.ds_shape)
 
     def _dequantize(self) -> Tensor:
         sharded = self.sharded
@@ -231,7 +237,7 @@ class WeightAccess:
         self._finish_gather()
         for state in self.states():
             state.store_edits([self.sharded])
-        return self._all_gather()
+        return self._all_gather().to(self.parameter.dtype)
 
     @outside_modes
     def _compare_with_other_ranks(self, whole: Tensor, has_raised: bool) -> None:

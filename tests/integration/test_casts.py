@@ -212,6 +212,24 @@ def test_a_cast_that_cannot_last_serves_a_save_and_changes_no_weight(config):
     assert any("whose dtype DeepSpeed decides" in message for message in messages) == bool(config)
 
 
+@pytest.mark.parametrize("is_gathered", [False, True])
+@on_ranks
+def test_all_ranks_edit_after_one_has_cast_alone(is_gathered):
+    def program(job):
+        engine = job.engine(model := stack())
+        job.train(engine, 1)
+        if dist.get_rank() == 0 and not job.is_plain:
+            model.half()
+        dist.barrier()
+        with job.gathered(model.parameters(), modifier_rank=0) if is_gathered else contextlib.nullcontext():
+            for parameter in model.parameters():
+                parameter.data[:1].zero_()
+        job.train(engine, 1)
+        return weights(model)
+
+    assert_like_plain(program, ROOMY)
+
+
 @on_ranks
 def test_an_assignment_of_another_shape_casts_no_shard():
     def program(job):

@@ -10,6 +10,7 @@ from torch import nn
 import zero3_ckpt
 from tests.support.jobs import PREFETCH, WIDTH, assert_like_plain, stack, weights
 from tests.support.ranks import on_ranks
+from tests.support.training import device
 
 pytestmark = pytest.mark.core
 WALKS = ["parameters", "named_parameters", "modules", "named_modules", "children", "named_children", "buffers"]
@@ -44,7 +45,23 @@ class WithUnlistedWeight(nn.Sequential):
         return super().forward(x + self.table)
 
 
+class WithUnregisteredWeight(nn.Sequential):
+    """DeepSpeed shards and gathers whatever a module lists."""
+
+    def __init__(self, *layers):
+        super().__init__(*layers)
+        self.tables = [nn.Parameter(torch.linspace(0, 1, WIDTH, device=device()))]
+
+    def named_parameters(self, *args, **kwargs):
+        yield from super().named_parameters(*args, **kwargs)
+        yield "table", self.tables[0]
+
+    def forward(self, x):
+        return super().forward(x + self.tables[0])
+
+
 MODELS = {
+    "unregistered_weight": lambda: WithUnregisteredWeight(stack()),
     "without_recurse": lambda: nn.Sequential(WithoutRecurse(stack()), nn.Linear(WIDTH, WIDTH)),
     "with_settings": lambda: nn.Sequential(*(WithSettings(nn.Linear(WIDTH, WIDTH)) for _ in range(3))),
     "unlisted_weight": lambda: WithUnlistedWeight(stack()),

@@ -55,7 +55,7 @@ def following(weights: Iterable[WeightAccess]) -> Iterator[None]:
             _cast_shards(wanted)
         else:
             for weight, dtype in wanted.items():
-                weight.sharded.cast(dtype)  # A gather for an uneven rank may have taken it back.
+                weight.sharded.cast_alone(dtype, before[weight])
 
 
 def follow_gathered(weights: Iterable[WeightAccess]) -> None:

@@ -65,8 +65,8 @@ def weights_of(parameters: Iterable[Tensor]) -> list[WeightAccess]:
 
 def _convert(apply: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """`to`, `half` and their like come here. As on stock, moving a model leaves its shards where they are."""
-    if guard.is_as_on_stock():
-        return apply(*args, **kwargs)
+    if guard.is_as_on_stock() or torch.compiler.is_compiling():
+        return run_as_on_stock(apply, module, *args, **kwargs)
     with casts.following(weights_of(module_tree.parameters(module))), as_on_stock():
         return apply(*args, **kwargs)
 
@@ -144,7 +144,7 @@ def _with_real_values(new: Callable[..., Any]) -> Callable[..., Any]:
 def _take_model(construct: Callable[..., None], _: Any, *args: Any, **kwargs: Any) -> None:
     """An engine gets parameters as it would on stock. They are guarded again if it is patched."""
     model = next((value for value in (*args, *kwargs.values()) if isinstance(value, nn.Module)), None)
-    for weight in weights_of(module_tree.parameters(model) if model is not None else ()):
+    for weight in weights_of(module_tree.as_deepspeed_sees(model) if model is not None else ()):
         guard.unguard(weight.parameter)
     with as_on_stock():
         construct(*args, **kwargs)

@@ -63,8 +63,8 @@ class Source:
         with self.weight.editing() as whole:
             values = whole.to(self.layout.dtype)
             yield values
-            if values is not whole:
-                whole.copy_(values)
+            if values is not whole:  # The view's dtype may be narrower, and must round no element that was left alone.
+                whole.copy_(torch.where(values == whole.to(values.dtype), whole, values))
 
     def copy_on_host(self) -> Tensor:
         """Tied weights get the same copy for as long as a pickler keeps it, so that they are saved once."""

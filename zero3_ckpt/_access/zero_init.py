@@ -67,7 +67,7 @@ def _module_built(shard: Callable[[nn.Module], None], init: Any, module: nn.Modu
     with guard.as_on_stock():
         shard(module)
     if _is_plain(init):
-        _guard_new(module_tree.own_parameters(module))
+        _guard_new([*module_tree.own_parameters(module), *module_tree.listed_by(module)])
         unclaimed.mark(module)
 
 
@@ -77,7 +77,7 @@ def _shard_existing_module(construct: Callable[..., None], init: Any, *args: Any
     module = kwargs.get("module", args[0] if args else None)
     if module is not None and _is_plain(init) and not guard.is_as_on_stock():
         process.keep_patches()
-        _guard_new(module_tree.parameters(module))
+        _guard_new(module_tree.as_deepspeed_sees(module))
 
 
 def _guard_new(parameters: Iterable[Tensor]) -> None:

@@ -51,5 +51,28 @@ def parameters(model: nn.Module) -> Iterator[Any]:
     return (parameter for _, parameter in named_parameters(model))
 
 
+def as_deepspeed_sees(model: nn.Module) -> dict[Any, str]:
+    """The names of its parameters, and of those that a module lists without having registered them.
+
+    DeepSpeed shards and gathers the second kind too. This calls the modules' own code, so it is for its models only.
+    """
+    names = {parameter: name for name, parameter in named_parameters(model)}
+    for prefix, module in named_modules(model):
+        for parameter, name in listed_by(module).items():
+            names.setdefault(parameter, _join(prefix, name))
+    return names
+
+
+def listed_by(module: nn.Module) -> dict[Any, str]:
+    """What DeepSpeed takes for the module's own parameters, if its class has a say in that."""
+    lists_parameters = type(module).named_parameters
+    if lists_parameters is nn.Module.named_parameters:
+        return {}
+    try:
+        return {parameter: name for name, parameter in lists_parameters(module, recurse=False)}
+    except TypeError:
+        return {}  # It takes other arguments, so DeepSpeed cannot be using it.
+
+
 def _join(prefix: str, key: str) -> str:
     return f"{prefix}.{key}" if prefix else key

@@ -26,6 +26,7 @@ graph_task_id: Callable[[], int] = torch._C._current_graph_task_id
 current_node: Callable[[], Node] = torch._C._current_autograd_node
 # This is False under autograd.grad and backward(inputs=...), which pick the gradients that they want.
 accumulates_every_gradient: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+is_tracing: Callable[[], bool] = torch._C._is_tracing
 in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
 # These are the two halves of `Tensor.data`, without the checks that `_access/` adds.
@@ -193,6 +194,11 @@ class _GraphTaskEnd:
 def at_graph_task_end(on_success: Callable[[], None], on_failure: Callable[[], None]) -> None:
     """`on_failure` runs in a finalizer, so it must not raise, warn or start a collective."""
     torch.autograd.Variable._execution_engine.queue_callback(_GraphTaskEnd(on_success, on_failure))
+
+
+def script_as_operator(function: Callable[..., Any], operator: str) -> None:
+    """Has TorchScript compile every call of the function to this operator."""
+    torch.jit._builtins._register_builtin(function, operator)
 
 
 def rendezvous_store() -> torch.distributed.Store:

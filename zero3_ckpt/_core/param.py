@@ -63,6 +63,7 @@ class ShardedParam:
         self._stock_partition = parameter.partition
 
         self.cast_to: torch.dtype | None = None  # The dtype for its shard, once the user's code has cast it.
+        self.before_lone_cast: Tensor | None = None  # Its `.data` before a cast that only this rank has made.
 
         # Whatever needs it gathered now. This is DeepSpeed's own set, so DeepSpeed will not free a held weight either.
         self.holders: set[object] = parameter.ds_active_sub_modules
@@ -136,8 +137,10 @@ class ShardedParam:
     def prepare_for_gather(self) -> None:
         """Forgets the earlier gathered copy. Call this before any gather, DeepSpeed's own included."""
         parameter = self.parameter
-        if self.cast_to is not None and parameter.ds_status is NOT_AVAILABLE:
-            self.restore_cast()
+        if self.cast_to is not None:
+            self.take_back_lone_cast()
+            if parameter.ds_status is NOT_AVAILABLE:
+                self.restore_cast()
         self.cached = None
         self.checksums = None
         self.slice_before_edits = None
@@ -240,10 +243,25 @@ class ShardedParam:
         if self.cast_to is None and self.can_be_cast():
             self.cast_to = self.parameter.ds_tensor.dtype
 
+    def cast_alone(self, dtype: torch.dtype, old_data: Tensor) -> None:
+        """The other ranks have not made this cast."""
+        self.cast(dtype)  # A gather for an uneven rank may have taken it back.
+        if self.before_lone_cast is None:
+            self.before_lone_cast = old_data
+
+    @outside_modes
+    def take_back_lone_cast(self) -> None:
+        """Call this before ranks exchange its values. Elements that were not edited since get their old bits."""
+        old, data = self.before_lone_cast, get_data(self.parameter)
+        self.before_lone_cast = None
+        if old is not None and old.shape == data.shape:
+            set_data(self.parameter, torch.where(old.to(data.dtype) == data, old, data.to(old.dtype)))
+
     @outside_modes
     def cast_shard(self, dtype: torch.dtype) -> None:
         """Every rank has to do the same."""
         self.cast_to = dtype
+        self.before_lone_cast = None
         self.cast(dtype)
         self._replace_shard(self.parameter.ds_tensor, dtype)
         self.drop_cached()
@@ -411,9 +429,8 @@ def weight_of(parameter: Any, name: str | None = None) -> ShardedParam:
 
 
 def weights_in(model: nn.Module) -> list[ShardedParam]:
-    return [
-        weight_of(parameter, name) for name, parameter in module_tree.named_parameters(model) if is_sharded(parameter)
-    ]
+    names = module_tree.as_deepspeed_sees(model)
+    return [weight_of(parameter, name) for parameter, name in names.items() if is_sharded(parameter)]
 
 
 def give_plain_class(weights: Iterable[ShardedParam]) -> None:

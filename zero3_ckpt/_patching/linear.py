@@ -6,11 +6,10 @@ recomputation adds the bias a second time.
 """
 
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
-from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3
+from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3, zero3_linear_wrap
 from torch import Tensor
 
 from zero3_ckpt._compat import torch_internals
@@ -28,13 +27,16 @@ def _prefer_torch(undo: ExitStack) -> None:
             return torch._C._nn.linear(x, weight, bias)
         return deepspeed_linear(x, weight, bias)
 
-    # TorchScript would try to compile a function. For any other callable it calls back into Python, as on stock.
-    patch_item(undo, LinearFunctionForZeroStage3, "LinearFunctionForZeroStage3.apply", partial(apply))
+    patch_item(undo, LinearFunctionForZeroStage3, "LinearFunctionForZeroStage3.apply", staticmethod(apply))
+    # DeepSpeed has put this function in `F.linear`'s place for every model. TorchScript cannot compile what it calls.
+    torch_internals.script_as_operator(zero3_linear_wrap, "aten::linear")
 
 
 def _suits_torch(parameter: Any) -> bool:
     """The answer has to be the same in a checkpoint's forward and in its recomputation."""
     attachment = getattr(parameter, ATTACHMENT, None)
+    if torch_internals.is_tracing():
+        return True  # A trace that calls back into Python cannot be saved.
     if attachment is None and hasattr(parameter, "ds_id"):
         return _is_guarded(parameter)  # If not, it belongs to a stock engine.
     if not torch_internals.CAN_INSPECT_SAVED_TENSORS:

@@ -231,6 +231,43 @@ def test_all_ranks_edit_after_one_has_cast_alone(is_gathered):
 
 
 @on_ranks
+def test_one_rank_casts_inside_a_gather_that_keeps_no_edit():
+    def program(job):
+        engine = job.engine(model := stack())
+        with job.gathered(model.parameters()):
+            if dist.get_rank() == 0 and not job.is_plain:
+                model.half()
+        job.train(engine, 2, lambda step: engine(job.batch(step)).pow(2).mean())
+        return weights(model)
+
+    assert_like_plain(program, ROOMY)
+
+
+@on_ranks
+def test_a_second_engine_trains_weights_that_were_cast_under_the_first():
+    def program(job):
+        first = job.engine(model := stack(layer=Casting))
+        model[1].double()
+        job.train(first, 1)
+        job.train(job.engine(model), 2)
+        return sizes_of_elements(model), weights(model)
+
+    assert_like_plain(program)
+
+
+@on_ranks
+def test_a_cast_to_float8_leaves_shards_that_can_be_gathered():
+    def program(job):
+        engine = job.engine(model := stack().requires_grad_(False))
+        expected = call(job, engine, torch.float32)
+        with pytest.warns(match="no float of 16 bits or more"):
+            model.to(torch.float8_e4m3fn)
+        assert torch.equal(call(job, engine, torch.float32), expected)
+
+    Job().run(program)
+
+
+@on_ranks
 def test_an_assignment_of_another_shape_casts_no_shard():
     def program(job):
         engine = job.engine(model := stack().requires_grad_(False))

@@ -365,6 +365,7 @@ def test_nvme_offload(way, tmp_path):
 CLIENT_STATES = {
     "ds_config": {"ds_config": {"zero_optimization": {"stage": 3}}},
     "other_counters": {"global_steps": 12, "global_samples": 1000, "skipped_steps": 1},
+    "zero_steps": {"global_steps": 0},
     "no_counts": {"global_steps": 0.5, "global_samples": "many"},
     "dp_world_size": {"dp_world_size": 16},
     "param_shapes": {"param_shapes": {"gain": ()}},
@@ -405,7 +406,7 @@ def save_twice(setup, first, second):
     with replace(setup, is_stock=True).engine(seed=0) as engine:
         for folder in (first, second):
             resuming.train(engine)
-            engine.save_checkpoint(folder, "last")
+            engine.save_checkpoint(folder, "last", client_state={"global_steps": engine.global_steps + 1})
 
 
 @pytest.mark.parametrize(("kind", "name"), [("model", "stateless"), ("optim", "adam")])

@@ -28,10 +28,11 @@ from zero3_ckpt._core.streams import Streams
 from zero3_ckpt._errors import Zero3CkptWarning
 
 _FIXED_DTYPE = (
-    "Your code cast a sharded weight whose dtype DeepSpeed decides, because the config enables bf16 or fp16, or the "
-    "shard is quantized or on NVMe. Reads and saves get the new dtype until the next call or step, which goes back to "
-    "the old one. To compute in another dtype, change the config."
+    "Your code cast a sharded weight whose dtype DeepSpeed decides, because the config enables bf16 or fp16, the shard "
+    "is quantized or on NVMe, or the new dtype is no float of 16 bits or more. Reads and saves get the new dtype until "
+    "the weight is next gathered, which goes back to the old one. To compute in another dtype, change the config."
 )
+_SHARD_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # Every backend can send these.
 
 
 @contextmanager
@@ -42,7 +43,6 @@ def following(weights: Iterable[WeightAccess]) -> Iterator[None]:
     changed = [weight for weight, data in before.items() if weight.dtype() != data.dtype]
     by_peers: dict[Peers, dict[WeightAccess, torch.dtype]] = defaultdict(dict)
     for weight in changed:
-        weight.sharded.note_cast()
         if _has_to_follow(weight):
             by_peers[weight.peers][weight] = weight.dtype()
         elif weight.dtype() != weight.parameter.ds_tensor.dtype:
@@ -71,7 +71,7 @@ def prepare_for_engine(engine: engines.Engine, model: nn.Module) -> None:
     """Gives shards that were cast the config's dtype. If it has none, the trained ones need a common dtype for now."""
     parameters = list(module_tree.parameters(model))
     weights = [vars(parameter)[RECORD] for parameter in parameters if RECORD in vars(parameter)]
-    cast = [weight for weight in weights if weight.cast_to is not None and weight.cast_to.is_floating_point]
+    cast = [weight for weight in weights if weight.cast_to is not None]
     if not cast:
         return
     if (fixed := engines.dtype_in_config(engine)) is not None:
@@ -90,7 +90,7 @@ def _is_idle(weight: WeightAccess) -> bool:
 
 def _has_to_follow(weight: WeightAccess) -> bool:
     """Whether its shard has another dtype than the parameter, and can take the parameter's."""
-    if weight.dtype_fixed_by or not weight.sharded.can_be_cast():
+    if weight.dtype_fixed_by or weight.dtype() not in _SHARD_DTYPES or not weight.sharded.can_be_cast():
         return False
     return weight.dtype() != weight.parameter.ds_tensor.dtype
 

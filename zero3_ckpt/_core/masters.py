@@ -47,6 +47,12 @@ def read(optimizer: Any, parameter: Any) -> Tensor:
         return optimizer.get_local_fp32_param(parameter)
 
 
+def has_in_flat_buffer(optimizer: Any, shard: Tensor) -> bool:
+    """Of several optimizers that train a weight, this is true for the one that wrote its shard last."""
+    buffers = [flat for flat in optimizer.fp16_partitioned_groups_flat if flat is not None]
+    return shard.untyped_storage().data_ptr() in {flat.untyped_storage().data_ptr() for flat in buffers}
+
+
 @outside_modes
 def follow_shards(optimizer: Any) -> None:
     """A loop may take an edit back by copying into the shard itself. Call this before the masters are used."""

@@ -62,7 +62,7 @@ class ShardedParam:
         self._stock_all_gather = parameter.all_gather
         self._stock_partition = parameter.partition
 
-        self.cast_to: torch.dtype | None = None  # The dtype for its shard, once the user's code has cast it.
+        self.cast_to: torch.dtype | None = None  # The dtype for its shard, once all ranks have cast it.
         self.before_lone_cast: Tensor | None = None  # Its `.data` before a cast that only this rank has made.
 
         # Whatever needs it gathered now. This is DeepSpeed's own set, so DeepSpeed will not free a held weight either.
@@ -78,7 +78,8 @@ class ShardedParam:
         # These describe the present gathered copy.
         self.gather: PendingGather | None = None
         self.cached: Tensor | None = None
-        self.is_plain = False  # It holds the exact values of a shard in memory, which the patch gathers itself.
+        # It holds the exact values of a shard in memory, which the patch gathers itself.
+        self.is_plain = _is_in_memory(parameter) and self.is_exact()
         self.made_on: tuple[Any, Any] | None = None  # The stream that wrote it, and an event that follows the write.
         self.checksums: Tensor | None = None  # What the self-check expects of it and of the shard.
 
@@ -93,7 +94,6 @@ class ShardedParam:
         self.unwatched_in: dict[ShardedParam, Tensor] | None = None
         self.has_unstored_edit = False  # It is persistent, and its gathered copy is newer than its shard.
         self.slice_before_edits: Tensor | None = None  # If it is persistent, this rank's part as it was gathered.
-        self.prepare_for_gather()
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
@@ -137,15 +137,15 @@ class ShardedParam:
     def prepare_for_gather(self) -> None:
         """Forgets the earlier gathered copy. Call this before any gather, DeepSpeed's own included."""
         parameter = self.parameter
-        if self.cast_to is not None:
-            self.take_back_lone_cast()
-            if parameter.ds_status is NOT_AVAILABLE:
-                self.restore_cast()
+        is_exact = self.is_exact()
+        if not is_exact or self.cast_to is not None or self.before_lone_cast is not None:
+            self._take_back_passing_cast()
+            is_exact = self.is_exact()
         self.cached = None
         self.checksums = None
         self.slice_before_edits = None
         self.is_secondary_checked = False
-        self.is_plain = not (parameter.nvme_swapper or parameter.ds_zero_param_process_group) and self.is_exact()
+        self.is_plain = _is_in_memory(parameter) and is_exact
 
     def to_in_flight(self, gather: PendingGather) -> None:
         self.gather = gather
@@ -238,11 +238,6 @@ class ShardedParam:
         """Casts the parameter, gathered or empty. The shard keeps its dtype."""
         set_data(self.parameter, get_data(self.parameter).to(dtype))
 
-    def note_cast(self) -> None:
-        """The user's code has cast the parameter. Unless `cast_shard` follows, the next gather takes that back."""
-        if self.cast_to is None and self.can_be_cast():
-            self.cast_to = self.parameter.ds_tensor.dtype
-
     def cast_alone(self, dtype: torch.dtype, old_data: Tensor) -> None:
         """The other ranks have not made this cast."""
         self.cast(dtype)  # A gather for an uneven rank may have taken it back.
@@ -256,6 +251,12 @@ class ShardedParam:
         self.before_lone_cast = None
         if old is not None and old.shape == data.shape:
             set_data(self.parameter, torch.where(old.to(data.dtype) == data, old, data.to(old.dtype)))
+
+    def _take_back_passing_cast(self) -> None:
+        self.take_back_lone_cast()
+        if self.parameter.ds_status is NOT_AVAILABLE and self.can_be_cast():
+            self.restore_cast()
+            self.cast(self.parameter.ds_tensor.dtype)
 
     @outside_modes
     def cast_shard(self, dtype: torch.dtype) -> None:
@@ -281,13 +282,12 @@ class ShardedParam:
 
     @outside_modes
     def restore_cast(self) -> None:
-        """Gives the shard and the parameter the dtype of the last cast that all ranks made."""
-        assert self.cast_to is not None
-        if self.parameter.ds_tensor.dtype != self.cast_to:
-            optimizers = self._optimizers()
-            values = masters.read(optimizers[0], self.parameter) if optimizers else self.parameter.ds_tensor
-            self._replace_shard(values, self.cast_to)
-        self.cast(self.cast_to)
+        """Gives it the dtype of the last cast that all ranks made, if an optimizer has put its shard back."""
+        shard = self.parameter.ds_tensor
+        if self.cast_to is not None and shard.dtype != self.cast_to:
+            owners = [optimizer for optimizer in self._optimizers() if masters.has_in_flat_buffer(optimizer, shard)]
+            self._replace_shard(masters.read(owners[0], self.parameter) if owners else shard, self.cast_to)
+            self.cast(self.cast_to)
 
     def _replace_shard(self, values: Tensor, dtype: torch.dtype) -> None:
         shard = self.parameter.ds_tensor
@@ -412,6 +412,11 @@ class ShardedParam:
         if stock is not None and stock.get_param_id(self.parameter) in stock.grad_position:
             return [stock]
         return []
+
+
+def _is_in_memory(parameter: Any) -> bool:
+    """Whether its shard is neither on NVMe nor gathered by DeepSpeed's own hpZ."""
+    return not (parameter.nvme_swapper or parameter.ds_zero_param_process_group)
 
 
 def is_sharded(tensor: Any) -> bool:

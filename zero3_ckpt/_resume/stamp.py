@@ -32,9 +32,11 @@ class Stamp(NamedTuple):
         return cls(count_in(model_states, "global_steps"), count_in(model_states, "global_samples"), sum(counts))
 
     def has_other_counters(self, other: "Stamp") -> bool:
-        """The engine's two counters grow in proportion, which one that the client has replaced does not."""
-        is_in_proportion = self.global_steps * other.global_samples == other.global_steps * self.global_samples
-        return self.global_steps != other.global_steps and is_in_proportion
+        """Between two saves both of the engine's counters grow, the samples by a whole batch for each step."""
+        if UNKNOWN in (self.global_steps, self.global_samples, other.global_steps, other.global_samples):
+            return False
+        steps, samples = other.global_steps - self.global_steps, other.global_samples - self.global_samples
+        return steps * samples > 0 and samples % steps == 0
 
     def has_other_optimizer_steps(self, other: "Stamp") -> bool:
         return self.optimizer_steps != other.optimizer_steps

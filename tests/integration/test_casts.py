@@ -13,6 +13,7 @@ from torch import nn
 from tests.support import training
 from tests.support.jobs import OFFLOAD, ROOMY, WIDTH, Job, assert_like_plain, our_warnings, stack, weights
 from tests.support.ranks import on_ranks, spread
+from zero3_ckpt._access.weight import WeightAccess
 
 pytestmark = pytest.mark.core
 BF16 = {"bf16": {"enabled": True}}
@@ -130,6 +131,19 @@ def test_deepspeed_gathers_no_list_of_mixed_dtypes():
         assert_like_plain(program, tolerance=0)
 
 
+@on_ranks
+def test_a_cast_gathers_nothing_for_addresses_that_were_asked_for():
+    def program(job):
+        job.engine(model := stack())
+        assert len({parameter.data_ptr() for parameter in model.parameters()}) == 6
+        with mock.patch.object(WeightAccess, "read") as read:
+            model.bfloat16()
+        assert not read.called
+
+    Job().run(program)
+
+
+@pytest.mark.second_device
 @pytest.mark.parametrize("keeping_ranks", [(0, 1), (1,)], ids=["all_ranks", "one_rank"])
 @on_ranks
 def test_views_from_before_a_cast_keep_the_old_values(keeping_ranks):
@@ -137,7 +151,7 @@ def test_views_from_before_a_cast_keep_the_old_values(keeping_ranks):
         job.engine(model := stack().requires_grad_(False))
         backup = model.state_dict() if dist.get_rank() in keeping_ranks else {}
         model.bfloat16()
-        found = [view[1:].clone() for view in backup.values()]
+        found = [view[1:].mul_(2).clone() for view in backup.values()]
         model.float()
         if len(keeping_ranks) == 2:
             model.load_state_dict(backup)

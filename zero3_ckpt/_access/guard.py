@@ -221,7 +221,6 @@ class _Read(torch.autograd.Function):
 
 def _assign(parameter: Any, values: Tensor) -> None:
     weight: WeightAccess = vars(parameter)[ACCESS]
-    weight.addressed_view = None
     if values.shape != parameter.ds_shape:
         if values.numel():
             warn_of_lost_write(f"Your code gave {weight.name} another shape, which its shards cannot take.")

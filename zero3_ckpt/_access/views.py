@@ -34,6 +34,7 @@ class Source:
     def __init__(self, weight: WeightAccess) -> None:
         self.weight = weight
         self.layout = weight.layout()
+        self.device = weight.device()
         self.old_values: Tensor | None = None  # Once the weight's `.data` is replaced, earlier views keep these.
         self._pickled: tuple[int, weakref.ref[torch.UntypedStorage]] | None = None
         self._filled_at: int | None = None
@@ -48,18 +49,24 @@ class Source:
     def values_at_hand(self) -> Tensor | None:
         """Values that this rank may read and write by itself."""
         if self.old_values is not None:
-            return self.old_values
+            return self.old_values if self.old_values.device == self.device else None
         gathered = self.weight.gathered_data()
         return None if gathered is None else gathered.to(self.layout.dtype)
 
     def read(self, device: torch.device | None = None) -> Tensor:
-        values = self.values_at_hand()
+        values = self.values_at_hand() if self.old_values is None else self.old_values
         if values is None:
             return self.weight.read(device, self.layout.dtype)
-        return readback.to_device(values, device or values.device)
+        return readback.to_device(values, device or self.device)
 
     @contextmanager
     def editing(self) -> Iterator[Tensor]:
+        """Yields a copy of values that are not at hand, and stores it."""
+        if self.old_values is not None:
+            values = self.read()
+            yield values
+            self.old_values = readback.to_host(values)
+            return
         with self.weight.editing() as whole:
             values = whole.to(self.layout.dtype)
             yield values
@@ -100,10 +107,14 @@ def view_of(weight: WeightAccess) -> "LazyView":
 
 
 def part_from(weight: WeightAccess, whole: Tensor | None = None) -> None:
-    """Gives the views that exist now the weight's present values for good. Those are read unless `whole` has them."""
+    """Gives the views that exist now the weight's present values for good. Those are read unless `whole` has them.
+
+    They are kept on the host, since a state dict has views of a whole model.
+    """
+    weight.addressed_view = None
     for source in list(_sources.pop(weight, {}).values()):
-        values = source.read() if whole is None else whole
-        source.part_from_weight(values.to(source.layout.dtype, copy=True))
+        values = source.read(_HOST) if whole is None else whole.to(source.layout.dtype)
+        source.part_from_weight(readback.to_host(values, copy=True))
 
 
 def assign(weight: WeightAccess, values: Tensor) -> None:
@@ -147,6 +158,7 @@ class LazyView(Tensor):
     def rebind(self, values: Tensor) -> None:
         """Assigning to a view's `.data` parts it from the weight."""
         self.source = Source(self.source.weight)
+        self.source.device = values.device
         self.source.old_values = torch.empty_strided((0,), (1,), dtype=torch.uint8, device=values.device)
         self.source.old_values.set_(values.untyped_storage())
 

@@ -281,6 +281,43 @@ def test_a_cast_to_float8_leaves_shards_that_can_be_gathered():
     Job().run(program)
 
 
+class CastsItself(nn.Sequential):
+    def __init__(self):
+        super().__init__(*stack())
+        self.table = nn.Parameter(torch.ones(WIDTH))
+        self.to(torch.bfloat16)
+
+    def forward(self, x):
+        return super().forward(x + self.table)
+
+
+@on_ranks
+def test_a_constructor_that_casts_its_model():
+    def program(job):
+        with job.init():
+            model = CastsItself()
+        return call(job, model, torch.bfloat16), sizes_of_elements(model)
+
+    assert_like_plain(program)
+
+
+@pytest.mark.parametrize("is_cast_back", [False, True])
+@on_ranks
+def test_masters_that_are_refreshed_from_the_shards_get_an_edit_after_a_cast(is_cast_back):
+    def program(job):
+        engine = job.engine(model := stack())
+        model.double()
+        if is_cast_back:
+            model.float()
+        nn.init.ones_(model[0][0].weight)
+        if not job.is_plain:
+            engine.optimizer.refresh_fp32_params()
+        job.train(engine, 1)
+        return weights(model)
+
+    assert_like_plain(program)
+
+
 @on_ranks
 def test_an_assignment_of_another_shape_casts_no_shard():
     def program(job):

@@ -20,10 +20,10 @@ from torch import nn
 from zero3_ckpt._access import views
 from zero3_ckpt._access.meetings import CAST
 from zero3_ckpt._access.peers import Peers
-from zero3_ckpt._access.weight import WeightAccess, changing_shards
+from zero3_ckpt._access.weight import ACCESS, WeightAccess, changing_shards
 from zero3_ckpt._compat import engines, module_tree
 from zero3_ckpt._compat.torch_internals import outside_modes
-from zero3_ckpt._core.param import RECORD
+from zero3_ckpt._core.param import RECORD, ShardedParam, is_sharded
 from zero3_ckpt._core.streams import Streams
 from zero3_ckpt._errors import Zero3CkptWarning
 
@@ -66,11 +66,25 @@ def follow_gathered(weights: Iterable[WeightAccess]) -> None:
         _cast_shards(cast)
 
 
+@contextmanager
+def through_sharding(module: nn.Module) -> Iterator[None]:
+    """Surrounds the sharding of a new module's own parameters, for which `zero.Init` may give them its dtype.
+
+    A constructor that ends in `self.to(dtype)` has cast its children for good, and these have to match them.
+    """
+    own = {parameter: parameter.dtype for parameter in module_tree.own_parameters(module) if not is_sharded(parameter)}
+    yield
+    converted = {vars(p)[ACCESS]: dtype for p, dtype in own.items() if ACCESS in vars(p) and p.dtype != dtype}
+    if converted:
+        lasting = {weight.cast_to for weight in _records(module_tree.parameters(module))}
+        _cast_shards({weight: dtype for weight, dtype in converted.items() if dtype in lasting})
+
+
 @outside_modes
 def prepare_for_engine(engine: engines.Engine, model: nn.Module) -> None:
     """Gives shards that were cast the config's dtype. If it has none, the trained ones need a common dtype for now."""
     parameters = list(module_tree.parameters(model))
-    weights = [vars(parameter)[RECORD] for parameter in parameters if RECORD in vars(parameter)]
+    weights = _records(parameters)
     cast = [weight for weight in weights if weight.cast_to is not None]
     if not cast:
         return
@@ -82,6 +96,10 @@ def prepare_for_engine(engine: engines.Engine, model: nn.Module) -> None:
         for weight in weights:
             if weight.parameter.requires_grad and weight.can_be_cast():
                 weight.widen_shard_for_optimizer()
+
+
+def _records(parameters: Iterable[nn.Parameter]) -> list[ShardedParam]:
+    return [vars(parameter)[RECORD] for parameter in parameters if RECORD in vars(parameter)]
 
 
 def _is_idle(weight: WeightAccess) -> bool:

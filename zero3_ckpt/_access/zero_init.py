@@ -10,7 +10,7 @@ from deepspeed.runtime.zero import partition_parameters
 from deepspeed.runtime.zero.partition_parameters import Init, get_all_subclasses
 from torch import Tensor, nn
 
-from zero3_ckpt._access import guard, positions, process, unclaimed
+from zero3_ckpt._access import casts, guard, positions, process, unclaimed
 from zero3_ckpt._access.weight import changing_shards
 from zero3_ckpt._compat import module_tree
 from zero3_ckpt._core.param import is_sharded
@@ -64,11 +64,12 @@ def _block_ends(end: Callable[[], None], _: Any) -> None:
 def _module_built(shard: Callable[[nn.Module], None], init: Any, module: nn.Module) -> None:
     if _is_loading_on_meta():
         return
-    with guard.as_on_stock():
-        shard(module)
-    if _is_plain(init):
-        _guard_new([*module_tree.own_parameters(module), *module_tree.listed_by(module)])
-        unclaimed.mark(module)
+    with casts.through_sharding(module):
+        with guard.as_on_stock():
+            shard(module)
+        if _is_plain(init):
+            _guard_new([*module_tree.own_parameters(module), *module_tree.listed_by(module)])
+            unclaimed.mark(module)
 
 
 def _shard_existing_module(construct: Callable[..., None], init: Any, *args: Any, **kwargs: Any) -> None:

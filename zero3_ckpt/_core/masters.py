@@ -47,10 +47,11 @@ def read(optimizer: Any, parameter: Any) -> Tensor:
         return optimizer.get_local_fp32_param(parameter)
 
 
-def has_in_flat_buffer(optimizer: Any, shard: Tensor) -> bool:
-    """Of several optimizers that train a weight, this is true for the one that wrote its shard last."""
-    buffers = [flat for flat in optimizer.fp16_partitioned_groups_flat if flat is not None]
-    return shard.untyped_storage().data_ptr() in {flat.untyped_storage().data_ptr() for flat in buffers}
+def place_in_flat_buffer(optimizer: Any, parameter: Any) -> Tensor | None:
+    """Where the optimizer keeps the parameter's shard. This is None while that buffer is not in memory."""
+    sub_group, offset, size = optimizer.grad_position[optimizer.get_param_id(parameter)]
+    flat = optimizer.fp16_partitioned_groups_flat[sub_group]
+    return None if flat is None or len(flat) < offset + size else flat[offset : offset + size]
 
 
 @outside_modes
@@ -95,6 +96,10 @@ def _write(optimizer: Any, parameter: Any, values: Tensor, is_changed: Tensor | 
     records[parameter.ds_id] = _Edited(parameter, len(values), old_values, bits.hash_of(values))
     master.copy_(edited)
     optimizer.set_local_hp_param(padded, parameter)
+    place = place_in_flat_buffer(optimizer, parameter)
+    if place is not None and place.dtype != values.dtype:
+        # The shard has left that buffer for a cast, but `refresh_fp32_params` would read it there.
+        place.copy_(readback.to_device(padded, place.device))
 
 
 def _rounds_to(master: Tensor, values: Tensor) -> Tensor:

@@ -285,17 +285,29 @@ class ShardedParam:
         """Gives it the dtype of the last cast that all ranks made, if an optimizer has put its shard back."""
         shard = self.parameter.ds_tensor
         if self.cast_to is not None and shard.dtype != self.cast_to:
-            owners = [optimizer for optimizer in self._optimizers() if masters.has_in_flat_buffer(optimizer, shard)]
+            # Of several optimizers, the one that has the shard has the newest master.
+            owners = [optimizer for optimizer, place in self._places().items() if place.data_ptr() == shard.data_ptr()]
             self._replace_shard(masters.read(owners[0], self.parameter) if owners else shard, self.cast_to)
             self.cast(self.cast_to)
 
     def _replace_shard(self, values: Tensor, dtype: torch.dtype) -> None:
         shard = self.parameter.ds_tensor
-        if shard.dtype != dtype:
+        if shard.dtype == dtype:
+            return
+        if places := [place for place in self._places().values() if place.dtype == dtype]:
+            target = places[-1]  # A shard that is cast back returns to the optimizer's buffer.
+        else:
             is_pinned = not self.has_shard_on_device() and shard.is_pinned()
-            cast = shard.new_empty(shard.shape, dtype=dtype, pin_memory=is_pinned)
-            set_data(shard, cast.copy_(readback.to_device(values, shard.device)))
-            self.parameter.ds_secondary_tensor = None  # This is the copy that DeepSpeed's own hpZ keeps.
+            target = shard.new_empty(shard.shape, dtype=dtype, pin_memory=is_pinned)
+        set_data(shard, target.copy_(readback.to_device(values, target.device)))
+        self.parameter.ds_secondary_tensor = None  # This is the copy that DeepSpeed's own hpZ keeps.
+
+    def _places(self) -> dict[Any, Tensor]:
+        """Its shard's place in the flat buffer of each optimizer."""
+        places = {
+            optimizer: masters.place_in_flat_buffer(optimizer, self.parameter) for optimizer in self._optimizers()
+        }
+        return {optimizer: place for optimizer, place in places.items() if place is not None}
 
     # Writing edits back. Nothing here starts a collective.
 

@@ -2,17 +2,20 @@
 
 import contextlib
 import io
+import time
 from unittest import mock
 
 import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from torch import nn
 
 from tests.support import training
 from tests.support.jobs import OFFLOAD, ROOMY, WIDTH, Job, assert_like_plain, our_warnings, stack, weights
 from tests.support.ranks import on_ranks, spread
+from zero3_ckpt._access import casts
 from zero3_ckpt._access.weight import WeightAccess
 
 pytestmark = pytest.mark.core
@@ -194,26 +197,26 @@ def test_values_that_only_the_new_dtype_can_hold():
 def test_initialize_gives_a_weight_that_was_cast_the_dtype_of_the_config():
     """peft and diffusers cast adapters to float32 before `initialize`."""
 
-    def program(job, casts):
+    def program(job, is_cast):
         with job.init():
             model = stack()
-        if casts:
+        if is_cast:
             with_data(job, model[1], torch.float32)
         job.train(job.engine(model))
         return sizes_of_elements(model), weights(model)
 
-    cast, uncast = (Job(**BF16).run(lambda job, casts=casts: program(job, casts)) for casts in (True, False))
+    cast, uncast = (Job(**BF16).run(lambda job, is_cast=is_cast: program(job, is_cast)) for is_cast in (True, False))
     torch.testing.assert_close(cast, uncast, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("config", [{}, BF16], ids=["alone", "fixed_by_the_config"])
 @on_ranks
 def test_a_cast_that_cannot_last_serves_a_save_and_changes_no_weight(config):
-    def program(job, casts):
+    def program(job, is_cast):
         engine = job.engine(model := stack())
         job.train(engine, 1)
         expected = weights(model)["0.1.0.weight"].half()
-        if casts and (config or dist.get_rank() == 0):
+        if is_cast and (config or dist.get_rank() == 0):
             torch.save(model[1].half().state_dict(), file := io.BytesIO())
             torch.testing.assert_close(torch.load(io.BytesIO(file.getvalue()))["0.weight"], expected.cpu())
         dist.barrier()
@@ -221,8 +224,8 @@ def test_a_cast_that_cannot_last_serves_a_save_and_changes_no_weight(config):
         return sizes_of_elements(model), weights(model)
 
     with our_warnings() as messages:
-        cast = Job(**config).run(lambda job: program(job, casts=True))
-    torch.testing.assert_close(cast, Job(**config).run(lambda job: program(job, casts=False)), atol=0, rtol=0)
+        cast = Job(**config).run(lambda job: program(job, is_cast=True))
+    torch.testing.assert_close(cast, Job(**config).run(lambda job: program(job, is_cast=False)), atol=0, rtol=0)
     assert any("whose dtype DeepSpeed decides" in message for message in messages) == bool(config)
 
 
@@ -316,6 +319,54 @@ def test_masters_that_are_refreshed_from_the_shards_get_an_edit_after_a_cast(is_
         return weights(model)
 
     assert_like_plain(program)
+
+
+@on_ranks
+def test_an_edit_while_the_states_are_offloaded():
+    def program(job):
+        engine = job.engine(model := stack())
+        if not job.is_plain:
+            with mock.patch("deepspeed.ops.adam.fused_adam.FusedAdam", torch.optim.SGD):  # DeepSpeed insists on it.
+                engine.offload_states(include=[OffloadStateTypeEnum.lp_params], pin_memory=False)
+        nn.init.ones_(model[0][0].weight)
+        if not job.is_plain:
+            engine.reload_states()
+        job.train(engine, 1)
+        return weights(model)
+
+    assert_like_plain(program)
+
+
+@on_ranks
+def test_a_layer_that_is_not_yet_sharded_beside_one_that_was_cast():
+    def program(job):
+        with Job(job.is_plain, **BF16).init():
+            model = stack(layer=Casting).bfloat16()
+        for parameter in model.parameters():
+            nn.init.constant_(parameter, 0.125)
+        model[0].float()
+        model.append(head := Casting(WIDTH, WIDTH).bfloat16().to(training.device()))
+        nn.init.eye_(head.weight)
+        nn.init.zeros_(head.bias)
+        job.train(job.engine(model), 2)
+        return sizes_of_elements(model), weights(model)
+
+    assert_like_plain(program, tolerance=BF16_ROUNDING)
+
+
+@on_ranks(fresh=True)
+def test_a_rank_that_casts_alone_stops_waiting_and_says_so(tmp_path):
+    def program(job):
+        job.engine(model := stack())
+        if dist.get_rank() == 0:
+            with mock.patch.object(casts, "_LONGEST_WAIT", 0.2), pytest.warns(match="waited five minutes"):
+                torch.save(model.half().state_dict(), tmp_path / "weights")
+            (tmp_path / "done").touch()
+        while not (tmp_path / "done").exists():
+            time.sleep(0.05)
+        assert torch.load(tmp_path / "weights")["0.0.weight"].dtype == torch.float16
+
+    Job().run(program)
 
 
 @on_ranks

@@ -9,6 +9,7 @@ Any other cast *passes*: it holds for reads until the weight is next gathered. T
 may to save in another dtype, inside a forward, and where DeepSpeed decides the shards' dtype.
 """
 
+import time
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -31,6 +32,12 @@ _FIXED_DTYPE = (
     "Your code cast a sharded weight whose dtype DeepSpeed decides, because the config enables bf16 or fp16, the shard "
     "is quantized or on NVMe, or the new dtype is no float of 16 bits or more. Reads and saves get the new dtype until "
     "the weight is next gathered, which goes back to the old one. To compute in another dtype, change the config."
+)
+_LONGEST_WAIT = 300.0  # In seconds. The others may be waiting for this rank in a way that no one can see.
+_NOBODY_CAME = (
+    "This rank cast a sharded weight, and waited five minutes for the others to do the same or to go on. So the cast "
+    "holds only until the weight is next gathered. If all ranks cast, put a barrier before that. If one does, have the "
+    "others wait for it in a barrier."
 )
 _SHARD_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # Every backend can send these.
 
@@ -82,20 +89,24 @@ def through_sharding(module: nn.Module) -> Iterator[None]:
 
 @outside_modes
 def prepare_for_engine(engine: engines.Engine, model: nn.Module) -> None:
-    """Gives shards that were cast the config's dtype. If it has none, the trained ones need a common dtype for now."""
+    """Takes casts back if the config has a dtype. If it has none, the trained shards need a common one for now."""
     parameters = list(module_tree.parameters(model))
-    weights = _records(parameters)
+    weights = [weight for weight in _records(parameters) if weight.can_be_cast()]
     cast = [weight for weight in weights if weight.cast_to is not None]
     if not cast:
         return
     if (fixed := engines.dtype_in_config(engine)) is not None:
         for weight in cast:
-            weight.cast_shard(fixed)
+            # DeepSpeed leaves the other shards as `zero.Init` made them, even if that is not the config's dtype.
+            weight.cast_shard(fixed if len(cast) == len(weights) else weight.dtype_before_casts)
             weight.forget_cast()  # DeepSpeed may go on to keep it in float32.
-    elif len({parameter.dtype for parameter in parameters if parameter.requires_grad}) > 1:
+        return
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    if len({parameter.dtype for parameter in trained}) > 1:
+        common = next((parameter.dtype for parameter in trained if not is_sharded(parameter)), torch.float32)
         for weight in weights:
-            if weight.parameter.requires_grad and weight.can_be_cast():
-                weight.widen_shard_for_optimizer()
+            if weight.parameter.requires_grad:
+                weight.cast_shard_for_optimizer(common)
 
 
 def _records(parameters: Iterable[nn.Parameter]) -> list[ShardedParam]:
@@ -116,7 +127,11 @@ def _has_to_follow(weight: WeightAccess) -> bool:
 def _all_ranks_cast(wanted: dict[WeightAccess, torch.dtype]) -> bool:
     first, dtype = next(iter(wanted.items()))
     topic = f"{CAST} {len(wanted)} weights from number {first.sharded.index} to {dtype}"
-    return first.serve_uneven_ranks() and first.peers.all_come_to(topic)
+    start = time.monotonic()
+    have_met = first.serve_uneven_ranks() and first.peers.all_come_to(topic, _LONGEST_WAIT)
+    if not have_met and time.monotonic() - start > _LONGEST_WAIT:
+        warnings.warn(_NOBODY_CAME, Zero3CkptWarning, stacklevel=1)
+    return have_met
 
 
 def _cast_shards(wanted: dict[WeightAccess, torch.dtype]) -> None:

@@ -96,7 +96,7 @@ class Meetings:
         """Returns whether all ranks came. They have then also started the same collectives, so one more is safe."""
         return self._meet(f"{self._progress.position()}/{topic}", gives_up)
 
-    def insist(self, topic: str) -> bool:
+    def insist(self, topic: str, longest_wait: float = LONGEST_WAIT) -> bool:
         """Waits for all ranks. Returns False if one has gone past this point, or insists on something else."""
         own = Notice(self._rank, self._progress.position(), topic)
         epoch = own.position[0]
@@ -107,7 +107,7 @@ class Meetings:
             other = Notice.decode(self._store.get(NOTICE))
             if other is not None and other.position[0] == epoch and other.topic != topic:
                 return True
-            return self._furthest(own) > own.position or waited > LONGEST_WAIT
+            return self._furthest(own) > own.position or waited > longest_wait
 
         have_met = self._meet(f"{epoch}/{topic}", gives_up)
         self._store.compare_set(NOTICE, own.encode(), "null")

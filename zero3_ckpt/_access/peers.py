@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from zero3_ckpt._access.meetings import Meetings
+from zero3_ckpt._access.meetings import LONGEST_WAIT, Meetings
 from zero3_ckpt._access.progress import Progress
 from zero3_ckpt._access.server import ShardServer
 from zero3_ckpt._compat import process_groups, torch_internals
@@ -95,13 +95,13 @@ class Peers:
             raise _unanswered(weight, error) from error
         return self._expects_company
 
-    def all_come_to(self, topic: str) -> bool:
+    def all_come_to(self, topic: str, longest_wait: float = LONGEST_WAIT) -> bool:
         """Waits for all ranks, and returns False if one of them is not going to come."""
         if not self._has_others:
             return True
         if os.getpid() != self._process or not dist.is_initialized():
             return False
-        return self._meetings.insist(topic)
+        return self._meetings.insist(topic, longest_wait)
 
     def all_make_a_call(self) -> bool:
         """Waits until the others begin a call, or something else. See `lone_calls.py`."""

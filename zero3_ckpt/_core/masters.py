@@ -50,7 +50,8 @@ def read(optimizer: Any, parameter: Any) -> Tensor:
 def place_in_flat_buffer(optimizer: Any, parameter: Any) -> Tensor | None:
     """Where the optimizer keeps the parameter's shard. This is None while that buffer is not in memory."""
     sub_group, offset, size = optimizer.grad_position[optimizer.get_param_id(parameter)]
-    flat = optimizer.fp16_partitioned_groups_flat[sub_group]
+    buffers = optimizer.fp16_partitioned_groups_flat  # `offload_states` empties this list.
+    flat = buffers[sub_group] if buffers else None
     return None if flat is None or len(flat) < offset + size else flat[offset : offset + size]
 
 

@@ -62,6 +62,7 @@ class ShardedParam:
         self._stock_all_gather = parameter.all_gather
         self._stock_partition = parameter.partition
 
+        self.dtype_before_casts: torch.dtype = parameter.ds_tensor.dtype
         self.cast_to: torch.dtype | None = None  # The dtype for its shard, once all ranks have cast it.
         self.before_lone_cast: Tensor | None = None  # Its `.data` before a cast that only this rank has made.
 
@@ -272,13 +273,14 @@ class ShardedParam:
             self.slice_before_edits = self.slice_before_edits.to(dtype)
 
     def forget_cast(self) -> None:
+        self.dtype_before_casts = self.parameter.ds_tensor.dtype
         self.cast_to = None
 
-    def widen_shard_for_optimizer(self) -> None:
-        """Casts it to float32 until `restore_cast`."""
-        dtype = self.parameter.ds_tensor.dtype
-        self.cast_shard(torch.float32)
-        self.cast_to = dtype
+    def cast_shard_for_optimizer(self, dtype: torch.dtype) -> None:
+        """This holds only until `restore_cast`."""
+        own_dtype = self.parameter.ds_tensor.dtype
+        self.cast_shard(dtype)
+        self.cast_to = own_dtype
 
     @outside_modes
     def restore_cast(self) -> None:

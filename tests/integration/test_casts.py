@@ -369,6 +369,18 @@ def test_a_rank_that_casts_alone_stops_waiting_and_says_so(tmp_path):
     Job().run(program)
 
 
+@pytest.mark.parametrize("setting", ["roomy", "offload"])
+@on_ranks
+def test_a_cast_there_and_back_rounds_the_weights_for_good(setting):
+    def program(job):
+        engine = job.engine(model := stack())
+        model.bfloat16().float()
+        job.train(engine, 2)
+        return weights(model)
+
+    assert_like_plain(program, SETTINGS[setting])
+
+
 @on_ranks
 def test_an_assignment_of_another_shape_casts_no_shard():
     def program(job):

@@ -265,7 +265,10 @@ class ShardedParam:
         self.cast_to = dtype
         self.before_lone_cast = None
         self.cast(dtype)
+        is_widened = self.parameter.ds_tensor.itemsize < 4 <= dtype.itemsize
         self._replace_shard(self.parameter.ds_tensor, dtype)
+        if is_widened:
+            self.update_masters_from_shard()  # The rounded values are now the exact ones, as in plain PyTorch.
         self.drop_cached()
         self.secondary = None
         self.checksums = None

@@ -382,6 +382,19 @@ def test_a_cast_there_and_back_rounds_the_weights_for_good(setting):
 
 
 @on_ranks
+def test_initialize_rounds_no_weight_to_the_dtype_of_another():
+    def program(job):
+        with job.init():
+            model = stack(layer=Casting)
+        model[0].requires_grad_(False).bfloat16()
+        model.append(Casting(WIDTH, WIDTH).bfloat16().to(training.device()))
+        job.engine(model)
+        return sizes_of_elements(model), weights(model)
+
+    assert_like_plain(program, tolerance=0)
+
+
+@on_ranks
 def test_an_assignment_of_another_shape_casts_no_shard():
     def program(job):
         engine = job.engine(model := stack().requires_grad_(False))

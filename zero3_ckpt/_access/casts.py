@@ -24,7 +24,7 @@ from zero3_ckpt._access.peers import Peers
 from zero3_ckpt._access.weight import ACCESS, WeightAccess, changing_shards
 from zero3_ckpt._compat import engines, module_tree
 from zero3_ckpt._compat.torch_internals import outside_modes
-from zero3_ckpt._core.param import RECORD, ShardedParam, is_sharded
+from zero3_ckpt._core.param import RECORD, ShardedParam, is_sharded, widen_for_optimizer
 from zero3_ckpt._core.streams import Streams
 from zero3_ckpt._errors import Zero3CkptWarning
 
@@ -96,17 +96,17 @@ def prepare_for_engine(engine: engines.Engine, model: nn.Module) -> None:
     if not cast:
         return
     if (fixed := engines.dtype_in_config(engine)) is not None:
+        # DeepSpeed leaves the other shards as `zero.Init` made them, even if that is not the config's dtype.
+        others = {weight.parameter.ds_tensor.dtype for weight in weights if weight.cast_to is None}
+        others_are_fixed = others.intersection(_SHARD_DTYPES) <= {fixed}
         for weight in cast:
-            # DeepSpeed leaves the other shards as `zero.Init` made them, even if that is not the config's dtype.
-            weight.cast_shard(fixed if len(cast) == len(weights) else weight.dtype_before_casts)
+            weight.cast_shard(fixed if others_are_fixed else weight.dtype_before_casts)
             weight.forget_cast()  # DeepSpeed may go on to keep it in float32.
         return
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     if len({parameter.dtype for parameter in trained}) > 1:
-        common = next((parameter.dtype for parameter in trained if not is_sharded(parameter)), torch.float32)
-        for weight in weights:
-            if weight.parameter.requires_grad:
-                weight.cast_shard_for_optimizer(common)
+        for parameter in trained:
+            widen_for_optimizer(parameter)
 
 
 def _records(parameters: Iterable[nn.Parameter]) -> list[ShardedParam]:

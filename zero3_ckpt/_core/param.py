@@ -21,6 +21,7 @@ AVAILABLE = ZeroParamStatus.AVAILABLE
 IN_FLIGHT = ZeroParamStatus.INFLIGHT
 NOT_AVAILABLE = ZeroParamStatus.NOT_AVAILABLE
 RECORD = "_zero3_ckpt"  # The parameter's attribute that holds its `ShardedParam`.
+_OWN_DTYPE = "_zero3_ckpt_own_dtype"  # Until it has one, this holds what will be its `cast_to`.
 
 
 class PendingGather(Protocol):
@@ -63,7 +64,8 @@ class ShardedParam:
         self._stock_partition = parameter.partition
 
         self.dtype_before_casts: torch.dtype = parameter.ds_tensor.dtype
-        self.cast_to: torch.dtype | None = None  # The dtype for its shard, once all ranks have cast it.
+        # The dtype for its shard, once all ranks have cast it.
+        self.cast_to: torch.dtype | None = vars(parameter).pop(_OWN_DTYPE, None)
         self.before_lone_cast: Tensor | None = None  # Its `.data` before a cast that only this rank has made.
 
         # Whatever needs it gathered now. This is DeepSpeed's own set, so DeepSpeed will not free a held weight either.
@@ -279,12 +281,6 @@ class ShardedParam:
         self.dtype_before_casts = self.parameter.ds_tensor.dtype
         self.cast_to = None
 
-    def cast_shard_for_optimizer(self, dtype: torch.dtype) -> None:
-        """This holds only until `restore_cast`."""
-        own_dtype = self.parameter.ds_tensor.dtype
-        self.cast_shard(dtype)
-        self.cast_to = own_dtype
-
     @outside_modes
     def restore_cast(self) -> None:
         """Gives it the dtype of the last cast that all ranks made, if an optimizer has put its shard back."""
@@ -448,6 +444,17 @@ def weight_of(parameter: Any, name: str | None = None) -> ShardedParam:
     elif name is not None:
         attributes[RECORD].name = name
     return attributes[RECORD]
+
+
+def widen_for_optimizer(parameter: Any) -> None:
+    """Casts it to float32 until `restore_cast`, whether it is sharded already or is about to be."""
+    dtype = parameter.dtype
+    if not is_sharded(parameter):
+        vars(parameter)[_OWN_DTYPE] = dtype
+        set_data(parameter, get_data(parameter).float())
+    elif (weight := weight_of(parameter)).can_be_cast():
+        weight.cast_shard(torch.float32)
+        weight.cast_to = dtype
 
 
 def weights_in(model: nn.Module) -> list[ShardedParam]:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import zero3_ckpt
+from tests.support import ranks
 from tests.support.faults import checked_steps
 from tests.support.jobs import OFFLOAD, SETTINGS, WIDTH, Job, assert_like_plain, stack, weights
 from tests.support.models import checkpointed
@@ -114,8 +115,12 @@ def test_an_embedding_with_max_norm():
     assert_like_plain(program)
 
 
-@on_ranks
-def test_a_late_edit_in_bf16_reaches_the_master_copy():
+@pytest.mark.parametrize("size", [2, 1])
+def test_a_late_edit_in_bf16_reaches_the_master_copy(size):
+    ranks.run(edit_late_in_bf16, size=size)
+
+
+def edit_late_in_bf16():
     found = Job(bf16={"enabled": True}).run(functools.partial(editing, layer=Masked, first_step=2))
     assert found["0.0.0.weight"].triu(1).abs().max() < 0.02 < found["0.0.0.weight"].abs().max()
 

@@ -166,12 +166,10 @@ class Edits:
 
     def _watch_slice(self, weight: ShardedParam, snapshot: Snapshot) -> None:
         """Decides how an edit that begins in this call is to be caught."""
-        is_at_hand = _is_at_hand(weight)
-        if is_at_hand and weight.ranks == 1:
-            return  # It is its own shard.
         values = weight.own_slice()
         snapshot.compared[weight] = values
-        if is_at_hand and not weight.parameter.ds_persist:
+        # On a lone rank the weight is its own shard, so only the master has to catch up.
+        if _is_at_hand(weight) and weight.ranks > 1 and not weight.parameter.ds_persist:
             snapshot.copied_back[weight] = values
 
     def _catch_up(self, weights: list[ShardedParam]) -> None:

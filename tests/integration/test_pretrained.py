@@ -12,9 +12,9 @@ from tests.support.commands import LAUNCHER, ROOT, TWO_RANKS, logged
 pytestmark = pytest.mark.slow
 
 
-def launch(script, *arguments, is_patched=True):
+def launch(script, *arguments, is_patched=True, self_check=""):
     variables = {"SCRIPT": str(ROOT / script), "HF_HUB_OFFLINE": "0", "ZERO3_CKPT": str(int(is_patched)), **TWO_RANKS}
-    variables["ZERO3_CKPT_SELF_CHECK"] = ""  # As a user runs it. Checking each step of a real model takes minutes here.
+    variables["ZERO3_CKPT_SELF_CHECK"] = self_check  # Checking each step of a real model takes minutes on a CPU.
     code, output = commands.command(LAUNCHER, *arguments, timeout=900, **variables)
     assert code == 0 and ("engine is patched" in output) == is_patched, output[-6000:]
     return output
@@ -29,7 +29,8 @@ def weights_in(folder, name="model"):
 def test_dpo_from_loading_to_export(tmp_path):
     output = launch("examples/dpo_lora.py", "--output", tmp_path / "patched")
     on_stock = launch("examples/dpo_lora.py", "--output", tmp_path / "stock", is_patched=False)
-    launch("examples/dpo_lora.py", "--output", tmp_path / "resumed", "--resume", tmp_path / "patched/checkpoint-2")
+    resume = ("--resume", tmp_path / "patched/checkpoint-2")
+    launch("examples/dpo_lora.py", "--output", tmp_path / "resumed", *resume, self_check="0")
     for name in ("loss", "eval_loss"):
         losses = logged(output, name)
         assert losses[-1] < losses[0] and losses == pytest.approx(logged(on_stock, name), rel=1e-3)
@@ -63,7 +64,7 @@ def test_the_siamese_embedder(tmp_path):
 @pytest.mark.parametrize("limit", ["1e8", "6e7"], ids=["fits", "does_not_fit"])
 def test_grpo_sends_no_more_than_stock(limit, tmp_path):
     arguments = ("tests/support/counting.py", ROOT / "examples/grpo_lora.py", "--limit", limit, "--output", tmp_path)
-    outputs = [launch(*arguments, is_patched=is_patched) for is_patched in (True, False)]
+    outputs = [launch(*arguments, is_patched=is_patched, self_check="0") for is_patched in (True, False)]
     patched, stock = (int(re.search(r"rank 0 sent (\d+) bytes", output)[1]) for output in outputs)
     print(f"GRPO sent {patched / 2**20:.0f} MiB patched and {stock / 2**20:.0f} MiB on stock")
     assert 0 < patched <= stock

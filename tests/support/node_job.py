@@ -59,13 +59,13 @@ try:
         for saver in SAVERS:
             assert_like_plain(saver, tolerance=1e-4)
     elif scenario == "cut":
-        meetings._LONGEST_SILENCE = 5  # A rank that has finished would wait five minutes for those it cannot reach.
         Job(False, PREFETCH).run(even)
     else:
         assert_like_plain(even, {**PREFETCH, "zero_hpz_partition_size": 2 if scenario == "hpz" else 1})
     print(f"rank {rank} is right", flush=True)
     dist.barrier()
 except zero3_ckpt.RankMismatchError as error:
+    meetings._LONGEST_SILENCE = 5  # A rank that has finished would wait five minutes for those that are gone.
     print(f"rank {rank} raised RankMismatchError: {error}", flush=True)
     if rank % 2:
         sys.last_value = error  # This rank leaves as after an uncaught error, but the launcher spares the others.

@@ -87,6 +87,8 @@ def copy_to_host():
     if _waits_for[current_stream().stream_id] > _finished:
         frame = sys._getframe()
         while any(map(Path(frame.f_code.co_filename).is_relative_to, _PLUMBING)):
+            if "_object" in frame.f_code.co_name:
+                return  # torch's collectives of objects read their own results, when every rank is in them.
             frame = frame.f_back
         caller = Path(frame.f_code.co_filename)
         # These two files run the user's own operators.

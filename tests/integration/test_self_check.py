@@ -22,7 +22,7 @@ from tests.support.ranks import on_ranks, spread
 from tests.support.training import device, peak_bytes, uneven_ranks
 from zero3_ckpt._compat import torch_internals
 from zero3_ckpt._core import bits
-from zero3_ckpt._core.gathers import cache
+from zero3_ckpt._core.gathers import stale
 from zero3_ckpt._core.gradients.reducer import Reducer
 from zero3_ckpt._core.self_check import checker
 from zero3_ckpt._core.self_check import gradients as gradient_check
@@ -202,7 +202,7 @@ def test_it_catches_a_stale_cache():
         student, teacher = job.engine(stack()), job.engine(stack().requires_grad_(False))
         teacher(job.batch(0))
         teacher.module[1][0].weight.ds_tensor.data.mul_(0.9)
-        with mock.patch.object(cache, "is_stale", lambda *_: False), stopped([student], r"1\.0\.weight that is older"):
+        with mock.patch.object(stale, "is_stale", lambda *_: False), stopped([student], r"1\.0\.weight that is older"):
             job.train(student, 1, lambda step: (student(job.batch(step)) - teacher(job.batch(step))).pow(2).mean())
 
     Job(False, ROOMY).run(program)

@@ -26,6 +26,13 @@ def fake_collectives(gatherer):
     return SimpleNamespace(gatherer=gatherer, start_gather=gatherer.start, ranks_call_alike=True)
 
 
+def fake_cache(sizes, size):
+    """The device has room for all that the limits allow, and the model never settles."""
+    events = dict.fromkeys(["check", "forward_ended", "backward_begins"], lambda *_: None)
+    room = {"limit": sizes.max_kept, "holds_whole": size <= sizes.max_kept}
+    return SimpleNamespace(is_on=True, is_settled=False, live_size=0, **room, **events)
+
+
 class FakeGatherer:
     """`log` gets the names in each all-gather, and `peak` the most elements that were gathered at once."""
 
@@ -54,9 +61,6 @@ class FakeGatherer:
         for weight in revealed:
             weight.parameter.ds_status, weight.cached = AVAILABLE, None
         return revealed
-
-    def drop_if_stale(self, kept, revealed, batch_size):
-        pass
 
     def wait(self, weights):
         assert self.gathered.issuperset(weights)

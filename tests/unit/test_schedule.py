@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.fakes import FakeGatherer, FakeWeight, fake_collectives
+from tests.support.fakes import FakeGatherer, FakeWeight, fake_cache, fake_collectives
 from zero3_ckpt._core.gathers.plan import Plan
 from zero3_ckpt._core.gathers.prefetcher import Prefetcher
 from zero3_ckpt._core.gathers.record import BACKWARD
@@ -21,7 +21,8 @@ class Run:
         for weight in self.weights.values() if frozen else ():
             weight.trained_by = ()
         sizes = Sizes.choose(10, prefetch, live, reuse)
-        self.prefetcher = Prefetcher(fake_collectives(self.gatherer), sizes, self.weights.values(), siblings=())
+        collectives, cache = fake_collectives(self.gatherer), fake_cache(sizes, 10 * len(self.weights))
+        self.prefetcher = Prefetcher(collectives, cache, sizes, self.weights.values(), siblings=())
 
     def call(self, order="abcdef", kind="model", marks_uses=False):
         """Returns what it gathered. With `marks_uses`, a capital letter shows when each weight was ready."""

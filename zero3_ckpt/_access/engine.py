@@ -5,9 +5,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from zero3_ckpt._access import guard, process
+from zero3_ckpt._access.meetings import CALL
 from zero3_ckpt._access.weight import WeightAccess, changing_shards
 from zero3_ckpt._compat import engines
-from zero3_ckpt._core.param import ShardedParam, give_idle_class
+from zero3_ckpt._core.param import give_idle_class
+from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._core.streams import Streams
 from zero3_ckpt._errors import RankMismatchError
 from zero3_ckpt._patching.patches import patch
@@ -16,8 +18,9 @@ from zero3_ckpt._patching.patches import patch
 class GuardedEngine:
     """Owns the wrappers round one engine's methods. `attach` makes it last, so that they are the outermost."""
 
-    def __init__(self, undo: ExitStack, engine: engines.Engine, weights: list[ShardedParam]) -> None:
+    def __init__(self, undo: ExitStack, engine: engines.Engine, state: ModelState) -> None:
         process.keep_patches()
+        weights = state.weights
         self._sharded = weights
         self._is_unguarded = False
         guarded = [guard.guard(weight.parameter) for weight in weights]
@@ -26,6 +29,7 @@ class GuardedEngine:
         self._guarded_classes = [weight.idle_class for weight in weights]
         # These have one weight for each set of ranks.
         self._one_of_each: list[WeightAccess] = list({weight.peers: weight for weight in guarded}.values())
+        state.prefetcher.cache.all_ranks_come = self._all_ranks_check_the_cache
         if engines.dtype_in_config(engine) is not None:
             for weight in guarded:
                 weight.dtype_fixed_by.add(self)
@@ -43,6 +47,9 @@ class GuardedEngine:
             patch(undo, optimizer, "optimizer.step", self._change)
             patch(undo, optimizer, "optimizer.offload_states", self._run)
             patch(undo, optimizer, "optimizer.reload_states", self._reload)
+
+    def _all_ranks_check_the_cache(self) -> bool:
+        return all(weight.peers.all_come_to(f"{CALL} a model, and check its cache") for weight in self._one_of_each)
 
     def _backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._unguarded():

@@ -11,7 +11,7 @@ from torch import nn
 
 from zero3_ckpt._access.weight import ACCESS
 from zero3_ckpt._compat import module_tree
-from zero3_ckpt._core.param import NOT_AVAILABLE
+from zero3_ckpt._core.param import is_sharded, missing, weight_of
 from zero3_ckpt._core.state import ModelState
 
 
@@ -21,11 +21,13 @@ def is_alone(state: ModelState, module: nn.Module) -> bool:
     if weight is None or not state.collectives.ranks_call_alike:
         return False
     peers = weight.peers
-    if peers.may_be_alone and not torch.is_grad_enabled():
-        needs_others = any(
-            getattr(parameter, "ds_status", None) is NOT_AVAILABLE for parameter in module_tree.parameters(module)
-        )
-        if needs_others and not peers.all_make_a_call():
-            return True
+    may_be_alone = peers.may_be_alone and not torch.is_grad_enabled()
+    if may_be_alone and _needs_other_ranks(state, module) and not peers.all_make_a_call():
+        return True
     peers.progress.call_begins()
     return False
+
+
+def _needs_other_ranks(state: ModelState, module: nn.Module) -> bool:
+    absent = missing(map(weight_of, filter(is_sharded, module_tree.parameters(module))))
+    return any(weight.cached is None or not state.prefetcher.cache.is_settled for weight in absent)

@@ -29,7 +29,7 @@ NOTICE = "notice"
 _FURTHEST = "furthest"
 _LATEST_CALL = "latest call"
 _EXIT = "exit"
-_CALL = "call"
+CALL = "call"
 CAST = "cast"  # The topic of a cast starts with this word.
 
 
@@ -78,7 +78,7 @@ def answer(store: dist.Store, notice: Notice, progress: Progress) -> bool:
         store.add("signs of life", 1)
     if position > notice.position:
         store.set(_FURTHEST, json.dumps(position))
-    is_write = not notice.topic.startswith((_EXIT, _CALL, CAST))
+    is_write = not notice.topic.startswith((_EXIT, CALL, CAST))
     return is_write and position > notice.position and position[0] == notice.position[0]
 
 
@@ -116,7 +116,7 @@ class Meetings:
     def all_make_a_call(self) -> bool:
         """Whether the others call a model here too. Some may have begun it without asking."""
         position = self._progress.position()
-        return self.insist(_CALL) or tuple(json.loads(self._store.get(_LATEST_CALL))) == position
+        return self.insist(CALL) or tuple(json.loads(self._store.get(_LATEST_CALL))) == position
 
     def wait_until_all_finish(self) -> None:
         """Returns sooner if the others are dead, or have started a collective that would wait for this rank forever.

@@ -125,6 +125,12 @@ def is_view_of_a_live_tensor(tensor: Any) -> bool:
     return tensor._base is not None and tensor._base._use_count() > _uses_of_a_lone_base()
 
 
+def tensors_in_storage_of(tensor: Tensor) -> int:
+    """How many tensors use its storage, itself included."""
+    storage = tensor.untyped_storage()  # This object counts as a user too.
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
 def is_from_checkpoint(value: Any) -> bool:
     return str(getattr(value, "__module__", "")).startswith("torch.utils.checkpoint")
 

@@ -36,6 +36,9 @@ class WeightObserver:
     def released(self, weights: Collection[ShardedParam]) -> None:
         """A call is done with these. Some may stay gathered for another."""
 
+    def used_alone(self, weights: Collection[ShardedParam]) -> None:
+        """This replaces the last two for a call that needs no other rank, and so could tell none of a fault."""
+
 
 class GradientObserver:
     """Hears of gradients on their way from autograd to the shards. The self-check has the only subclass."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from zero3_ckpt._compat import module_tree
 from zero3_ckpt._compat.torch_internals import get_data, outside_modes, set_data
-from zero3_ckpt._core import bits, masters, readback
+from zero3_ckpt._core import bits, masters, readback, watched_shards
 from zero3_ckpt._core.gradients.step_state import StepState
 from zero3_ckpt._core.sized import size_of as size_of
 
@@ -81,6 +81,7 @@ class ShardedParam:
         # These describe the present gathered copy.
         self.gather: PendingGather | None = None
         self.cached: Tensor | None = None
+        self.shard_version: int | None = None  # As of the last `hide`. The shard is watched unless this is None.
         # It holds the exact values of a shard in memory, which the patch gathers itself.
         self.is_plain = _is_in_memory(parameter) and self.is_exact()
         self.made_on: tuple[Any, Any] | None = None  # The stream that wrote it, and an event that follows the write.
@@ -140,11 +141,12 @@ class ShardedParam:
     def prepare_for_gather(self) -> None:
         """Forgets the earlier gathered copy. Call this before any gather, DeepSpeed's own included."""
         parameter = self.parameter
+        if self.shard_version is not None:
+            self.drop_cached()
         is_exact = self.is_exact()
         if not is_exact or self.cast_to is not None or self.before_lone_cast is not None:
             self._take_back_passing_cast()
             is_exact = self.is_exact()
-        self.cached = None
         self.checksums = None
         self.slice_before_edits = None
         self.is_secondary_checked = False
@@ -165,7 +167,8 @@ class ShardedParam:
         set_data(parameter, parameter.new_empty(0))
         parameter.ds_status = NOT_AVAILABLE
         self.gather = None
-        self.cached = None
+        if self.shard_version is not None:
+            self.drop_cached()
         self.made_on = None
         self.version = parameter._version
         self.has_unstored_edit = False
@@ -176,6 +179,8 @@ class ShardedParam:
         self.cached = get_data(parameter)
         set_data(parameter, parameter.new_empty(0))
         parameter.ds_status = NOT_AVAILABLE
+        watched_shards.watch(parameter.ds_tensor)
+        self.shard_version = parameter.ds_tensor._version
 
     def reveal(self) -> bool:
         """Undoes `hide`. Returns False if the cached copy is gone, or the user's code has gathered a newer one."""
@@ -188,6 +193,8 @@ class ShardedParam:
 
     def drop_cached(self) -> None:
         self.cached = None
+        self.shard_version = None
+        watched_shards.stop_watching(self.parameter.ds_tensor)
 
     def gather_in_deepspeed(self) -> None:
         """Gathers it alone with DeepSpeed's blocking collective, which rounds nothing on the way."""

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from zero3_ckpt._compat import module_tree
+from zero3_ckpt._compat.direct_calls import DirectCalls
 from zero3_ckpt._compat.module_tree import own_parameters
 from zero3_ckpt._core.param import ShardedParam, is_sharded, weight_of, weights_in
 from zero3_ckpt._errors import Zero3CkptError
@@ -33,6 +34,7 @@ class ParamGroup:
         self.parts = parts
         self.parts_with_weights = [module for module, part in parts.items() if part.owns_weights]
         self.casts: dict[object, ShardedParam | None] = {}  # Whose cast each saved tensor was in the last call.
+        self.direct_calls: DirectCalls | None = None
 
 
 class ParamGroups:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Sizes:
-    """All are in elements. The first three come from DeepSpeed's settings, and the rest from the model's blocks."""
+    """All are in elements. The first four come from DeepSpeed's settings, and the rest from the model's blocks."""
 
     prefetches: bool
     max_live: int  # The most that may be gathered at once, unless the block in use and the next one need more.
     max_kept: int  # The most that may be kept or gathered early, beside those two.
+    max_whole_on_stock: int  # Stock keeps a model of up to this size gathered from one evaluation to the next.
     gather_bucket: int  # Consecutive calls are gathered together up to this size.
     reduce_bucket: int  # Gradients wait for each other until they reach this size.
     unsplit_gradients: int  # A model with no more trained elements than this is reduced once, when backward ends.
@@ -24,7 +25,10 @@ class Sizes:
         return cls(
             prefetches=prefetch > 0,
             max_live=live,
-            max_kept=min(live, reuse_distance),
+            # Without prefetch, a training forward can rely on each weight being read only when its module is called.
+            max_kept=min(live, reuse_distance) if prefetch else 0,
+            # Stock measures the distance from a weight's use in forward to that in backward.
+            max_whole_on_stock=min(live, reuse_distance // 2),
             gather_bucket=min(block, live // 2),
             reduce_bucket=max(1, min(reduce_bucket, block // 2)),
             unsplit_gradients=reduce_bucket,

@@ -105,7 +105,7 @@ class ModelState:
     def enter(self, module: nn.Module, inputs: Any) -> None:
         running = self.running
         if not running:
-            self._outermost_call_began(module)
+            self._outermost_call_began(module, inputs)
         self.readers.module_called()
         block: Call | None = None
         if running and module in running[-1].parts:
@@ -167,10 +167,11 @@ class ModelState:
     def record_operation(self, start: int, weights: list[ShardedParam], outputs: list[torch.Tensor]) -> None:
         self.forward.record_operation(start, self.groups.to_hold(weights), outputs)
 
-    def _outermost_call_began(self, module: nn.Module) -> None:
+    def _outermost_call_began(self, module: nn.Module, inputs: Any) -> None:
         self.readers.call_began()
         if self._backward.current_task() is None:
             self.recover()
+            self.prefetcher.cache.forward_begins(module, inputs, self._has_backward())
             self._passes.forward_began(module)
         if torch.is_grad_enabled():
             self._thread.claim()
@@ -181,8 +182,11 @@ class ModelState:
         if has_raised:
             self._passes.forward_failed()
             return
-        has_backward = torch.is_grad_enabled() or self._backward.regions.is_reentrant()
-        self._passes.forward_ended(is_evaluation=not (has_backward and self.step is not None and self.model.training))
+        is_training = self._has_backward() and self.step is not None and self.model.training
+        self._passes.forward_ended(is_evaluation=not is_training)
+
+    def _has_backward(self) -> bool:
+        return torch.is_grad_enabled() or self._backward.regions.is_reentrant()
 
     def _priority(self) -> tuple[bool, bool, int]:
         return bool(self.running), bool(self._backward.tasks), self._called_at
@@ -195,12 +199,14 @@ class ModelState:
         assert self.step is not None
         self._backward.regions.forget()
         self.step.stepping()
+        self.prefetcher.cache.step_begins()
         self._is_updating = True
         try:
             yield
         finally:
             self._is_updating = False
         self.streams.synchronize()
+        self.prefetcher.cache.step_ended()
         self._thread.release()
 
     # Failures

@@ -51,7 +51,7 @@ def attach(engine: engines.Engine) -> None:
             uneven.serve_after_generation(undo, state)
             patched = PatchedEngine(undo, engine, state, options)
             hpz.take_over(undo, state, engines.may_quantize(engine))
-            GuardedEngine(undo, engine, state.weights)
+            GuardedEngine(undo, engine, state)
         except Exception as error:
             cause = f"patching this engine failed ({type(error).__name__}: {error}), and was undone"
             raise preflight.DEEPSPEED.refusal(cause) from error

@@ -9,6 +9,7 @@ from zero3_ckpt._compat import engines, releases
 from zero3_ckpt._core.blocks import find_blocks
 from zero3_ckpt._core.collectives import Collectives
 from zero3_ckpt._core.context import CommContext
+from zero3_ckpt._core.gathers.cache import Cache
 from zero3_ckpt._core.gathers.gatherer import Gatherer
 from zero3_ckpt._core.gathers.prefetcher import Prefetcher
 from zero3_ckpt._core.gradients.grad_sync import GradSync
@@ -42,9 +43,8 @@ def state_of_engine(
 
     prefetch = 0 if is_sequential else int(engine.zero_prefetch_bucket_size())
     live = int(engine.zero_max_live_parameters())
-    # Uneven ranks would keep different weights, and a quantized copy cannot be compared with its shards. Without
-    # prefetch, a forward can rely on each weight being read from its shards only when its module is called.
-    may_keep = negotiation is None and not quantizes and prefetch > 0
+    # Uneven ranks would keep different weights, and a quantized copy cannot be compared with its shards.
+    may_keep = negotiation is None and not quantizes
     reuse_distance = int(engine.zero_max_reuse_distance()) if may_keep else 0
     blocks, block_size = find_blocks(model, live if prefetch else 0)
     reduce_bucket = 0 if optimizer is None else int(optimizer.reduce_bucket_size)
@@ -77,7 +77,8 @@ def state_of_engine(
     if reducer is not None:
         grad_sync = GradSync(undo, reducer, collectives, sizes, _in_sharded_blocks(blocks), options.eager_reduce)
         step = Step(engine, grad_sync, collectives)
-    prefetcher = Prefetcher(collectives, sizes, weights, context.prefetchers)
+    cache = Cache(undo, model, weights, sizes, gatherer, has_optimizer=step is not None)
+    prefetcher = Prefetcher(collectives, cache, sizes, weights, context.prefetchers)
     state = ModelState(undo, model, blocks, sizes, collectives, prefetcher, step, context.states)
     context.add_engine(undo, state)
     return state
@@ -97,7 +98,8 @@ def state_without_engine(undo: ExitStack, model: nn.Module) -> ModelState:
     else:
         gatherer = TwoLevelGatherer(streams, rank_check, check.weights, nodes, weights, sizes)
     collectives = Collectives(gatherer, None, check)
-    prefetcher = Prefetcher(collectives, sizes, weights, siblings=())
+    cache = Cache(undo, model, weights, sizes, gatherer, has_optimizer=False)
+    prefetcher = Prefetcher(collectives, cache, sizes, weights, siblings=())
     return ModelState(undo, model, blocks, sizes, collectives, prefetcher, step=None, siblings=None)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from zero3_ckpt import _optimizer
 from zero3_ckpt._access import peers
 from zero3_ckpt._compat import engines, module_tree, releases, torch_internals
-from zero3_ckpt._core import masters
+from zero3_ckpt._core import masters, watched_shards
 from zero3_ckpt._core.calls.tensors import Alias
 from zero3_ckpt._core.context import CommContext
 from zero3_ckpt._core.gradients.step import Step
@@ -177,6 +177,8 @@ class _Training:
 
         patch(undo, engine, "engine.step", self._engine_step)
         patch(undo, optimizer, "optimizer.step", self._optimizer_step)
+        patch(undo, optimizer, "optimizer.set_full_hp_param", self._set_master)
+        patch(undo, optimizer, "optimizer.set_local_hp_param", self._set_master)
         if optimizer.model_parallel_rank == 0:  # Other ranks leave some parameters out.
             patch(undo, optimizer, "optimizer.get_grad_norm_direct", gradient_norm.with_joined_shards)
 
@@ -220,6 +222,13 @@ class _Training:
             self._state.recover()
             self._step.zero_grad()
         return zero_grad(*args, **kwargs)
+
+    def _set_master(
+        self, set_master: Callable[..., None], value: Tensor, param: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        """In float32 the master may be the shard itself. See [Note: watched shards]."""
+        set_master(value, param, *args, **kwargs)
+        watched_shards.note_write(param.ds_tensor)
 
     def _engine_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._step.micro_step()

@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from zero3_ckpt._access import lone_calls
 from zero3_ckpt._compat import engines, torch_internals
+from zero3_ckpt._compat.direct_calls import DirectCalls
 from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._patching import linear
 from zero3_ckpt._patching.patches import WRAPPER
@@ -22,7 +23,8 @@ def connect(undo: ExitStack, state: ModelState) -> tuple[Hook, Hook]:
     """Has the state hear of reads of its model's parameters, and returns the hooks to run before and after a module.
 
     The hooks are closures, because copying a model would copy a bound method's whole engine. Most modules are parts of
-    a block whose call holds their weights already, and for those each hook returns as soon as it can.
+    a block whose call holds their weights already, and for those each hook returns as soon as it can. Even that is a
+    good share of a generated token's time, so there the parts' hooks are skipped while their block runs.
     """
     linear.TORCH_LINEAR.share(undo)
     tables = Tables(undo, state)
@@ -58,6 +60,13 @@ def connect(undo: ExitStack, state: ModelState) -> tuple[Hook, Hook]:
                 return
             tables.refresh()
         state.enter(module, inputs)
+        call = running[-1]
+        if call.group is not None and call.parts and state.forward.needs_no_part_hooks():
+            if call.group.direct_calls is None or call.group.direct_calls.is_outdated():
+                parts = [part for part in call.parts if not part._external_params]
+                call.group.direct_calls = DirectCalls(parts, before, after)
+            call.direct_calls = call.group.direct_calls
+            call.direct_calls.begin()
 
     leave = torch.compiler.disable(state.leave)
 

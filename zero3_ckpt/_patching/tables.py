@@ -1,6 +1,5 @@
 """Reports each read of a parameter, so that a module can use weights that are not its own."""
 
-import itertools
 import operator
 import threading
 from collections import OrderedDict
@@ -87,14 +86,13 @@ class Tables:
 
     def refresh(self) -> None:
         """Call this before each forward. It runs no Python code for each module unless the model has changed."""
-        if self._generation != ParamGroups.generation or self._children != self._list_children():
+        if self._generation != ParamGroups.generation or self._children != self._tables_of_children():
             self._install(
                 [module for module in module_tree.modules(self._state.model) if not engines.has_stock_hooks(module)]
             )
 
-    def _list_children(self) -> list[Any]:
-        tables = map(operator.attrgetter("_modules"), self._modules)
-        return list(itertools.chain.from_iterable(map(operator.methodcaller("values"), tables)))
+    def _tables_of_children(self) -> list[Any]:
+        return list(map(operator.attrgetter("_modules"), self._modules))
 
     def _install(self, modules: list[nn.Module]) -> None:
         self._modules = modules
@@ -108,7 +106,7 @@ class Tables:
                 if self._state not in parameters.states_of(parameter):
                     parameters.attach(self._undo, weight_of(parameter), self._state, is_late=True)
         self._generation = ParamGroups.generation
-        self._children = self._list_children()
+        self._children = [dict(table) for table in self._tables_of_children()]
 
     def _restore(self) -> None:
         """A table stays for as long as another patched model has one of its parameters."""

@@ -108,9 +108,8 @@ class Replay:
         self._modules = order["modules"]
         self.kinds = [object() for _ in self._modules]  # Each stands for a module that a forward may start with.
         self._largest_block = settings[LIVE] if settings[PREFETCH] else 0
-        reuse_distance = settings[REUSE] if settings[PREFETCH] else 0
         self.sizes = Sizes.choose(
-            order["layer_size"], settings[PREFETCH], settings[LIVE], reuse_distance, settings.get(BUCKET, 0)
+            order["layer_size"], settings[PREFETCH], settings[LIVE], settings[REUSE], settings.get(BUCKET, 0)
         )
         self.weights = [
             RecordedWeight(

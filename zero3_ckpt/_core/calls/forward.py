@@ -42,6 +42,7 @@ class ForwardCalls:
         self._streams = streams
         self._edits = edits
         self._tails = tails
+        self.has_other_streams = False  # A part of some block has run on a stream of the model's own.
 
     # The start of a call
 
@@ -102,6 +103,12 @@ class ForwardCalls:
         snapshot = self._edits.before_call(watched, has_backward, self._prefetcher.is_generating())
         call.snapshots = [*call.snapshots, snapshot]
 
+    def needs_no_part_hooks(self) -> bool:
+        """Parts are followed for backward, and so that their streams wait for gathers. A token may need neither."""
+        if torch.is_grad_enabled() or self.has_other_streams:
+            return False
+        return self._prefetcher.is_generating() and self._prefetcher.cache.holds_whole
+
     # While it runs
 
     def is_held(self, weight: ShardedParam) -> bool:
@@ -134,6 +141,7 @@ class ForwardCalls:
         while call is not None:
             if call.parts and stream not in call.other_streams:
                 call.other_streams = [*call.other_streams, stream]
+                self.has_other_streams = True
                 self._streams.use(list(call.readable))
             call = call.caller
 
@@ -184,6 +192,8 @@ class ForwardCalls:
         """Ends the running call. `outputs` is None if it raised, as it does at a checkpoint's early stop."""
         call = self._running.pop()
         call.end = torch_internals.next_sequence_number()
+        if call.direct_calls is not None:
+            call.direct_calls.end()
         try:
             if outputs is not None and not call.recomputed:
                 for snapshot in call.snapshots:

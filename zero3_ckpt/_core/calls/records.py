@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from zero3_ckpt._compat.direct_calls import DirectCalls
 from zero3_ckpt._compat.torch_internals import Node
 from zero3_ckpt._core.calls.edits import Snapshot
 from zero3_ckpt._core.param import ShardedParam
@@ -47,6 +48,7 @@ class Call:
     tail_start: int | None = None  # See [Note: tails].
     is_tail: bool = False
     lent: Sequence[ShardedParam] = ()  # Those that have their plain class for it. See [Note: guarded parameters].
+    direct_calls: DirectCalls | None = None  # These skip the hooks of its parts.
     leaves_reads_lazy: bool = False  # Its code is inside whole_weights(), so it holds no weight that it reads.
 
     def __repr__(self) -> str:

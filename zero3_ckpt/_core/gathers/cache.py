@@ -1,54 +1,231 @@
-"""Tells whether weights that were kept from an earlier call of the model still equal their shards.
+"""Decides, with the other ranks, how much one model may keep gathered, and whether what it has kept is still right.
 
 [Note: the cache]
 Between calls, a weight that is kept looks released: it is empty and NOT_AVAILABLE, and its `ShardedParam` has the data.
 So code that gathers only what is missing does gather it.
 
-The user's code may also write to a shard, as an average of two models does. A write through `ds_tensor.data` leaves
-no trace but the values. So before kept weights are used again, each rank compares its slice of them with its shards,
-and if any rank finds a difference, all drop them. That takes one small all-reduce, for which the host waits.
+The user's code may also write to a shard, as an average of two models does. So a pass begins with a *check*. Each rank
+compares the shards that may have changed with its slices of the kept weights, and looks at its device's memory. In one
+small all-reduce, for which the host waits, all ranks then drop what is stale on any, and take the smallest room.
+See [Note: watched shards] and [Note: the device's memory].
 
-There is one exception. If a model does not fit the limits, a wait at the turn to backward would leave the network idle
-in every step. So its backward reads the kept weights as its forward read them, and the next forward compares them.
+Two kinds of pass have no all-reduce:
+
+1. The backward of a model that is not kept whole, because a wait there would leave the network idle in every step. It
+   reads the kept weights as its forward read them, and the next forward compares them.
+2. A forward of a *settled* model, which is one that a forward has left whole, and that has had a backward. Stock needs
+   no other rank for such a call, so ranks may make different numbers of them. A rank asks the others for a check only
+   if it has written to a shard, or if it is about to train and lacks the memory.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable
+import math
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
+from typing import Any
 
-import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import nn
 
-from zero3_ckpt._core import bits, readback
-from zero3_ckpt._core.param import ShardedParam, in_batches
+from zero3_ckpt import _log
+from zero3_ckpt._compat.torch_internals import outside_modes
+from zero3_ckpt._core import watched_shards
+from zero3_ckpt._core.calls.tensors import find_tensors
+from zero3_ckpt._core.gathers import stale
+from zero3_ckpt._core.gathers.device_memory import DeviceMemory
+from zero3_ckpt._core.gathers.gatherer import Gatherer
+from zero3_ckpt._core.param import ShardedParam, size_of
+from zero3_ckpt._core.ranks.log import Collective
+from zero3_ckpt._core.sizes import Sizes
+from zero3_ckpt._errors import RankMismatchError
 
-# From this many elements on, copying a shard into a batch takes a GPU longer than launching kernels for it alone.
-_LARGE_SHARD = 2**22
-
-
-def is_stale(weights: Iterable[ShardedParam], batch_size: int) -> bool:
-    """Whether a shard on this rank differs from its gathered weight. It compares `batch_size` elements at a time."""
-    by_kind = defaultdict(list)
-    batches = []
-    for weight in weights:
-        # The user's code has no shard to write to if it is quantized, or on NVMe.
-        if not weight.own_size or (not weight.is_plain and (weight.is_quantized() or weight.is_on_nvme())):
-            continue
-        if weight.own_size >= _LARGE_SHARD:
-            batches.append([weight])
-        else:
-            shard = weight.parameter.ds_tensor
-            by_kind[shard.device, shard.dtype, weight.dtype_in_transit()].append(weight)
-    batches += [batch for alike in by_kind.values() for batch in in_batches(alike, batch_size)]
-    differences = [_differs_from_shards(batch) for batch in batches]
-    return bool(differences) and readback.to_python(torch.stack(differences).any())
+_SHARES = 32  # The room is granted in this many parts, so that a small change in memory does not change the plan.
+_MOST_INPUT_ITEMS = 2000  # An argument may lead to a whole dataset.
 
 
-def _differs_from_shards(batch: list[ShardedParam]) -> Tensor:
-    gathered = _joined([weight.own_slice() for weight in batch])
-    stored = _joined([weight.own_shard() for weight in batch]).to(gathered.device)
-    dtype = batch[0].dtype_in_transit()
-    return bits.differ(gathered.to(dtype), stored.to(dtype))
+class Cache:
+    """Owns one model's `limit`, and the check at the start of its passes. Its `Prefetcher` does the keeping."""
+
+    def __init__(
+        self,
+        undo: ExitStack,
+        model: nn.Module,
+        weights: Sequence[ShardedParam],
+        sizes: Sizes,
+        gatherer: Gatherer,
+        has_optimizer: bool,
+    ) -> None:
+        sharded = [weight for weight in weights if not weight.parameter.ds_persist]
+        self._model = model
+        self._sizes = sizes
+        self._gatherer = gatherer
+        self._has_optimizer = has_optimizer
+        self._size = size_of(sharded)
+        self._bytes_each = sum(w.size * w.parameter.ds_tensor.itemsize for w in sharded) / max(1, self._size)
+        self._is_whole_on_stock = self._size <= sizes.max_whole_on_stock
+        self.is_on = bool(sharded) and (sizes.max_kept > 0 or self._is_whole_on_stock)
+        # `_access/` replaces this. It waits for the other ranks, and returns False if one is not going to come.
+        self.all_ranks_come: Callable[[], bool] = lambda: True
+
+        # These are the same on all ranks.
+        self.limit = 0  # What the device has room for of `Sizes.max_kept`.
+        self.holds_whole = False
+        self.is_settled = False
+
+        self.live_size = 0  # The elements that the prefetcher has gathered.
+        self._mode_in_backward: bool | None = None  # The model's `training` in its last backward.
+        self._is_training = False  # A backward and a step may follow the running forward.
+        self._is_first_call = True
+        self._largest_inputs: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+        self._logged_share: int | None = None
+        self._memory = DeviceMemory.join(undo, self)
+        if has_optimizer and not self.is_on:
+            self._memory.expect_unknown_need()  # It makes no check that could take back other engines' caches.
+        watched_shards.count_own_users(weight.parameter.ds_tensor for weight in sharded if weight.trained_by)
+
+    def bytes_wanted(self) -> float:
+        return min(self._size, self._sizes.max_kept) * self._bytes_each
+
+    def bytes_in_use(self) -> float:
+        return self.live_size * self._bytes_each
+
+    # What the model does
+
+    def forward_begins(self, module: nn.Module, inputs: Any, has_backward: bool) -> None:
+        is_in_training_mode = self._mode_in_backward in (None, self._model.training)
+        self._is_training = has_backward and self._has_optimizer and is_in_training_mode
+        if not (self._is_training and self._is_measuring()):
+            return
+        size = 1 + sum(tensor.numel() for tensor in find_tensors(inputs, most_items=_MOST_INPUT_ITEMS))
+        largest = self._largest_inputs.get(module, 0)
+        if not largest:
+            self._memory.expect_unknown_need()
+        elif size > largest:
+            self._memory.expect_growth(size / largest)
+        self._largest_inputs[module] = max(size, largest)
+
+    def forward_ended(self) -> None:
+        """Follows a forward that all ranks have made."""
+        self.is_settled = self.holds_whole and self._mode_in_backward is not None
+
+    def backward_begins(self) -> None:
+        self._mode_in_backward = self._model.training
+        self._is_training = self._has_optimizer
+        self.is_settled = False
+        if self._is_measuring():
+            self._memory.backward_begins()
+
+    def step_begins(self) -> None:
+        if self._is_measuring():
+            self._memory.measure()
+
+    def step_ended(self) -> None:
+        if self._is_measuring():
+            self._memory.step_ended()
+
+    def _is_measuring(self) -> bool:
+        return self.is_on or self._memory.is_wanted()
+
+    # The check
+
+    @outside_modes
+    def check(self, kept: Collection[ShardedParam]) -> int | None:
+        """Drops the kept weights if any is stale. Returns the share that all ranks have room for, if it asked them."""
+        written = [weight for weight in kept if weight.parameter.ds_tensor._version != weight.shard_version]
+        touched = [weight for weight in kept if not watched_shards.is_untouched(weight.parameter.ds_tensor)]
+        is_stale = self._differs_from_shards(list(dict.fromkeys([*written, *touched])))
+        if self.is_settled and not self._meets_other_ranks(is_stale, has_written=bool(written)):
+            return None
+
+        self.is_settled = False
+        rank_check = self._gatherer.rank_check
+        rank_check.note(Collective.CACHE_CHECK)
+        which = hash(frozenset(weight.index for weight in kept)) % 2**62  # One rank alone may have dropped some.
+        is_stale_anywhere, highest, lowest_negated, share_negated, any_follows_share = rank_check.highest(
+            is_stale, which, -which, -self._own_share(), not self._evaluates_whole()
+        )
+        if is_stale_anywhere or highest != -lowest_negated:
+            self._gatherer.free_even_if_held(kept)
+        share = -share_negated
+        self.limit = self._limit_for(share)
+        self.holds_whole = self._size <= self.limit or not any_follows_share
+        self._log_room(share)
+        self._is_first_call = False
+        return share
+
+    def shrink_to(self, share: int) -> bool:
+        """Follows another engine's check. Returns whether this one has kept more than the device has room for."""
+        limit = self._limit_for(share)
+        has_too_much = share < _SHARES and (limit < self.limit or (self.holds_whole and limit < self._size))
+        if has_too_much:
+            self.limit = limit
+            self.holds_whole = self.is_settled = False
+        return has_too_much
+
+    def _differs_from_shards(self, weights: list[ShardedParam]) -> bool:
+        if not weights:
+            return False
+        self._gatherer.streams.wait_for_shards()
+        self._gatherer.wait(self._gatherer.reveal(weights))
+        if stale.is_stale(weights, self._sizes.scratch):
+            return True
+        for weight in weights:
+            watched_shards.note_comparison(weight.parameter.ds_tensor)
+        return False
+
+    def _meets_other_ranks(self, is_stale: bool, has_written: bool) -> bool:
+        """A write that left this rank's shard as it was may have changed another's, so that rank comes too."""
+        lacks_memory = self._is_training and self._limit_for(self._own_share()) < self._size
+        if not (is_stale or has_written or lacks_memory):
+            return False
+        if self.all_ranks_come():
+            return True
+        if is_stale:
+            raise RankMismatchError(
+                f"This rank wrote to a shard (`ds_tensor`) of {type(self._model).__name__} and then called it, and "
+                "another rank did not do both. The model stays gathered between calls, so that rank may have used the "
+                "old values. Write on every rank, and then call the model on every rank. Or call "
+                "`engine.empty_partition_cache()` on every rank after the write."
+            )
+        return False
+
+    def _evaluates_whole(self) -> bool:
+        """Where stock keeps the whole model for an evaluation, ranks may rely on that, so it is kept here too."""
+        is_evaluation = not self._is_training and self._mode_in_backward is not None
+        size = self._size * self._bytes_each
+        return is_evaluation and self._is_whole_on_stock and self._memory.could_train_with(size)
+
+    def _own_share(self) -> int:
+        if not self.is_on:
+            return _SHARES
+        self._memory.measure()
+        return math.floor(_SHARES * self._memory.share(self._is_first_call))
+
+    def _limit_for(self, share: int) -> int:
+        most = self._sizes.max_kept
+        return most if share == _SHARES else min(most, self._size) * share // _SHARES
+
+    def _log_room(self, share: int) -> None:
+        """It speaks once, and a second time if a cache that had all it wanted has to give memory back."""
+        memory = self._memory
+        is_news = self._logged_share is None or share < self._logged_share == _SHARES
+        if not is_news or not self.bytes_wanted() or self._is_first_call or not memory.is_measured():
+            return
+        self._logged_share = share
+        if dist.get_rank() != self._gatherer.rank_check.ranks[0]:
+            return
+        reason = "which is all that its limits allow"
+        if share < _SHARES:
+            reason = (
+                f"of the {_mib(self.bytes_wanted())} that its limits allow, because the fullest rank has to leave room "
+                "for longer batches"
+            )
+        granted = self.bytes_wanted() * share / _SHARES
+        _log.info(
+            f"zero3_ckpt: the cache of {type(self._model).__name__} gets {_mib(granted)}, {reason}. Without a cache "
+            f"this rank needs up to {_mib(memory.held + memory.transient)}, and its device has {_mib(memory.capacity)}."
+        )
 
 
-def _joined(vectors: list[Tensor]) -> Tensor:
-    return vectors[0] if len(vectors) == 1 else torch.cat(vectors)
+def _mib(size: float) -> str:
+    return f"{size / 2**20:,.1f} MiB"

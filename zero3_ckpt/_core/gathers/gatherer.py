@@ -7,7 +7,6 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from zero3_ckpt._compat.torch_internals import outside_modes, profiler_range
-from zero3_ckpt._core.gathers import cache
 from zero3_ckpt._core.gathers.all_gather import AllGather, DeepSpeedAllGather, PlainAllGather
 from zero3_ckpt._core.gathers.swap_buffers import SwapBuffers
 from zero3_ckpt._core.observers import WeightObserver
@@ -165,19 +164,6 @@ class Gatherer:
     def reveal(self, weights: Iterable[ShardedParam]) -> list[ShardedParam]:
         """Makes hidden weights available again, and returns those that still had their cached copy."""
         return [weight for weight in weights if weight.reveal()]
-
-    @outside_modes
-    def drop_if_stale(self, kept: list[ShardedParam], revealed: list[ShardedParam], batch_size: int) -> None:
-        """Drops each kept weight that some rank could not reveal, and all of them if any rank's shard has changed."""
-        self.rank_check.note(Collective.CACHE_CHECK, kept)
-        self.streams.wait_for_shards()
-        self.wait(revealed)
-        here = set(revealed)
-        is_stale = cache.is_stale(revealed, batch_size)
-        is_stale_anywhere, *is_lost = self.rank_check.highest(is_stale, *[weight not in here for weight in kept])
-        for weight, is_lost_anywhere in zip(kept, is_lost, strict=True):
-            if weight in here and (is_stale_anywhere or is_lost_anywhere):
-                weight.to_sharded()
 
     def _kind_of(self, weight: ShardedParam) -> Hashable:
         """Weights of one kind can share an all-gather."""

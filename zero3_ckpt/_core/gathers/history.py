@@ -2,7 +2,7 @@
 
 import functools
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic
 
 from zero3_ckpt._core.gathers.plan import Plan
@@ -34,12 +34,18 @@ class History(Generic[Weight]):
         self._pass_of = functools.lru_cache(_MOST_DISTINCT_PASSES)(
             functools.partial(Pass, bucket_size=sizes.gather_bucket)
         )
-        self._plan_of = functools.lru_cache(_MOST_PLANS)(functools.partial(Plan, sizes=sizes))
+        self._plan_of = functools.lru_cache(_MOST_PLANS)(Plan)
+        self._sizes = sizes
         self.last_step: tuple[Pass[Weight], ...] = ()
         self._next = 0  # The index in `last_step` of the pass that is expected next.
         self._this_step: deque[Pass[Weight]] = deque(maxlen=_MOST_PASSES)
         self._repeats = 0
         self._latest: dict[object, Pass[Weight]] = {}  # By kind, from any step.
+
+    def set_max_kept(self, max_kept: int) -> None:
+        """Plans from now on spend this much."""
+        if max_kept != self._sizes.max_kept:
+            self._sizes = replace(self._sizes, max_kept=max_kept)
 
     def predict(self, kind: object) -> Prediction[Weight] | None:
         """A pass of this kind begins. Returns None if there has been none before."""
@@ -71,8 +77,8 @@ class History(Generic[Weight]):
 
     def _follow_last_step(self, index: int) -> Prediction[Weight]:
         self._next = index + 1
-        plan = self._plan_of(self.last_step, ends_in_step=True)
+        plan = self._plan_of(self.last_step, ends_in_step=True, sizes=self._sizes)
         return Prediction(self.last_step[index], plan, plan.first_slots[index])
 
     def _from_start(self, cycle: tuple[Pass[Weight], ...], ends_in_step: bool) -> Prediction[Weight]:
-        return Prediction(cycle[0], self._plan_of(cycle, ends_in_step=ends_in_step), 0)
+        return Prediction(cycle[0], self._plan_of(cycle, ends_in_step=ends_in_step, sizes=self._sizes), 0)

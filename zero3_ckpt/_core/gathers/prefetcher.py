@@ -6,12 +6,14 @@ of that record, which is about one block, it starts the all-gather for the next 
 has room. See [Note: the limits as a cache]. A wrong prediction costs only traffic: a weight that is missing is gathered
 on demand, and one that was passed over is released. All ranks mispredict alike, so no collective is needed to recover.
 
-Whatever stays gathered is hidden while the user's code runs. See [Note: the cache].
+Whatever stays gathered is hidden from the end of a pass until a call acquires it. A settled model's call is not
+recorded for as long as it finds its weights kept, because one rank may make it alone. See [Note: the cache].
 """
 
 from collections.abc import Collection, Iterable, Sequence
 
 from zero3_ckpt._core.collectives import Collectives
+from zero3_ckpt._core.gathers.cache import Cache
 from zero3_ckpt._core.gathers.history import History, Prediction
 from zero3_ckpt._core.gathers.plan import Slot
 from zero3_ckpt._core.gathers.record import BACKWARD, RETURN, Use
@@ -27,7 +29,12 @@ class Prefetcher:
     """Owns the gathered weights of one model. Calls `acquire` and `release` them here, in forward and in backward."""
 
     def __init__(
-        self, collectives: Collectives, sizes: Sizes, weights: Iterable[ShardedParam], siblings: Sequence["Prefetcher"]
+        self,
+        collectives: Collectives,
+        cache: Cache,
+        sizes: Sizes,
+        weights: Iterable[ShardedParam],
+        siblings: Sequence["Prefetcher"],
     ) -> None:
         """`siblings` has the prefetchers of all engines on these ranks. Their models may share weights."""
         self._collectives = collectives
@@ -35,17 +42,17 @@ class Prefetcher:
         self._sizes = sizes
         self._siblings = siblings
         self._sharded = {weight for weight in weights if not weight.parameter.ds_persist}
-        self._fits_whole = size_of(self._sharded) <= sizes.max_kept
+        self.cache = cache
         self.history: History[ShardedParam] = History(sizes)
         self._live: dict[ShardedParam, None] = {}  # The gathered weights that it has to hide or free.
-        self._live_size = 0
         # What was kept when control last returned. This list stays the same on all ranks even if one of them drops the
         # data, and the check at the start of the next forward then has the others drop theirs.
         self._hidden: list[ShardedParam] = []
         self._calls_in_a_row = 0
 
         # The running pass.
-        self._starting: object = None  # The outermost module or BACKWARD, until it acquires its first sharded weight.
+        self._starting: object = None  # The outermost module or BACKWARD, until the record of the pass begins.
+        self._is_unchecked = False  # It has yet to acquire a sharded weight.
         self._kinds: dict[object, None] = {}  # The outermost modules of this pass.
         self._uses: list[Use[ShardedParam]] = []
         self._prediction: Prediction[ShardedParam] | None = None
@@ -55,36 +62,44 @@ class Prefetcher:
     def begin(self, kind: object) -> None:
         """Control leaves the user's code. A call that gathers nothing leaves no trace, so one rank may make it."""
         self._starting = kind
+        self._is_unchecked = True
 
     def pause(self) -> None:
         """Control returns to the user's code, which must find no weight in flight, and none that is kept."""
-        has_acquired = self._starting is None and bool(self._uses)
+        is_recorded = self._starting is None and bool(self._uses)
+        has_acquired = is_recorded or (self._starting is not None and not self._is_unchecked)
         self._starting = None
-        if has_acquired and not self._follow(RETURN):
+        self._is_unchecked = False
+        if is_recorded and not self._follow(RETURN):
             self._free_unwanted(self._live)
         self._gatherer.wait_for_all()
         if not self._collectives.ranks_call_alike:
             # Nothing is kept, so that code which gathers only what is missing asks for the same on every rank.
             self.release_all()
-        elif has_acquired:
-            idle = [weight for weight in _idle(self._live) if weight.parameter.ds_status is AVAILABLE]
-            self._hidden = [weight for weight in idle if not weight.parameter.is_external_param]
-            self._gatherer.hide(self._hidden)
+            return
+        if has_acquired:
+            gathered = _idle([weight for weight in self._live if weight.parameter.ds_status is AVAILABLE])
+            self._gatherer.hide([weight for weight in gathered if not weight.parameter.is_external_param])
+        if is_recorded:
+            self._hidden = [weight for weight in self._live if weight.cached is not None]
             if BACKWARD in self._kinds:
                 self._end_pass()
+            else:
+                self.cache.forward_ended()
 
     def pause_after_failure(self) -> None:
         """Follows a forward that raised. It may have done so on this rank alone, after its last gather.
 
         So the pass is recorded, as on the ranks that finished it. Unless the plan shows that it had got all of its
-        weights, their memory is freed. The other ranks then drop their copies before the next forward.
+        weights, their memory is freed, and the other ranks drop their copies in the next check. A settled model has no
+        such check, so it keeps its weights.
         """
         if not self._collectives.ranks_call_alike:
             self.abort_pass()
             return
         has_all_weights = self._prediction is not None and not any(self._prediction.expected.uses[self._cursor :])
         self.pause()
-        if not has_all_weights:
+        if not (has_all_weights or self.cache.is_settled):
             self._free(_idle(self._live))
 
     def acquire(self, holder: object, weights: Sequence[ShardedParam]) -> None:
@@ -99,13 +114,17 @@ class Prefetcher:
         if use:
             self._gather_for(use)
         self._gatherer.wait(weights)
-        self._gatherer.observer.acquired(use)
+        if self._starting is None:
+            self._gatherer.observer.acquired(use)
 
     def release(self, holder: object, weights: Collection[ShardedParam]) -> None:
         for weight in weights:
             weight.holders.discard(holder)
         self._free_unwanted(weights)
-        self._gatherer.observer.released(weights)
+        if self._starting is None:
+            self._gatherer.observer.released(weights)
+        else:
+            self._gatherer.observer.used_alone(weights)
 
     def is_generating(self) -> bool:
         return self._calls_in_a_row >= _CALLS_IN_A_GENERATION
@@ -123,6 +142,7 @@ class Prefetcher:
         """Ends the pass, and frees all that was kept or gathered ahead."""
         self._end_pass()
         self._calls_in_a_row = 0
+        self.cache.is_settled = False
         self._free(_idle(self._live))
         self._gatherer.wait_for_all()
 
@@ -134,25 +154,60 @@ class Prefetcher:
     # Following the plan
 
     def _gather_for(self, use: Use[ShardedParam]) -> None:
-        """This comes before the wait for the use's own weights, so that the network is never idle."""
-        is_new_pass = False
-        if self._starting is not None:
-            self._reveal_kept()
-            is_new_pass = self._start_pass()
+        if self._is_unchecked:
+            self._is_unchecked = False
+            self._check_kept()
+        if hidden := [weight for weight in use if weight.cached is not None and weight in self._live]:
+            self._gatherer.reveal(hidden)
+        needed = missing(use)
+        if self._starting is not None and self.cache.is_settled and not needed:
+            return
+        is_new_pass = self._starting is not None and self._start_pass()
         earlier_slot = self._slot
         if not self._follow(use) or is_new_pass:
             self._free_unwanted(self._live)
         slot = self._slot
-        needed = missing(use)
         if needed:
             self._gather([*needed, *self._rest_of_bucket(use)], is_optional=False)
         if not self._live.keys() >= set(use):
             self._count_as_live([weight for weight in use if weight not in self._live])  # Another engine gathered them.
         if slot is not None and slot is not earlier_slot:
-            if slot.following is not None:
-                self._gather(self._gatherer.read_ahead(missing(slot.following.weights)), is_optional=False)
-            for weights in slot.early:
-                self._gather(self._gatherer.read_ahead(missing(weights)), is_optional=True)
+            self._gather_ahead(slot, use)
+
+    def _gather_ahead(self, slot: Slot[ShardedParam], use: Use[ShardedParam]) -> None:
+        """With room to spare, this starts before the use's own weights are copied out, so the network is never idle."""
+        if self.cache.limit < self._sizes.gather_bucket and not self.cache.holds_whole:
+            if slot.bucket.size > self._sizes.large_scope:
+                return  # An embedding or a head alone takes more memory than two blocks.
+            self._gatherer.wait(use)  # This frees their buffer, which would otherwise be a third block.
+        if slot.following is not None:
+            self._gather(self._gatherer.read_ahead(self._absent(slot.following.weights)), is_optional=False)
+        for weights in slot.early:
+            self._gather(self._gatherer.read_ahead(self._absent(weights)), is_optional=True)
+
+    def _check_kept(self) -> None:
+        """This includes what another engine has kept of the weights that the two share."""
+        cache = self.cache
+        is_backward = self._starting is BACKWARD
+        if is_backward:
+            cache.backward_begins()
+            self._calls_in_a_row = 0
+        elif not self._kinds or self._starting in self._kinds:
+            self._calls_in_a_row += 1
+        others = [sibling for sibling in self._siblings if sibling is not self]
+        shared = {weight: None for other in others for weight in other._hidden if weight in self._sharded}
+        self._count_as_live([weight for weight in shared if weight not in self._live])
+        if cache.holds_whole or (not is_backward and (cache.is_on or self._hidden or shared)):
+            share = cache.check([weight for weight in self._live if weight.cached is not None])
+            if share is not None:
+                for other in others:
+                    other._shrink_to(share)
+        # These were stale, or the user's code or an optimizer has partitioned them.
+        self._forget(self._absent(self._live))
+
+    def _shrink_to(self, share: int) -> None:
+        if self.cache.shrink_to(share):
+            self._free(_idle(self._live))
 
     def _start_pass(self) -> bool:
         """Returns False for a module that the loop calls directly after an engine call, which extends that pass."""
@@ -163,14 +218,15 @@ class Prefetcher:
             return False
         self._end_pass()
         self._kinds = {kind: None}
+        self.history.set_max_kept(self.cache.limit)
         self._prediction = self.history.predict(kind) if self._sizes.prefetches else None
-        self._calls_in_a_row = 0 if kind is BACKWARD else self._calls_in_a_row + 1
         return True
 
     def _end_pass(self) -> None:
         if self._uses and self._kinds:
             self.history.record(next(iter(self._kinds)), self._uses)
         self._starting = None
+        self._is_unchecked = False
         self._kinds = {}
         self._uses = []
         self._prediction = None
@@ -200,8 +256,8 @@ class Prefetcher:
             return []
         last_use = self._slot.bucket.weights
         in_use = set(use)
-        rest = [weight for weight in missing(last_use) if weight not in in_use and last_use[weight] >= self._cursor]
-        return self._gatherer.read_ahead(rest)
+        rest = [weight for weight in last_use if weight not in in_use and last_use[weight] >= self._cursor]
+        return self._gatherer.read_ahead(self._absent(rest))
 
     # Gathering and freeing
 
@@ -210,7 +266,7 @@ class Prefetcher:
         if not weights:
             return
         new = [weight for weight in weights if weight not in self._live]
-        excess = self._live_size + size_of(new) - self._sizes.max_live
+        excess = self.cache.live_size + size_of(new) - self._sizes.max_live
         if excess > 0:
             if is_optional:
                 return
@@ -234,28 +290,22 @@ class Prefetcher:
         self._free(evicted)
 
     def _count_as_live(self, new: list[ShardedParam]) -> None:
-        self._live_size += size_of(new)
+        self.cache.live_size += size_of(new)
         self._live.update(dict.fromkeys(new))
 
-    def _reveal_kept(self) -> None:
-        """This includes what another engine has kept of the weights that the two share."""
-        kept = dict.fromkeys(self._hidden)
-        self._hidden = []
-        for sibling in self._siblings:
-            kept.update({weight: None for weight in sibling._hidden if weight in self._sharded})
-        if kept:
-            self._count_as_live([weight for weight in kept if weight not in self._live])
-            revealed = self._gatherer.reveal(kept)
-            if self._fits_whole or self._starting is not BACKWARD:
-                self._gatherer.drop_if_stale(list(kept), revealed, self._sizes.scratch)
-        self._forget(missing(self._live))  # They were stale, or the user's code or an optimizer has partitioned them.
+    def _absent(self, weights: Iterable[ShardedParam]) -> list[ShardedParam]:
+        """Those that have to be gathered. A hidden copy counts only if this pass's check has covered it."""
+        return [weight for weight in missing(weights) if weight.cached is None or weight not in self._live]
 
     def _free_unwanted(self, weights: Iterable[ShardedParam]) -> None:
-        """Where the plan is silent, a weight stays only if the whole model fits the limits."""
+        """A model that is kept whole is freed only by a backward, and only where the plan says so."""
+        holds_whole = self.cache.holds_whole
+        if holds_whole and BACKWARD not in self._kinds:
+            return
         idle = _idle(weights)
         slot = self._slot
         if self._prediction is None or slot is None:
-            self._free([] if self._fits_whole else idle)
+            self._free([] if holds_whole else idle)
             return
         plan = self._prediction.plan
         last_use = slot.bucket.weights
@@ -264,7 +314,7 @@ class Prefetcher:
             if weight in last_use:
                 stays = weight in slot.kept or last_use[weight] >= self._cursor
             else:
-                stays = plan.is_gathered(weight, slot) if plan.has(weight) else self._fits_whole
+                stays = plan.is_gathered(weight, slot) if plan.has(weight) else holds_whole
             if not stays:
                 unwanted.append(weight)
         self._free(unwanted)
@@ -278,7 +328,7 @@ class Prefetcher:
         for weight in weights:
             if weight in self._live:
                 del self._live[weight]
-                self._live_size -= weight.size
+                self.cache.live_size -= weight.size
 
 
 def _idle(weights: Iterable[ShardedParam]) -> list[ShardedParam]:

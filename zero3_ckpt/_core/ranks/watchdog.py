@@ -31,7 +31,7 @@ _DOING = {
     Collective.NORM: "the norm of the gradients, in clip_grad_norm_",
     Collective.STEP: "the check before an optimizer step",
     Collective.CALL_CHECK: "the check after a call of the model",
-    Collective.CACHE_CHECK: "the check that {} and other kept weights are up to date",
+    Collective.CACHE_CHECK: "the check of the kept weights at the start of a call",
 }
 
 

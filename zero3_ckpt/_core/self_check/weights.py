@@ -90,6 +90,11 @@ class WeightCheck(WeightObserver):
             if not weight.holders:
                 weight.checksums = self._checksums(weight) if self._is_followed(weight) else None
 
+    def used_alone(self, weights: Collection[ShardedParam]) -> None:
+        if self.is_on:
+            for weight in weights:
+                weight.checksums = None  # The call may have edited it.
+
     @torch_internals.outside_modes
     def exchange(self) -> Tensor:
         """Adds up the shards' checksums over the ranks. Returns the worst fault that this rank has seen, or zero."""

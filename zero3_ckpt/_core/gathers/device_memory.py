@@ -1,0 +1,114 @@
+"""Measures what the job needs of this rank's device without a cache.
+
+[Note: the device's memory]
+The allocator's peak counter belongs to the user, so it is only read. When it has moved, it shows the peak since the
+last reading. When it has not, it is only an upper bound, which an earlier step with a larger cache may have set.
+
+A measurement comes too late for a batch that is far longer than the earlier ones. So a training call whose inputs are
+the largest yet is expected to need more memory in proportion, until its step has shown what it does need.
+"""
+
+import math
+from contextlib import ExitStack
+from typing import Protocol
+
+import torch
+from deepspeed.accelerator import get_accelerator
+
+from zero3_ckpt._core.gathers.room import room_for_caches
+
+
+class Claim(Protocol):
+    """One model's cache."""
+
+    def bytes_wanted(self) -> float:
+        """What its limits allow."""
+
+    def bytes_in_use(self) -> float:
+        """What it has gathered now."""
+
+
+class DeviceMemory:
+    """Owns the measurements that the caches of all engines in this process share. All figures are in bytes."""
+
+    _current: "DeviceMemory | None" = None
+
+    def __init__(self) -> None:
+        self.claims: list[Claim] = []
+        self.capacity = 0.0
+        self.held = 0.0  # Between steps.
+        self.transient = 0.0  # The most that a step has added to that.
+        self._saved_for_backward = 0.0  # The most that a step had added when a backward began.
+        self._expected = 0.0  # What this step may add, if that is more than any has.
+        self._last_peak = 0
+        self._last_cached = 0.0
+
+    @classmethod
+    def join(cls, undo: ExitStack, claim: Claim) -> "DeviceMemory":
+        """The measurements start afresh once every engine has been destroyed."""
+        if cls._current is None or not cls._current.claims:
+            cls._current = cls()
+        cls._current.claims.append(claim)
+        undo.callback(cls._current.claims.remove, claim)
+        return cls._current
+
+    def is_wanted(self) -> bool:
+        return any(claim.bytes_wanted() for claim in self.claims)
+
+    def is_measured(self) -> bool:
+        return self._expected != math.inf
+
+    def expect_unknown_need(self) -> None:
+        self._expected = math.inf
+
+    def expect_growth(self, factor: float) -> None:
+        self._expected = factor * max(self.transient, self._expected)
+
+    def measure(self, is_between_steps: bool = False) -> float:
+        """Returns what the job has allocated now, without the caches."""
+        accelerator = get_accelerator()
+        cached = sum(claim.bytes_in_use() for claim in self.claims)
+        in_use = accelerator.memory_allocated() - cached
+        peak = accelerator.max_memory_allocated()
+        held = self.held
+        if is_between_steps or not self.capacity:
+            self.capacity = _capacity()
+            self.held = in_use
+        # What a step leaves behind, as the first does with the optimizer's states, must not count twice.
+        added = peak - max(held, self.held) - max(cached, self._last_cached)
+        if peak == self._last_peak:
+            added = min(added, self._expected)
+        self.transient = max(self.transient, added, in_use - self.held)
+        self._last_peak = peak
+        self._last_cached = cached
+        return in_use
+
+    def backward_begins(self) -> None:
+        self._saved_for_backward = max(self._saved_for_backward, self.measure() - self.held)
+
+    def step_ended(self) -> None:
+        self.measure(is_between_steps=True)
+        self._expected = 0
+
+    def share(self, is_first_call: bool = False) -> float:
+        """The part of what it wants that each cache can have, from 0 to 1."""
+        transient = max(self.transient, self._expected) if self.is_measured() and not is_first_call else None
+        room = room_for_caches(self.capacity, self.held, transient)
+        wanted = sum(claim.bytes_wanted() for claim in self.claims)
+        return 1 if wanted <= room else room / wanted
+
+    def could_train_with(self, gathered: float) -> bool:
+        """Whether this much would fit beside the activations that a backward needs."""
+        return self.held + self._saved_for_backward + gathered <= self.capacity
+
+
+def _capacity() -> float:
+    """The most that this process could allocate, which leaves out what other processes and the driver have."""
+    accelerator = get_accelerator()
+    if accelerator.device_name() == "cuda":
+        # Without pynvml, DeepSpeed would count the memory of other processes as available.
+        available, total = torch.cuda.mem_get_info()
+        most = total * torch.cuda.get_per_process_memory_fraction()
+    else:
+        available, most = accelerator.available_memory(), accelerator.total_memory()
+    return min(most, available + accelerator.memory_reserved())

@@ -21,17 +21,21 @@ JOBS = {
     "llama-8b-full-once": Llama(calls=1, lora=False, tokens=8192, **LLAMA_8B),
 }
 ALL_ENGINES = [*ENGINES, "tuned-fsdp2"]
-_STEPS_TO_WARM_UP = 2  # The first steps have no prefetch, and the patch checks itself in them.
+_STEPS_TO_WARM_UP = 3  # The first step has no plan, and the second starts with an empty cache.
 
 
-def predict(name: str, engine: str, network: simulated_gpu.Network, limit: int | None) -> tuple[float, int]:
+def predict(
+    name: str, engine: str, network: simulated_gpu.Network, limit: int | None, device_gib: float
+) -> tuple[float, int]:
     os.environ["WORLD_SIZE"] = str(network.ranks)
-    simulated_gpu.become_rank_0_of(network)
+    simulated_gpu.become_rank_0_of(network, int(device_gib * 2**30))
     start_quietly("gloo")
     with simulated_gpu.Operators():
         run = Run(JOBS[name], engine, torch.bfloat16, is_real_size=True, limit=limit)
         for parameter in run.model.parameters():  # They came from the meta device, so no operator has counted them.
             simulated_gpu.Memory.note(getattr(parameter, "_local_tensor", parameter).untyped_storage())
+
+        simulated_gpu.Memory.peak = simulated_gpu.Memory.in_use  # A real job is built in shards, and this one whole.
 
         def step() -> None:
             run.differentiate()
@@ -48,11 +52,12 @@ if __name__ == "__main__":
     parser.add_argument("--engines", nargs="+", choices=ALL_ENGINES, default=ALL_ENGINES)
     parser.add_argument("--network", choices=simulated_gpu.NETWORKS, default="infiniband-64")
     parser.add_argument("--limit", type=lambda text: int(float(text)), help="ZeRO-3's two limits, in place of 1e9")
+    parser.add_argument("--device", type=float, default=80, metavar="GIB", help="the device's memory")
     arguments = parser.parse_args()
     network = simulated_gpu.NETWORKS[arguments.network]
     print("| Job | Engine | Simulated step ms | Simulated peak GiB |\n|---|---|--:|--:|")
     for name in arguments.jobs:
         for engine in arguments.engines:
             with multiprocessing.get_context("fork").Pool(1) as process:  # Each engine changes its process.
-                seconds, peak = process.apply(predict, (name, engine, network, arguments.limit))
+                seconds, peak = process.apply(predict, (name, engine, network, arguments.limit, arguments.device))
             print(f"| {name} | {engine} | {1000 * seconds:.0f} | {peak / 2**30:.1f} |", flush=True)

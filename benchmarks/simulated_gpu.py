@@ -260,12 +260,18 @@ def _collective(passes: int, network: Network):
     return start
 
 
-def become_rank_0_of(network: Network) -> None:
+def become_rank_0_of(network: Network, capacity: int) -> None:
+    """The device reports this capacity, and never refuses memory."""
+
     class Accelerator(type(deepspeed.get_accelerator())):
         is_synchronized_device = staticmethod(lambda: False)
         use_host_timers = staticmethod(lambda: True)
         current_device = staticmethod(lambda: "cpu")
         default_stream = staticmethod(lambda *_: DEFAULT)
+        memory_allocated = memory_reserved = staticmethod(lambda *_: Memory.in_use)
+        max_memory_allocated = staticmethod(lambda *_: Memory.peak)
+        total_memory = staticmethod(lambda *_: capacity)
+        available_memory = staticmethod(lambda *_: max(0, capacity - Memory.in_use))
 
     streams = {"Stream": Stream, "Event": Event, "stream": using, "synchronize": synchronize}
     streams["current_stream"] = torch.accelerator.current_stream = lambda *_: Stream.current

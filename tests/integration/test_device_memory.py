@@ -91,7 +91,7 @@ def choices(job):
 
     roomy = fit(2**40)
     frugal = job._frugal()
-    two_blocks = job._with_prefetch(1, job.peak(roomy) - 1) | {REUSE: 0}
+    two_blocks = job._with_prefetch(1, job.peak(roomy)) | {REUSE: 0}
     low, high = job.peak(two_blocks), job.peak(roomy)
     found = [roomy, *(fit(peak) for peak in ((low + high) / 2, low)), frugal]
     return [settings for index, settings in enumerate(found) if settings not in found[:index]]

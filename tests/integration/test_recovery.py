@@ -69,9 +69,10 @@ def test_nothing_stays_held_and_the_next_step_is_right(failure, direct):
         assert gathered(engine.parameters()) == 0 and len(FWD_MODULE_STACK) == depth
         assert not any(p.ds_active_sub_modules for p in engine.parameters())
 
-    train(
-        Model(mode=mode, block=Faulty, depth=3), failing_at(2, fail), steps=4, direct=direct, zero=PREFETCH
-    ).assert_right()
+    model = Model(mode=mode, block=Faulty, depth=3)
+    # A model that is kept whole outlasts a failed forward, as on stock.
+    zero = {**PREFETCH, "stage3_max_reuse_distance": 2 * model.block_size} if phase == "forward" else PREFETCH
+    train(model, failing_at(2, fail), steps=4, direct=direct, zero=zero).assert_right()
 
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])

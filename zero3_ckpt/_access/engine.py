@@ -8,7 +8,7 @@ from zero3_ckpt._access import guard, process
 from zero3_ckpt._access.meetings import CALL
 from zero3_ckpt._access.weight import WeightAccess, changing_shards
 from zero3_ckpt._compat import engines
-from zero3_ckpt._core.param import give_idle_class
+from zero3_ckpt._core.param import set_idle_classes
 from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._core.streams import Streams
 from zero3_ckpt._errors import RankMismatchError
@@ -72,17 +72,12 @@ class GuardedEngine:
             yield
             return
         self._is_unguarded = True
-        self._set_classes(self._plain_classes)
+        set_idle_classes(self._sharded, self._plain_classes)
         try:
             yield
         finally:
-            self._set_classes(self._guarded_classes)
+            set_idle_classes(self._sharded, self._guarded_classes)
             self._is_unguarded = False
-
-    def _set_classes(self, classes: list[type]) -> None:
-        for weight, idle_class in zip(self._sharded, classes, strict=True):
-            weight.idle_class = idle_class
-        give_idle_class(self._sharded)
 
     def _run(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with guard.as_on_stock():

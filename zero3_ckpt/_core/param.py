@@ -480,6 +480,11 @@ def give_idle_class(weights: Iterable[ShardedParam]) -> None:
         weight.parameter.__class__ = weight.idle_class
 
 
+def set_idle_classes(weights: Iterable[ShardedParam], classes: Iterable[type]) -> None:
+    for weight, idle_class in zip(weights, classes, strict=True):
+        weight.idle_class = weight.parameter.__class__ = idle_class
+
+
 def missing(weights: Iterable[ShardedParam]) -> list[ShardedParam]:
     """Those that are neither gathered nor in flight."""
     return [weight for weight in weights if weight.parameter.ds_status is NOT_AVAILABLE]

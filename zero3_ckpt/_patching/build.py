@@ -10,6 +10,7 @@ from zero3_ckpt._core.blocks import find_blocks
 from zero3_ckpt._core.collectives import Collectives
 from zero3_ckpt._core.context import CommContext
 from zero3_ckpt._core.gathers.cache import Cache
+from zero3_ckpt._core.gathers.device_memory import DeviceMemory
 from zero3_ckpt._core.gathers.gatherer import Gatherer
 from zero3_ckpt._core.gathers.prefetcher import Prefetcher
 from zero3_ckpt._core.gradients.grad_sync import GradSync
@@ -77,7 +78,9 @@ def state_of_engine(
     if reducer is not None:
         grad_sync = GradSync(undo, reducer, collectives, sizes, _in_sharded_blocks(blocks), options.eager_reduce)
         step = Step(engine, grad_sync, collectives)
-    cache = Cache(undo, model, weights, sizes, gatherer, has_optimizer=step is not None)
+    memory = DeviceMemory.shared()
+    cache = Cache(model, weights, sizes, gatherer, memory, has_optimizer=step is not None)
+    memory.add(undo, cache)
     prefetcher = Prefetcher(collectives, cache, sizes, weights, context.prefetchers)
     state = ModelState(undo, model, blocks, sizes, collectives, prefetcher, step, context.states)
     context.add_engine(undo, state)
@@ -98,7 +101,7 @@ def state_without_engine(undo: ExitStack, model: nn.Module) -> ModelState:
     else:
         gatherer = TwoLevelGatherer(streams, rank_check, check.weights, nodes, weights, sizes)
     collectives = Collectives(gatherer, None, check)
-    cache = Cache(undo, model, weights, sizes, gatherer, has_optimizer=False)
+    cache = Cache(model, weights, sizes, gatherer, DeviceMemory(), has_optimizer=False)
     prefetcher = Prefetcher(collectives, cache, sizes, weights, siblings=())
     return ModelState(undo, model, blocks, sizes, collectives, prefetcher, step=None, siblings=None)
 

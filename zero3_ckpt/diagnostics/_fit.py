@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from zero3_ckpt._core.gathers.room import room_for_caches
 from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt.diagnostics import _advice, _config_file
 from zero3_ckpt.diagnostics._measurements import BUCKET, HPZ, LIVE, PERSISTENCE, PREFETCH, REUSE, Settings
@@ -286,6 +287,25 @@ class Job:
         in_backward = found[_ACTIVATIONS] + found[_GATHERED] + found[_REDUCED]
         return math.ceil((sum(found.values()) - min(in_backward, found[_STEP])) * (1 + _MARGIN))
 
+    def _cache_share(self, settings: Settings, device: int) -> float:
+        """The part of what the limits allow that the engines would keep on this device, from 0 to 1."""
+        wanted = sum(
+            min(engine.cache(settings), engine.report.model_bytes - engine.persistent(settings))
+            for engine in self.engines
+        )
+        without_cache = {**settings, REUSE: 0}
+        found = self.breakdown(without_cache)
+        held = sum(size for label, size in found.items() if label not in (_ACTIVATIONS, _GATHERED, _REDUCED, _STEP))
+        capacity = device - _BYTES_OUTSIDE_THE_ALLOCATOR * self.engines[0].sizes.is_gpu
+        room = room_for_caches(capacity, held, self.peak(without_cache) - held)
+        return 1 if wanted <= room else room / wanted
+
+    def granted(self, settings: Settings, device: int) -> Settings:
+        """The settings that have the same effect on a roomy device as these have on this one."""
+        share = self._cache_share(settings, device)
+        whole = max(engine.report.model_parameters for engine in self.engines)
+        return settings if share == 1 else {**settings, REUSE: int(share * min(settings[LIVE], settings[REUSE], whole))}
+
     def _reserve(self, device: int) -> int:
         return int(device * _SHARE_LEFT_FREE) + _BYTES_OUTSIDE_THE_ALLOCATOR * self.engines[0].sizes.is_gpu
 
@@ -310,7 +330,7 @@ class Job:
         frugal = self._frugal()
         # The part of a step that was not watched may need all spare memory.
         if not _advice.unseen(self.engines[0].report):
-            fitting = [self._with_prefetch(hpz_ranks, usable) for hpz_ranks in self._hpz_choices()]
+            fitting = [self._with_prefetch(hpz_ranks, device) for hpz_ranks in self._hpz_choices()]
             if options := [settings for settings in fitting if settings is not None]:
                 return min(options, key=lambda settings: self.traffic(settings) or Traffic(0, 0))
         if self.peak(frugal) <= usable:
@@ -327,27 +347,29 @@ class Job:
         spans_nodes = 1 < self.ranks_per_node < self.ranks and self.ranks % self.ranks_per_node == 0
         return [1, self.ranks_per_node] if spans_nodes else [1]
 
-    def _with_prefetch(self, hpz_ranks: int, usable: int) -> Settings | None:
-        """The settings with the largest limits that fit, or None if there is no room for two blocks."""
+    def _with_prefetch(self, hpz_ranks: int, device: int) -> Settings | None:
+        """The settings with the largest limits that the cache would get, or None if there is no room for two blocks."""
+        usable = device - self._reserve(device)
         watched = self.engines[0].watched_settings()
         block = self._block_elements()
         two_blocks = max(math.ceil(engine.two_blocks / engine.report.bytes_per_element) for engine in self.engines)
         whole = max(engine.report.model_parameters for engine in self.engines)
-        limits = range(min(two_blocks, whole), whole + 1)
+        least_live = min(two_blocks, whole)
 
-        def settings(threshold: int, live: int, reuse: int) -> Settings:
-            chosen = {PERSISTENCE: threshold, BUCKET: block, PREFETCH: watched[PREFETCH] or block}
-            return self._completed({**chosen, LIVE: live, REUSE: reuse}, hpz_ranks)
-
-        def is_too_large(limit: int) -> bool:
-            return self.peak(settings(watched[PERSISTENCE], limit, limit)) > usable
-
-        if fitting_count := bisect.bisect_left(limits, True, key=is_too_large):
-            limit = limits[fitting_count - 1]
+        def settings(threshold: int, kept: int) -> Settings:
             # Stock measures the distance between two uses, which may span forward and backward.
-            return settings(watched[PERSISTENCE], limit, 2 * whole if limit == whole else limit)
-        without_cache = [settings(threshold, limits[0], 0) for threshold in (watched[PERSISTENCE], 0)]
-        return next((option for option in without_cache if self.peak(option) <= usable), None)
+            reuse = 2 * whole if kept == whole else kept
+            chosen = {PERSISTENCE: threshold, BUCKET: block, PREFETCH: watched[PREFETCH] or block}
+            return self._completed({**chosen, LIVE: max(least_live, kept), REUSE: reuse}, hpz_ranks)
+
+        def is_too_large(kept: int) -> bool:
+            option = settings(watched[PERSISTENCE], kept)
+            return self.peak(option) > usable or self._cache_share(option, device) < 1
+
+        if fitting_count := bisect.bisect_left(range(whole + 1), True, key=is_too_large):
+            return settings(watched[PERSISTENCE], fitting_count - 1)
+        without_cache = [settings(threshold, 0) for threshold in (watched[PERSISTENCE], 0)]
+        return next((option for option in without_cache if self.peak(self.granted(option, device)) <= usable), None)
 
     def _frugal(self) -> Settings:
         bucket = max(1, self._block_elements() // 8)
@@ -403,6 +425,7 @@ class Job:
     # Describing the result
 
     def describe(self, settings: Settings, device: int) -> str:
+        settings = self.granted(settings, device)
         rows = {f"  {name}": size for name, size in self.breakdown(settings).items()}
         rows["predicted peak of a training step"] = self.peak(settings)
         rows["left free for the allocator and the driver"] = self._reserve(device)
@@ -411,12 +434,12 @@ class Job:
         title = f"On each of {self.ranks} ranks, with the patch on:"
         return "\n".join([title, *lines, *self._notes(settings)])
 
-    def describe_traffic(self, settings: Settings) -> str:
+    def describe_traffic(self, settings: Settings, device: int) -> str:
         watched = self.engines[0].watched_settings()
         if self.ranks % max(1, watched[HPZ]):
             watched[HPZ] = 1
-        before = self.traffic(watched)
-        after = self.traffic(settings)
+        before = self.traffic(self.granted(watched, device))
+        after = self.traffic(self.granted(settings, device))
         if before is None or after is None:
             return "This report has no record of a whole step. Watch one to see the bytes that it will send."
         rows = [
@@ -435,7 +458,7 @@ class Job:
         if main.keeps_all(settings):
             yield "The whole model stays gathered from one optimizer step to the next."
         elif main.cache(settings):
-            yield "The memory that was free keeps weights gathered from one use to the next."
+            yield "A part of the memory that was free keeps weights gathered from one use to the next."
         elif not settings[PREFETCH]:
             yield "Prefetch is off, so computation waits for each gather."
         if self.offloads_parameters and (secondary := self._secondary_shards(settings)):

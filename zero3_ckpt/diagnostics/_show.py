@@ -73,7 +73,7 @@ def _show_fit(engines: list[list[Report]], device: int, arguments: Namespace) ->
     job = _fit.Job.of(engines, config, arguments.ranks, arguments.ranks_per_node)
     settings = job.fit(device)
     print(job.describe(settings, device))
-    print(job.describe_traffic(settings))
+    print(job.describe_traffic(settings, device))
     print(f"For zero_optimization, with the patch on:\n{json.dumps(job.to_write(settings), indent=2)}")
     if config is not None and arguments.write:
         _config_file.write(arguments.write, config, job.to_write(settings))

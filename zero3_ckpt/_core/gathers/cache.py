@@ -21,7 +21,6 @@ Two kinds of pass have no all-reduce:
 import math
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch.distributed as dist
@@ -48,11 +47,11 @@ class Cache:
 
     def __init__(
         self,
-        undo: ExitStack,
         model: nn.Module,
         weights: Sequence[ShardedParam],
         sizes: Sizes,
         gatherer: Gatherer,
+        memory: DeviceMemory,
         has_optimizer: bool,
     ) -> None:
         sharded = [weight for weight in weights if not weight.parameter.ds_persist]
@@ -78,7 +77,7 @@ class Cache:
         self._is_first_call = True
         self._largest_inputs: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
         self._logged_share: int | None = None
-        self._memory = DeviceMemory.join(undo, self)
+        self._memory = memory
         if has_optimizer and not self.is_on:
             self._memory.expect_unknown_need()  # It makes no check that could take back other engines' caches.
         watched_shards.count_own_users(weight.parameter.ds_tensor for weight in sharded if weight.trained_by)
@@ -117,7 +116,7 @@ class Cache:
 
     def step_begins(self) -> None:
         if self._is_measuring():
-            self._memory.measure()
+            self._memory.step_begins()
 
     def step_ended(self) -> None:
         if self._is_measuring():

@@ -36,21 +36,24 @@ class DeviceMemory:
     def __init__(self) -> None:
         self.claims: list[Claim] = []
         self.capacity = 0.0
+        self._total = 0
         self.held = 0.0  # Between steps.
         self.transient = 0.0  # The most that a step has added to that.
         self._saved_for_backward = 0.0  # The most that a step had added when a backward began.
         self._expected = 0.0  # What this step may add, if that is more than any has.
         self._last_peak = 0
-        self._last_cached = 0.0
+        self._most_cached = 0.0  # Since the last reading.
 
     @classmethod
-    def join(cls, undo: ExitStack, claim: Claim) -> "DeviceMemory":
+    def shared(cls) -> "DeviceMemory":
         """The measurements start afresh once every engine has been destroyed."""
         if cls._current is None or not cls._current.claims:
             cls._current = cls()
-        cls._current.claims.append(claim)
-        undo.callback(cls._current.claims.remove, claim)
         return cls._current
+
+    def add(self, undo: ExitStack, claim: Claim) -> None:
+        self.claims.append(claim)
+        undo.callback(self.claims.remove, claim)
 
     def is_wanted(self) -> bool:
         return any(claim.bytes_wanted() for claim in self.claims)
@@ -67,24 +70,31 @@ class DeviceMemory:
     def measure(self, is_between_steps: bool = False) -> float:
         """Returns what the job has allocated now, without the caches."""
         accelerator = get_accelerator()
-        cached = sum(claim.bytes_in_use() for claim in self.claims)
+        cached = self._cached()
         in_use = accelerator.memory_allocated() - cached
         peak = accelerator.max_memory_allocated()
         held = self.held
         if is_between_steps or not self.capacity:
-            self.capacity = _capacity()
+            self.capacity = self._read_capacity()
             self.held = in_use
         # What a step leaves behind, as the first does with the optimizer's states, must not count twice.
-        added = peak - max(held, self.held) - max(cached, self._last_cached)
+        added = peak - max(held, self.held) - max(cached, self._most_cached)
         if peak == self._last_peak:
             added = min(added, self._expected)
         self.transient = max(self.transient, added, in_use - self.held)
         self._last_peak = peak
-        self._last_cached = cached
+        self._most_cached = cached
         return in_use
 
     def backward_begins(self) -> None:
-        self._saved_for_backward = max(self._saved_for_backward, self.measure() - self.held)
+        """Reading the allocator takes the host a while, so only a step that may need more is followed closely."""
+        if self._expected:
+            self._saved_for_backward = max(self._saved_for_backward, self.measure() - self.held)
+        self._most_cached = max(self._most_cached, self._cached())
+
+    def step_begins(self) -> None:
+        if self._expected:
+            self.measure()
 
     def step_ended(self) -> None:
         self.measure(is_between_steps=True)
@@ -101,14 +111,17 @@ class DeviceMemory:
         """Whether this much would fit beside the activations that a backward needs."""
         return self.held + self._saved_for_backward + gathered <= self.capacity
 
+    def _cached(self) -> float:
+        return sum(claim.bytes_in_use() for claim in self.claims)
 
-def _capacity() -> float:
-    """The most that this process could allocate, which leaves out what other processes and the driver have."""
-    accelerator = get_accelerator()
-    if accelerator.device_name() == "cuda":
-        # Without pynvml, DeepSpeed would count the memory of other processes as available.
-        available, total = torch.cuda.mem_get_info()
-        most = total * torch.cuda.get_per_process_memory_fraction()
-    else:
-        available, most = accelerator.available_memory(), accelerator.total_memory()
-    return min(most, available + accelerator.memory_reserved())
+    def _read_capacity(self) -> float:
+        """The most that this process could allocate, which leaves out what other processes and the driver have."""
+        accelerator = get_accelerator()
+        if accelerator.device_name() == "cuda":
+            # Without pynvml, DeepSpeed would count the memory of other processes as available.
+            available, total = torch.cuda.mem_get_info()
+            self._total = int(total * torch.cuda.get_per_process_memory_fraction())
+        else:
+            available = accelerator.available_memory()
+            self._total = self._total or accelerator.total_memory()
+        return min(self._total, available + accelerator.memory_reserved())

@@ -17,7 +17,7 @@ from zero3_ckpt._core.gathers.cache import Cache
 from zero3_ckpt._core.gathers.history import History, Prediction
 from zero3_ckpt._core.gathers.plan import Slot
 from zero3_ckpt._core.gathers.record import BACKWARD, RETURN, Use
-from zero3_ckpt._core.param import AVAILABLE, ShardedParam, missing, size_of
+from zero3_ckpt._core.param import AVAILABLE, NOT_AVAILABLE, ShardedParam, missing, size_of
 from zero3_ckpt._core.sizes import Sizes
 
 _MOST_USES_IN_A_PASS = 2**16  # This bounds the record of a loop that calls ever new modules directly.
@@ -295,7 +295,11 @@ class Prefetcher:
 
     def _absent(self, weights: Iterable[ShardedParam]) -> list[ShardedParam]:
         """Those that have to be gathered. A hidden copy counts only if this pass's check has covered it."""
-        return [weight for weight in missing(weights) if weight.cached is None or weight not in self._live]
+        return [
+            weight
+            for weight in weights
+            if weight.parameter.ds_status is NOT_AVAILABLE and (weight.cached is None or weight not in self._live)
+        ]
 
     def _free_unwanted(self, weights: Iterable[ShardedParam]) -> None:
         """A model that is kept whole is freed only by a backward, and only where the plan says so."""

@@ -1,0 +1,217 @@
+"""Where stock keeps a model gathered, each rank may call it as often as it likes, and a write to a shard is seen."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from deepspeed.utils import safe_set_full_fp32_param
+from torch import nn
+
+import zero3_ckpt
+from tests.support.counting import Bytes
+from tests.support.jobs import ROOMY, WIDTH, Job, assert_like_plain, assert_like_stock, own_part, stack, weights
+from tests.support.ranks import on_ranks, spread
+from zero3_ckpt._core.gathers import stale
+
+pytestmark = pytest.mark.core
+SETTINGS = {
+    "default": ROOMY,
+    "no_prefetch": {**ROOMY, "stage3_prefetch_bucket_size": 0},
+    "nothing_persistent": {**ROOMY, "stage3_param_persistence_threshold": 0},
+}
+
+
+def partly_frozen(depth=4):
+    model = stack(depth)
+    model[2:].requires_grad_(False)
+    return model
+
+
+@torch.no_grad()
+def evaluate(job, engine, calls=4):
+    return torch.stack([engine(job.batch(step)) for step in range(calls)])
+
+
+def more_batches_on_the_last_rank(job, engine):
+    return evaluate(job, engine, 1 + 40 * dist.get_rank())
+
+
+def a_sample_on_rank_0(job, engine):
+    found = evaluate(job, engine, 1)
+    dist.barrier()
+    if dist.get_rank() == 0:
+        found = found + evaluate(job, engine.module, 3)
+    dist.barrier()
+    return found
+
+
+def without_no_grad(job, engine):
+    engine.module.eval()
+    found = torch.stack([engine(job.batch(step)).detach() for step in range(2 + dist.get_rank())])
+    engine.module.train()
+    return found
+
+
+@pytest.mark.parametrize(
+    ("evaluation", "setting"), spread([more_batches_on_the_last_rank, a_sample_on_rank_0, without_no_grad], SETTINGS)
+)
+@on_ranks
+def test_ranks_make_different_numbers_of_calls_between_steps(evaluation, setting):
+    def program(job):
+        engine, found = job.engine(stack(4), micro_batches=2), []
+        for micro_batches in (2, 3, 3):
+            job.train(engine, micro_batches)
+            found.append(evaluation(job, engine))
+        return found, weights(engine)
+
+    assert_like_plain(program, SETTINGS[setting])
+    assert_like_stock(program, SETTINGS[setting])
+
+
+@on_ranks
+def test_a_token_takes_no_collective_and_no_comparison():
+    def program(job):
+        engine = job.engine(partly_frozen())
+        job.train(engine)
+        evaluate(job, engine, 2)
+        with Bytes() as sent, mock.patch.object(stale, "is_stale") as comparison:
+            evaluate(job, engine)
+        assert sent.calls == 0 and not comparison.called
+
+    Job(False, ROOMY).run(program)
+
+
+@on_ranks
+def test_calling_layers_one_by_one_compares_each_kept_weight_once():
+    def program(job):
+        model = job.engine(stack(8).requires_grad_(False)).module
+        with mock.patch.object(stale, "is_stale", wraps=stale.is_stale) as comparison:
+            for _ in range(4):
+                functools.reduce(lambda x, layer: layer(x), model, job.batch(0))
+        assert sum(len(call.args[0]) for call in comparison.call_args_list) == 8
+
+    Job(False, ROOMY).run(program)
+
+
+def shard(parameter):
+    return getattr(parameter, "ds_tensor", parameter.data)
+
+
+def through_data(parameter):
+    return lambda: shard(parameter).data.mul_(1.2)
+
+
+def through_a_tensor_that_was_taken_earlier(parameter):
+    return functools.partial(shard(parameter).data.mul_, 1.2)
+
+
+def through_the_data_of_a_view(parameter):
+    return lambda: shard(parameter).view(-1).data.mul_(1.2)
+
+
+def as_one_of_a_list(parameter):
+    return lambda: torch._foreach_mul_([shard(parameter)], 1.2)
+
+
+def with_a_mask_that_spares_rank_0(parameter):
+    def write():
+        ranks = [dist.get_rank()] if hasattr(parameter, "ds_tensor") else range(dist.get_world_size())
+        for rank in ranks:
+            own_part(parameter, rank).mul_(1 + 0.2 * rank)
+
+    return write
+
+
+WRITERS = [
+    through_data,
+    through_a_tensor_that_was_taken_earlier,
+    through_the_data_of_a_view,
+    as_one_of_a_list,
+    with_a_mask_that_spares_rank_0,
+]
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+@on_ranks
+def test_a_write_to_a_shard_between_such_calls_is_seen(writer):
+    def program(job):
+        engine, found = job.engine(partly_frozen()), []
+        writes = [writer(engine.module[index][0].weight) for index in (0, 3)]  # One is trained, and one frozen.
+        job.train(engine)
+        for write in writes:
+            evaluate(job, engine, 3 + dist.get_rank())
+            write()
+            found.append(evaluate(job, engine, 1 + dist.get_rank()))
+        return found
+
+    assert_like_plain(program, ROOMY)
+
+
+@on_ranks
+def test_a_write_to_a_master_that_is_the_shard_is_seen():
+    def program(job):
+        engine = job.engine(stack())
+        job.train(engine)
+        evaluate(job, engine)
+        safe_set_full_fp32_param(engine.module[0][0].weight, job.batch(0, WIDTH, WIDTH))
+        found = evaluate(job, engine)
+        engine.empty_partition_cache()
+        torch.testing.assert_close(found, evaluate(job, engine), atol=0, rtol=0)
+
+    Job(False, ROOMY).run(program)
+
+
+@on_ranks
+def test_one_rank_may_read_its_shards_and_the_weights_between_such_calls():
+    def program(job):
+        engine = job.engine(partly_frozen())
+        job.train(engine)
+        found = evaluate(job, engine)
+        if dist.get_rank() == 0:
+            assert all(shard(parameter).data.norm() > 0 for parameter in engine.module.parameters())
+            found = found + engine.module[0][0].weight.norm().detach() * evaluate(job, engine)
+        dist.barrier()
+        job.train(engine)
+        return found, weights(engine)
+
+    assert_like_plain(program, ROOMY)
+
+
+@on_ranks
+def test_a_write_on_one_rank_is_an_error_there_unless_all_empty_the_cache():
+    def program(job):
+        engine = job.engine(partly_frozen())
+        job.train(engine)
+        evaluate(job, engine)
+        is_writer = dist.get_rank() == 1
+        if is_writer or job.is_plain:
+            own_part(engine.module[3][0].weight, 1).mul_(1.2)
+        if not job.is_plain:
+            refusal = pytest.raises(zero3_ckpt.RankMismatchError, match="empty_partition_cache")
+            with refusal if is_writer else contextlib.nullcontext():
+                evaluate(job, engine)
+            dist.barrier()
+            engine.empty_partition_cache()
+        return evaluate(job, engine)
+
+    assert_like_plain(program, ROOMY)
+
+
+@on_ranks
+def test_hooks_on_the_parts_of_a_block_run_for_every_token():
+    def program(job):
+        engine, calls = job.engine(stack(5)), []
+        job.train(engine)
+        evaluate(job, engine, 5)
+        with engine.module[1][0].register_forward_hook(lambda *_: calls.append(1)):
+            evaluate(job, engine, 5)
+        with nn.modules.module.register_module_forward_hook(lambda part, *_: calls.append(int(type(part) is nn.Tanh))):
+            evaluate(job, engine, 5)
+        evaluate(job, engine, 5)
+        job.train(engine, loss=lambda step: engine.module[1][0](job.batch(step)).sum())
+        return sum(calls), weights(engine)
+
+    assert_like_plain(program, ROOMY)

@@ -153,7 +153,7 @@ def test_it_writes_the_users_config_with_the_fitting_values(ask, tmp_path):
     given, written = json.loads(before), json.loads((tmp_path / "out.json").read_text())
     zero, fitted = given.pop("zero_optimization"), written.pop("zero_optimization")
     assert written == given and list(fitted) == list(zero) and fitted["stage3_param_persistence_threshold"] == "auto"
-    assert 0 < fitted["stage3_max_reuse_distance"] == fitted["stage3_max_live_parameters"] < 30_000_000
+    assert 0 < fitted["stage3_max_reuse_distance"] < fitted["stage3_max_live_parameters"] < 30_000_000
     assert re.search(r"as watched +as below\n  by each rank +[\d.]+ MiB +[\d.]+ MiB", output), output
     code, output = ask("200MiB", "--config", "in.json", "--write", tmp_path / "in.json")
     assert code == 1 and "--overwrite" in output and (tmp_path / "in.json").read_text() == before

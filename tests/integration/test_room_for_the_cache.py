@@ -13,7 +13,7 @@ from torch import nn
 
 from tests.support import ranks
 from tests.support.capped_device import capped_device
-from tests.support.jobs import PREFETCH, Job, weights
+from tests.support.jobs import PREFETCH, Job
 from tests.support.ranks import on_ranks, spread
 from tests.support.training import Meter, gathered, sgd
 
@@ -92,13 +92,13 @@ def test_memory_goes_back_when_other_code_takes_it_and_the_log_says_so():
 def test_all_ranks_follow_the_one_with_the_least_room():
     def program(job):
         kept = train_on(job, [8] * 4)
-        return kept, weights(*job.engines)
+        return kept, [parameter.ds_tensor for parameter in job.engines[0].module.parameters()]
 
     zero = limited(LIMITS["fits"])
     _, expected = Job(False, {**zero, "stage3_max_reuse_distance": 0}).run(program)
     with capped_device(2 * MODEL_BYTES if dist.get_rank() == 1 else math.inf):
         kept, found = Job(False, zero).run(program)
-    assert 0 < kept[-1] < DEPTH * BLOCK / 2, kept
+    assert 0 < kept[-1] <= DEPTH * BLOCK / 2, kept
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
 
 
@@ -117,7 +117,7 @@ def test_on_a_tight_device_an_evaluation_still_keeps_the_model_as_on_stock():
                     engine(job.batch(step, 8, WIDTH))
             assert gathered(engine.module.parameters()) == DEPTH * BLOCK
 
-    with capped_device(2.2 * MODEL_BYTES):
+    with capped_device(1.9 * MODEL_BYTES):
         Job(False, limited(LIMITS["fits"])).run(program)
 
 

@@ -11,6 +11,8 @@ from deepspeed.accelerator import get_accelerator
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from zero3_ckpt._core.gathers.device_memory import DeviceMemory
+
 
 class CappedDevice(TorchDispatchMode):
     """Counts the storages that operators make."""
@@ -51,5 +53,6 @@ def capped_device(capacity=math.inf):
         "total_memory": lambda *_: min(device.capacity, 2**40),
         "available_memory": lambda *_: min(device.capacity, 2**40) - device.in_use,
     }
-    with mock.patch.multiple(get_accelerator(), **figures), device:
+    # An engine of an earlier test may still be alive, with its measurements of the real device.
+    with mock.patch.multiple(get_accelerator(), **figures), mock.patch.object(DeviceMemory, "_current", None), device:
         yield device

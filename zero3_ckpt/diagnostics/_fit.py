@@ -354,13 +354,12 @@ class Job:
         block = self._block_elements()
         two_blocks = max(math.ceil(engine.two_blocks / engine.report.bytes_per_element) for engine in self.engines)
         whole = max(engine.report.model_parameters for engine in self.engines)
-        least_live = min(two_blocks, whole)
 
         def settings(threshold: int, kept: int) -> Settings:
             # Stock measures the distance between two uses, which may span forward and backward.
             reuse = 2 * whole if kept == whole else kept
             chosen = {PERSISTENCE: threshold, BUCKET: block, PREFETCH: watched[PREFETCH] or block}
-            return self._completed({**chosen, LIVE: max(least_live, kept), REUSE: reuse}, hpz_ranks)
+            return self._completed({**chosen, LIVE: min(two_blocks + kept, whole), REUSE: reuse}, hpz_ranks)
 
         def is_too_large(kept: int) -> bool:
             option = settings(watched[PERSISTENCE], kept)

@@ -37,6 +37,7 @@ class DeviceMemory:
         self.claims: list[Claim] = []
         self.capacity = 0.0
         self._total = 0
+        self._has_new_engine = False
         self.held = 0.0  # Between steps.
         self.transient = 0.0  # The most that a step has added to that.
         self._saved_for_backward = 0.0  # The most that a step had added when a backward began.
@@ -52,6 +53,7 @@ class DeviceMemory:
         return cls._current
 
     def add(self, undo: ExitStack, claim: Claim) -> None:
+        self._has_new_engine = True
         self.claims.append(claim)
         undo.callback(self.claims.remove, claim)
 
@@ -74,7 +76,8 @@ class DeviceMemory:
         in_use = accelerator.memory_allocated() - cached
         peak = accelerator.max_memory_allocated()
         held = self.held
-        if is_between_steps or not self.capacity:
+        if is_between_steps or self._has_new_engine:
+            self._has_new_engine = False
             self.capacity = self._read_capacity()
             self.held = in_use
         # What a step leaves behind, as the first does with the optimizer's states, must not count twice.

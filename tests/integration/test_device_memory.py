@@ -92,8 +92,8 @@ def choices(job):
     roomy = fit(2**40)
     frugal = job._frugal()
     two_blocks = job._with_prefetch(1, job.peak(roomy)) | {REUSE: 0}
-    low, high = job.peak(two_blocks), job.peak(roomy)
-    found = [roomy, *(fit(peak) for peak in ((low + high) / 2, low)), frugal]
+    # The cache takes only a part of what is free, so the second device has no room for the whole model.
+    found = [roomy, fit(1.3 * job.peak(roomy)), fit(job.peak(two_blocks)), frugal]
     return [settings for index, settings in enumerate(found) if settings not in found[:index]]
 
 
@@ -148,16 +148,16 @@ def ask(report, tmp_path):
 
 def test_it_writes_the_users_config_with_the_fitting_values(ask, tmp_path):
     before = (tmp_path / "in.json").read_text()
-    code, output = ask("200MiB", "--config", "in.json", "--write", "out.json")
+    code, output = ask("350MiB", "--config", "in.json", "--write", "out.json")
     assert code == 0 and all(row in output for row in ("gradient shards", "optimizer states", "activations")), output
     given, written = json.loads(before), json.loads((tmp_path / "out.json").read_text())
     zero, fitted = given.pop("zero_optimization"), written.pop("zero_optimization")
     assert written == given and list(fitted) == list(zero) and fitted["stage3_param_persistence_threshold"] == "auto"
-    assert 0 < fitted["stage3_max_reuse_distance"] < fitted["stage3_max_live_parameters"] < 30_000_000
+    assert 0 < fitted["stage3_max_reuse_distance"] == fitted["stage3_max_live_parameters"] < 30_000_000
     assert re.search(r"as watched +as below\n  by each rank +[\d.]+ MiB +[\d.]+ MiB", output), output
     code, output = ask("200MiB", "--config", "in.json", "--write", tmp_path / "in.json")
     assert code == 1 and "--overwrite" in output and (tmp_path / "in.json").read_text() == before
-    assert ask("200MiB", "--config", "in.json", "--write", "in.json", "--overwrite")[0] == 0
+    assert ask("350MiB", "--config", "in.json", "--write", "in.json", "--overwrite")[0] == 0
     assert (tmp_path / "in.json").read_text() == (tmp_path / "out.json").read_text()
 
 
@@ -165,6 +165,14 @@ def test_more_memory_never_sends_more(report):
     job = Job.of([[report]], None, None)
     sent = [job.traffic(settings).by_each_rank for settings in choices(job)]
     assert sent == sorted(sent) and sent[0] < sent[1] < sent[-1]
+
+
+def test_the_limits_leave_the_room_that_the_cache_leaves(report):
+    job, device = Job.of([[report]], None, None), 350 * 2**20
+    whole, fitted = job.fit(2**40), job.fit(device)
+    assert job.peak(whole) < 0.95 * device and job.granted(fitted, device) == fitted
+    assert job.granted(whole, device)[REUSE] == pytest.approx(fitted[REUSE], rel=0.01) and fitted[REUSE] > 0
+    assert job.peak(fitted) < (device + job.peak({**fitted, REUSE: 0})) / 2
 
 
 def test_a_job_that_spans_nodes_gets_hpz_where_that_fits(ask, report, tmp_path):

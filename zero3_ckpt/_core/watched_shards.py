@@ -2,7 +2,7 @@
 
 [Note: watched shards]
 While a weight is kept between calls, its `ds_tensor` has one of the two classes below. A comparison with the kept copy
-makes it an `_UntouchedShard`, and any use by the user's code makes it a `_WatchedShard` again. A tensor that shares the
+makes it an `_UntouchedShard`, and any use by the user's code makes it a `WatchedShard` again. A tensor that shares the
 shard's memory could write to it unseen, so the shard is never untouched while the user's code has one.
 
 A shard that is not untouched is only compared again. So nothing here has to tell reads from writes.
@@ -19,12 +19,12 @@ from zero3_ckpt._compat import subclasses, torch_internals
 _OWN_USERS = "_zero3_ckpt_own_users"  # The attribute of a flat buffer's storage that counts DeepSpeed's own tensors.
 
 
-class _WatchedShard(Tensor):
+class WatchedShard(Tensor):
     """The shard of a kept weight. Each function sees it as a plain tensor."""
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        shards = subclasses.instances_in(_WatchedShard, (args, kwargs))
+        shards = subclasses.instances_in(WatchedShard, (args, kwargs))
         for shard in shards:
             shard.__class__ = Tensor
         try:
@@ -33,20 +33,20 @@ class _WatchedShard(Tensor):
             return function(*args, **(kwargs or {}))
         finally:
             for shard in shards:
-                shard.__class__ = _WatchedShard
+                shard.__class__ = WatchedShard
 
 
-class _UntouchedShard(_WatchedShard):
+class _UntouchedShard(WatchedShard):
     """It was found equal to the kept copy, and has not been used since."""
 
 
 def watch(shard: Tensor) -> None:
     if type(shard) is Tensor:
-        shard.__class__ = _WatchedShard
+        shard.__class__ = WatchedShard
 
 
 def stop_watching(shard: Any) -> None:
-    if isinstance(shard, _WatchedShard):
+    if isinstance(shard, WatchedShard):
         shard.__class__ = Tensor  # type: ignore[assignment]
 
 
@@ -62,7 +62,7 @@ def note_write(shard: Tensor) -> None:
 def note_comparison(shard: Tensor) -> None:
     """The shard was found equal to the kept copy."""
     own_users = getattr(shard.untyped_storage(), _OWN_USERS, 1)
-    if type(shard) is _WatchedShard and torch_internals.tensors_in_storage_of(shard) <= own_users:
+    if type(shard) is WatchedShard and torch_internals.tensors_in_storage_of(shard) <= own_users:
         shard.__class__ = _UntouchedShard
 
 

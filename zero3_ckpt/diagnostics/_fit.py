@@ -354,20 +354,21 @@ class Job:
         block = self._block_elements()
         two_blocks = max(math.ceil(engine.two_blocks / engine.report.bytes_per_element) for engine in self.engines)
         whole = max(engine.report.model_parameters for engine in self.engines)
+        limits = range(min(two_blocks, whole), whole + 1)
 
-        def settings(threshold: int, kept: int) -> Settings:
-            # Stock measures the distance between two uses, which may span forward and backward.
-            reuse = 2 * whole if kept == whole else kept
+        def settings(threshold: int, live: int, reuse: int) -> Settings:
             chosen = {PERSISTENCE: threshold, BUCKET: block, PREFETCH: watched[PREFETCH] or block}
-            return self._completed({**chosen, LIVE: min(two_blocks + kept, whole), REUSE: reuse}, hpz_ranks)
+            return self._completed({**chosen, LIVE: live, REUSE: reuse}, hpz_ranks)
 
-        def is_too_large(kept: int) -> bool:
-            option = settings(watched[PERSISTENCE], kept)
+        def is_too_large(limit: int) -> bool:
+            option = settings(watched[PERSISTENCE], limit, limit)
             return self.peak(option) > usable or self._cache_share(option, device) < 1
 
-        if fitting_count := bisect.bisect_left(range(whole + 1), True, key=is_too_large):
-            return settings(watched[PERSISTENCE], fitting_count - 1)
-        without_cache = [settings(threshold, 0) for threshold in (watched[PERSISTENCE], 0)]
+        if fitting_count := bisect.bisect_left(limits, True, key=is_too_large):
+            limit = limits[fitting_count - 1]
+            # Stock measures the distance between two uses, which may span forward and backward.
+            return settings(watched[PERSISTENCE], limit, 2 * whole if limit == whole else limit)
+        without_cache = [settings(threshold, limits[0], 0) for threshold in (watched[PERSISTENCE], 0)]
         return next((option for option in without_cache if self.peak(self.granted(option, device)) <= usable), None)
 
     def _frugal(self) -> Settings:

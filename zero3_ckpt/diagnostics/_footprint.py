@@ -17,6 +17,7 @@ from zero3_ckpt._compat import engines, module_tree, torch_internals
 from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core.blocks import find_blocks
 from zero3_ckpt._core.calls import graph
+from zero3_ckpt._core.watched_shards import WatchedShard
 from zero3_ckpt._patching.patches import patch
 from zero3_ckpt.diagnostics import _probes
 from zero3_ckpt.diagnostics._fit import Footprint
@@ -41,7 +42,9 @@ class _Heap:
             self._mallinfo.restype = self._Counters
 
     def recount(self) -> None:
-        tensors = [item for item in gc.get_objects() if type(item) in (Tensor, torch.nn.Parameter)]
+        found = gc.get_objects()
+        tensors = [item for item in found if type(item) in (Tensor, torch.nn.Parameter)]
+        tensors += [item for item in found if issubclass(type(item), WatchedShard)]
         self._not_tensors += self.memory_allocated() - _bytes_of(t for t in tensors if t.is_cpu)
 
     def memory_allocated(self) -> int:

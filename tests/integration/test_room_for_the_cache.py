@@ -68,6 +68,32 @@ def test_longer_sequences_fit_wherever_they_fit_without_a_cache(lengths, limit, 
 
 
 @on_ranks(size=ranks.SIMULATED)
+def test_a_long_batch_without_gradients_fits_too():
+    def program(job):
+        engine, kept = job.engine(sharded_model(job, is_frozen=True)), []
+        for length in (32, 32, 32, 2048):
+            engine(job.batch(0, length, WIDTH))
+            kept.append(gathered(engine.module.parameters()))
+        return kept
+
+    zero = limited(LIMITS["fits"])
+    with capped_device(peak_without_a_cache(zero, program)):
+        assert Job(False, zero).run(program) == [0, DEPTH * BLOCK, DEPTH * BLOCK, 0]
+
+
+@on_ranks(size=ranks.SIMULATED)
+def test_a_references_cache_makes_way_when_the_policy_is_gathered():
+    def program(job):
+        train_on(job, [8] * 3, has_reference=True)
+        policy, reference = job.engines
+        assert gathered(reference.module.parameters()) == DEPTH * BLOCK
+        with job.gathered(policy.module.parameters()):
+            assert gathered(reference.module.parameters()) == 0
+
+    Job(False, limited(LIMITS["fits"])).run(program)
+
+
+@on_ranks(size=ranks.SIMULATED)
 def test_memory_goes_back_when_other_code_takes_it_and_the_log_says_so():
     def program(job):
         engine, kept, others = job.engine(sharded_model(job)), [], []
@@ -118,6 +144,21 @@ def test_on_a_tight_device_an_evaluation_still_keeps_the_model_as_on_stock():
             assert gathered(engine.module.parameters()) == DEPTH * BLOCK
 
     with capped_device(1.9 * MODEL_BYTES):
+        Job(False, limited(LIMITS["fits"])).run(program)
+
+
+@on_ranks
+def test_such_a_model_stays_while_another_engine_is_called():
+    def program(job):
+        train_on(job, [8] * 3, has_reference=True)
+        policy, reference = job.engines
+        with torch.no_grad():
+            reference(policy(job.batch(0, 8, WIDTH)))
+            assert gathered(policy.module.parameters()) == DEPTH * BLOCK
+            if dist.get_rank() == 0:
+                policy(job.batch(1, 8, WIDTH))
+
+    with capped_device(2.8 * MODEL_BYTES):
         Job(False, limited(LIMITS["fits"])).run(program)
 
 

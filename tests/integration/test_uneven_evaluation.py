@@ -125,7 +125,23 @@ def with_a_mask_that_spares_rank_0(parameter):
     return write
 
 
+def by_assigning_data_with_such_a_mask(parameter):
+    def write():
+        if hasattr(parameter, "ds_tensor"):
+            parameter.ds_tensor.data = parameter.ds_tensor * (1 + 0.2 * dist.get_rank())
+        else:
+            with_a_mask_that_spares_rank_0(parameter)()
+
+    return write
+
+
+def through_a_new_parameter(parameter):
+    return lambda: nn.Parameter(shard(parameter), requires_grad=False).data.mul_(1.2)
+
+
 WRITERS = [
+    by_assigning_data_with_such_a_mask,
+    through_a_new_parameter,
     through_data,
     through_a_tensor_that_was_taken_earlier,
     through_the_data_of_a_view,
@@ -151,17 +167,41 @@ def test_a_write_to_a_shard_between_such_calls_is_seen(writer):
 
 
 @on_ranks
-def test_a_write_to_a_master_that_is_the_shard_is_seen():
+def test_a_write_that_torch_does_not_see_is_found_after_a_backward():
+    def program(job):
+        student, teacher, found = job.engine(stack(), micro_batches=2), job.engine(stack().requires_grad_(False)), []
+        for _ in range(4):
+            found.append(evaluate(job, teacher))
+            job.train(student, 1)
+            with torch._C.DisableTorchFunction():  # As in a C++ extension.
+                shard(teacher.module[0][0].weight).data.mul_(1.2)
+        return found
+
+    assert_like_plain(program, ROOMY)
+
+
+def set_the_master(job, engine):
+    safe_set_full_fp32_param(engine.module[0][0].weight, job.batch(0, WIDTH, WIDTH))
+
+
+def scale_the_flat_buffer(job, engine):
+    engine.optimizer.fp16_partitioned_groups_flat[0].mul_(1.2)
+
+
+@pytest.mark.parametrize("write", [set_the_master, scale_the_flat_buffer])
+@on_ranks
+def test_a_write_through_the_optimizer_is_seen(write):
     def program(job):
         engine = job.engine(stack())
         job.train(engine)
         evaluate(job, engine)
-        safe_set_full_fp32_param(engine.module[0][0].weight, job.batch(0, WIDTH, WIDTH))
+        with torch.no_grad():
+            write(job, engine)
         found = evaluate(job, engine)
         engine.empty_partition_cache()
         torch.testing.assert_close(found, evaluate(job, engine), atol=0, rtol=0)
 
-    Job(False, ROOMY).run(program)
+    Job(False, SETTINGS["nothing_persistent"]).run(program)
 
 
 @on_ranks

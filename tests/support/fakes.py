@@ -62,6 +62,9 @@ class FakeGatherer:
             weight.parameter.ds_status, weight.cached = AVAILABLE, None
         return revealed
 
+    def stop_watching(self, weights):
+        pass
+
     def wait(self, weights):
         assert self.gathered.issuperset(weights)
 

@@ -36,7 +36,7 @@ FEATURES = {
     "selective checkpoints": "test_torch_features.py::test_selective_checkpoints_on_sequences",
     "saved views": "test_memory.py::test_rebuilt_weights_give_the_right_gradient",
     "the cache": "test_keeping.py::test_what_is_kept_follows_a_change",
-    "uneven evaluation": "test_uneven_evaluation.py::test_a_token_takes_no_collective",
+    "uneven evaluation": "test_uneven_evaluation.py::test_a_token_takes_no_collective_and_no_comparison",
     "several engines": "test_several_engines.py::test_shared_parameters",
     "fp16": "test_options.py::test_fp16_with_an_overflow_step",
     "offload": "test_freezing.py::test_offload_changes_neither_freezing_nor_clipping",

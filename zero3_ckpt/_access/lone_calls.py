@@ -29,5 +29,7 @@ def is_alone(state: ModelState, module: nn.Module) -> bool:
 
 
 def _needs_other_ranks(state: ModelState, module: nn.Module) -> bool:
+    if state.prefetcher.needs_no_gather(module):
+        return False
     absent = missing(map(weight_of, filter(is_sharded, module_tree.parameters(module))))
     return any(weight.cached is None or not state.prefetcher.cache.is_settled for weight in absent)

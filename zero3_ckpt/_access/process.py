@@ -20,6 +20,7 @@ from zero3_ckpt._compat import module_tree
 from zero3_ckpt._compat.torch_internals import get_data, set_data
 from zero3_ckpt._core.param import RECORD
 from zero3_ckpt._core.streams import Streams
+from zero3_ckpt._core.watched_shards import WatchedShard
 from zero3_ckpt._errors import Zero3CkptWarning
 from zero3_ckpt._patching import linear
 from zero3_ckpt._patching.patches import Shared, patch, patch_item
@@ -113,7 +114,7 @@ def _is_placeholder(saved: Any, parameter: Tensor) -> bool:
 def _real(tensor: Any) -> Any:
     if guard.stands_for_a_weight(tensor):
         return tensor.detach().clone()
-    if isinstance(tensor, guard.Guarded):
+    if isinstance(tensor, (guard.Guarded, WatchedShard)):
         return tensor.detach()
     return positions.forget(tensor)
 

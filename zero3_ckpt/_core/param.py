@@ -81,7 +81,7 @@ class ShardedParam:
         # These describe the present gathered copy.
         self.gather: PendingGather | None = None
         self.cached: Tensor | None = None
-        self.shard_version: int | None = None  # As of the last `hide`. The shard is watched unless this is None.
+        self.shard_version: int | None = None  # As of the last `hide`, until the gathered copy is dropped.
         # It holds the exact values of a shard in memory, which the patch gathers itself.
         self.is_plain = _is_in_memory(parameter) and self.is_exact()
         self.made_on: tuple[Any, Any] | None = None  # The stream that wrote it, and an event that follows the write.

@@ -10,7 +10,7 @@ class Sizes:
     prefetches: bool
     max_live: int  # The most that may be gathered at once, unless the block in use and the next one need more.
     max_kept: int  # The most that may be kept or gathered early, beside those two.
-    max_whole_on_stock: int  # Stock keeps a model of up to this size gathered from one evaluation to the next.
+    reuse_distance: int
     gather_bucket: int  # Consecutive calls are gathered together up to this size.
     reduce_bucket: int  # Gradients wait for each other until they reach this size.
     unsplit_gradients: int  # A model with no more trained elements than this is reduced once, when backward ends.
@@ -27,8 +27,7 @@ class Sizes:
             max_live=live,
             # Without prefetch, a training forward can rely on each weight being read only when its module is called.
             max_kept=min(live, reuse_distance) if prefetch else 0,
-            # Stock measures the distance from a weight's use in forward to that in backward.
-            max_whole_on_stock=min(live, reuse_distance // 2),
+            reuse_distance=reuse_distance,
             gather_bucket=min(block, live // 2),
             reduce_bucket=max(1, min(reduce_bucket, block // 2)),
             unsplit_gradients=reduce_bucket,

@@ -24,7 +24,7 @@ from zero3_ckpt._core.gathers.prefetcher import Prefetcher
 from zero3_ckpt._core.gradients.step import Step
 from zero3_ckpt._core.gradients.step_state import Phase
 from zero3_ckpt._core.observers import Observer
-from zero3_ckpt._core.param import AVAILABLE, ShardedParam, missing
+from zero3_ckpt._core.param import AVAILABLE, ShardedParam, missing, size_of
 from zero3_ckpt._core.param_group import ParamGroups
 from zero3_ckpt._core.readers import Readers
 from zero3_ckpt._core.sizes import Sizes
@@ -238,6 +238,10 @@ class ModelState:
 
     def before_user_gather(self, weights: list[ShardedParam]) -> None:
         absent = missing(weights)
+        if size_of(absent) > self.sizes.large_scope:
+            for state in self._siblings:
+                if not state.is_busy():
+                    state.prefetcher.make_way()
         self.collectives.before_user_gather(absent)
         self.gatherer.wait(weights)  # DeepSpeed would pass over a weight that is in flight, and leave it empty.
         self.store_edits(weights)

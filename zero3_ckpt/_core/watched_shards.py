@@ -5,7 +5,11 @@ While a weight is kept between calls, its `ds_tensor` has one of the two classes
 makes it an `_UntouchedShard`, and any use by the user's code makes it a `WatchedShard` again. A tensor that shares the
 shard's memory could write to it unseen, so the shard is never untouched while the user's code has one.
 
-A shard that is not untouched is only compared again. So nothing here has to tell reads from writes.
+A shard that is not untouched is only compared again. So nothing here has to tell reads from writes. A C++ extension can
+write without being seen, so the watching also ends with each backward and each step of any engine.
+
+Ranks of a settled model have to meet after a write, even those whose values it has left as they were. The shard's
+version tells them, so ways of writing that do not move it are made to.
 """
 
 from collections.abc import Callable, Iterable
@@ -29,7 +33,9 @@ class WatchedShard(Tensor):
             shard.__class__ = Tensor
         try:
             if function == Tensor.data.__get__:  # type: ignore[attr-defined]
-                return args[0].detach()  # A write through this moves the shard's version, on every rank that makes it.
+                return args[0].detach()  # This shares the shard's version.
+            if function in (Tensor.data.__set__, Tensor.numpy):  # type: ignore[attr-defined]
+                note_write(args[0])
             return function(*args, **(kwargs or {}))
         finally:
             for shard in shards:

@@ -79,7 +79,7 @@ def state_of_engine(
         grad_sync = GradSync(undo, reducer, collectives, sizes, _in_sharded_blocks(blocks), options.eager_reduce)
         step = Step(engine, grad_sync, collectives)
     memory = DeviceMemory.shared()
-    cache = Cache(model, weights, sizes, gatherer, memory, has_optimizer=step is not None)
+    cache = Cache(model, weights, sizes, gatherer, memory, optimizer)
     memory.add(undo, cache)
     prefetcher = Prefetcher(collectives, cache, sizes, weights, context.prefetchers)
     state = ModelState(undo, model, blocks, sizes, collectives, prefetcher, step, context.states)
@@ -101,7 +101,7 @@ def state_without_engine(undo: ExitStack, model: nn.Module) -> ModelState:
     else:
         gatherer = TwoLevelGatherer(streams, rank_check, check.weights, nodes, weights, sizes)
     collectives = Collectives(gatherer, None, check)
-    cache = Cache(model, weights, sizes, gatherer, DeviceMemory(), has_optimizer=False)
+    cache = Cache(model, weights, sizes, gatherer, DeviceMemory())
     prefetcher = Prefetcher(collectives, cache, sizes, weights, siblings=())
     return ModelState(undo, model, blocks, sizes, collectives, prefetcher, step=None, siblings=None)
 

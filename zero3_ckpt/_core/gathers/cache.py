@@ -19,7 +19,6 @@ Two kinds of pass have no all-reduce:
 """
 
 import math
-import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -29,17 +28,16 @@ from torch import nn
 from zero3_ckpt import _log
 from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core import watched_shards
-from zero3_ckpt._core.calls.tensors import find_tensors
 from zero3_ckpt._core.gathers import stale
 from zero3_ckpt._core.gathers.device_memory import DeviceMemory
 from zero3_ckpt._core.gathers.gatherer import Gatherer
+from zero3_ckpt._core.gathers.inputs import LargestInputs
 from zero3_ckpt._core.param import ShardedParam, size_of
 from zero3_ckpt._core.ranks.log import Collective
 from zero3_ckpt._core.sizes import Sizes
 from zero3_ckpt._errors import RankMismatchError
 
 _SHARES = 32  # The room is granted in this many parts, so that a small change in memory does not change the plan.
-_MOST_INPUT_ITEMS = 2000  # An argument may lead to a whole dataset.
 
 
 class Cache:
@@ -52,16 +50,18 @@ class Cache:
         sizes: Sizes,
         gatherer: Gatherer,
         memory: DeviceMemory,
-        has_optimizer: bool,
+        optimizer: Any = None,
     ) -> None:
         sharded = [weight for weight in weights if not weight.parameter.ds_persist]
         self._model = model
         self._sizes = sizes
         self._gatherer = gatherer
-        self._has_optimizer = has_optimizer
+        self._optimizer = optimizer
         self._size = size_of(sharded)
         self._bytes_each = sum(w.size * w.parameter.ds_tensor.itemsize for w in sharded) / max(1, self._size)
-        self._is_whole_on_stock = self._size <= sizes.max_whole_on_stock
+        # Stock measures the distance from a weight's use in forward to that in backward, without the first module.
+        distance = 2 * (self._size - max((weight.size for weight in sharded), default=0))
+        self._is_whole_on_stock = self._size <= sizes.max_live and max(self._size, distance) <= sizes.reuse_distance
         self.is_on = bool(sharded) and (sizes.max_kept > 0 or self._is_whole_on_stock)
         # `_access/` replaces this. It waits for the other ranks, and returns False if one is not going to come.
         self.all_ranks_come: Callable[[], bool] = lambda: True
@@ -75,11 +75,14 @@ class Cache:
         self._mode_in_backward: bool | None = None  # The model's `training` in its last backward.
         self._is_training = False  # A backward and a step may follow the running forward.
         self._is_first_call = True
-        self._largest_inputs: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+        self._training_inputs = LargestInputs()
+        self._evaluation_inputs = LargestInputs()
+        self._growth = 1.0  # How many times the memory of any step the running evaluation may need.
+        self._flat_versions: list[int] = []
         self._logged_share: int | None = None
         self._memory = memory
-        if has_optimizer and not self.is_on:
-            self._memory.expect_unknown_need()  # It makes no check that could take back other engines' caches.
+        if optimizer is not None and not self.is_on:
+            self._memory.expect_growth(math.inf)  # It makes no check that could take back other engines' caches.
         watched_shards.count_own_users(weight.parameter.ds_tensor for weight in sharded if weight.trained_by)
 
     def bytes_wanted(self) -> float:
@@ -88,20 +91,22 @@ class Cache:
     def bytes_in_use(self) -> float:
         return self.live_size * self._bytes_each
 
+    def is_relied_on(self) -> bool:
+        """Whether stock would have the model whole now. A rank may then call it alone, so it has to stay."""
+        return self.is_settled and self._is_whole_on_stock
+
     # What the model does
 
     def forward_begins(self, module: nn.Module, inputs: Any, has_backward: bool) -> None:
         is_in_training_mode = self._mode_in_backward in (None, self._model.training)
-        self._is_training = has_backward and self._has_optimizer and is_in_training_mode
-        if not (self._is_training and self._is_measuring()):
+        self._is_training = has_backward and self._optimizer is not None and is_in_training_mode
+        self._growth = 1.0
+        if not self._is_measuring() or (self.is_settled and not self._is_training):
             return
-        size = 1 + sum(tensor.numel() for tensor in find_tensors(inputs, most_items=_MOST_INPUT_ITEMS))
-        largest = self._largest_inputs.get(module, 0)
-        if not largest:
-            self._memory.expect_unknown_need()
-        elif size > largest:
-            self._memory.expect_growth(size / largest)
-        self._largest_inputs[module] = max(size, largest)
+        if self._is_training:
+            self._memory.expect_growth(self._training_inputs.growth(module, inputs))
+        elif (growth := self._evaluation_inputs.growth(module, inputs)) != math.inf or self._is_first_call:
+            self._growth = growth
 
     def forward_ended(self) -> None:
         """Follows a forward that all ranks have made."""
@@ -109,7 +114,8 @@ class Cache:
 
     def backward_begins(self) -> None:
         self._mode_in_backward = self._model.training
-        self._is_training = self._has_optimizer
+        self._is_training = self._optimizer is not None
+        self._growth = 1.0
         self.is_settled = False
         if self._is_measuring():
             self._memory.backward_begins()
@@ -130,7 +136,7 @@ class Cache:
     @outside_modes
     def check(self, kept: Collection[ShardedParam]) -> int | None:
         """Drops the kept weights if any is stale. Returns the share that all ranks have room for, if it asked them."""
-        written = [weight for weight in kept if weight.parameter.ds_tensor._version != weight.shard_version]
+        written = self._written(kept)
         touched = [weight for weight in kept if not watched_shards.is_untouched(weight.parameter.ds_tensor)]
         is_stale = self._differs_from_shards(list(dict.fromkeys([*written, *touched])))
         if self.is_settled and not self._meets_other_ranks(is_stale, has_written=bool(written)):
@@ -155,11 +161,21 @@ class Cache:
     def shrink_to(self, share: int) -> bool:
         """Follows another engine's check. Returns whether this one has kept more than the device has room for."""
         limit = self._limit_for(share)
-        has_too_much = share < _SHARES and (limit < self.limit or (self.holds_whole and limit < self._size))
-        if has_too_much:
-            self.limit = limit
-            self.holds_whole = self.is_settled = False
-        return has_too_much
+        if self.is_relied_on() or not (limit < self.limit or (self.holds_whole and limit < self._size)):
+            return False
+        self.limit = limit
+        self.holds_whole = self.is_settled = False
+        return True
+
+    def _written(self, kept: Collection[ShardedParam]) -> list[ShardedParam]:
+        """A write to the optimizer's flat buffers reaches the shards too, and moves only the buffers' versions."""
+        versions = self._flat_versions
+        if self._optimizer is not None:
+            flats = [*self._optimizer.fp16_partitioned_groups_flat, *self._optimizer.fp32_partitioned_groups_flat]
+            self._flat_versions = [flat._version for flat in flats if flat is not None]
+        if versions != self._flat_versions:
+            return list(kept)
+        return [weight for weight in kept if weight.parameter.ds_tensor._version != weight.shard_version]
 
     def _differs_from_shards(self, weights: list[ShardedParam]) -> bool:
         if not weights:
@@ -191,14 +207,14 @@ class Cache:
     def _evaluates_whole(self) -> bool:
         """Where stock keeps the whole model for an evaluation, ranks may rely on that, so it is kept here too."""
         is_evaluation = not self._is_training and self._mode_in_backward is not None
-        size = self._size * self._bytes_each
+        size = (self._size + self._sizes.gather_bucket) * self._bytes_each  # A gather needs a buffer too.
         return is_evaluation and self._is_whole_on_stock and self._memory.could_train_with(size)
 
     def _own_share(self) -> int:
         if not self.is_on:
             return _SHARES
         self._memory.measure()
-        return math.floor(_SHARES * self._memory.share(self._is_first_call))
+        return math.floor(_SHARES * self._memory.share(self, self._growth))
 
     def _limit_for(self, share: int) -> int:
         most = self._sizes.max_kept

@@ -4,8 +4,8 @@
 The allocator's peak counter belongs to the user, so it is only read. When it has moved, it shows the peak since the
 last reading. When it has not, it is only an upper bound, which an earlier step with a larger cache may have set.
 
-A measurement comes too late for a batch that is far longer than the earlier ones. So a training call whose inputs are
-the largest yet is expected to need more memory in proportion, until its step has shown what it does need.
+A measurement comes too late for a batch that is far longer than the earlier ones. So a call whose inputs are the
+largest yet is expected to need more memory in proportion. In training that holds until the step has ended.
 """
 
 import math
@@ -26,6 +26,9 @@ class Claim(Protocol):
 
     def bytes_in_use(self) -> float:
         """What it has gathered now."""
+
+    def is_relied_on(self) -> bool:
+        """Whether it would keep that even if there were no room."""
 
 
 class DeviceMemory:
@@ -63,11 +66,12 @@ class DeviceMemory:
     def is_measured(self) -> bool:
         return self._expected != math.inf
 
-    def expect_unknown_need(self) -> None:
-        self._expected = math.inf
-
     def expect_growth(self, factor: float) -> None:
-        self._expected = factor * max(self.transient, self._expected)
+        """The running step may need this many times the memory of any other. That is infinite if nothing is known."""
+        if factor == math.inf:
+            self._expected = math.inf
+        elif factor > 1:
+            self._expected = factor * max(self.transient, self._expected)
 
     def measure(self, is_between_steps: bool = False) -> float:
         """Returns what the job has allocated now, without the caches."""
@@ -103,10 +107,12 @@ class DeviceMemory:
         self.measure(is_between_steps=True)
         self._expected = 0
 
-    def share(self, is_first_call: bool = False) -> float:
-        """The part of what it wants that each cache can have, from 0 to 1."""
-        transient = max(self.transient, self._expected) if self.is_measured() and not is_first_call else None
-        room = room_for_caches(self.capacity, self.held, transient)
+    def share(self, asking: Claim, growth: float) -> float:
+        """The part of what it wants that each cache can have, from 0 to 1. `growth` holds for the next call alone."""
+        is_known = self.is_measured() and growth != math.inf
+        transient = max(growth * self.transient, self._expected) if is_known else None
+        staying = sum(claim.bytes_in_use() for claim in self.claims if claim is not asking and claim.is_relied_on())
+        room = room_for_caches(self.capacity, self.held + staying, transient)
         wanted = sum(claim.bytes_wanted() for claim in self.claims)
         return 1 if wanted <= room else room / wanted
 

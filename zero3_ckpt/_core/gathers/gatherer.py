@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from zero3_ckpt._compat.torch_internals import outside_modes, profiler_range
+from zero3_ckpt._core import watched_shards
 from zero3_ckpt._core.gathers.all_gather import AllGather, DeepSpeedAllGather, PlainAllGather
 from zero3_ckpt._core.gathers.swap_buffers import SwapBuffers
 from zero3_ckpt._core.observers import WeightObserver
@@ -164,6 +165,11 @@ class Gatherer:
     def reveal(self, weights: Iterable[ShardedParam]) -> list[ShardedParam]:
         """Makes hidden weights available again, and returns those that still had their cached copy."""
         return [weight for weight in weights if weight.reveal()]
+
+    def stop_watching(self, weights: Iterable[ShardedParam]) -> None:
+        """The next check will compare these with their shards. See [Note: watched shards]."""
+        for weight in weights:
+            watched_shards.stop_watching(weight.parameter.ds_tensor)
 
     def _kind_of(self, weight: ShardedParam) -> Hashable:
         """Weights of one kind can share an all-gather."""

@@ -84,6 +84,8 @@ class Prefetcher:
             self._hidden = [weight for weight in self._live if weight.cached is not None]
             if BACKWARD in self._kinds:
                 self._end_pass()
+                for sibling in self._siblings:
+                    self._gatherer.stop_watching(sibling._hidden)
             else:
                 self.cache.forward_ended()
 
@@ -129,11 +131,21 @@ class Prefetcher:
     def is_generating(self) -> bool:
         return self._calls_in_a_row >= _CALLS_IN_A_GENERATION
 
+    def needs_no_gather(self, module: object) -> bool:
+        """Whether the model is settled, and still has all that the last recorded call of this module used."""
+        return self.cache.is_settled and module in self._kinds and all(w.cached is not None for w in self._hidden)
+
+    def make_way(self) -> None:
+        """The user's code on every rank is about to need much memory."""
+        if not self.cache.is_relied_on():
+            self._free(_idle(self._live))
+
     def before_update(self, updated: Collection[ShardedParam], ends_cycle: bool) -> None:
         """An optimizer on these ranks is about to change these weights. Others stay, if the plan keeps them."""
         self._end_pass()
         self._free(_idle([weight for weight in self._live if weight in updated]))
         self._hidden = [weight for weight in self._hidden if weight not in updated]
+        self._gatherer.stop_watching(self._hidden)
         self._calls_in_a_row = 0
         if ends_cycle:
             self.history.step_ended()
@@ -176,7 +188,7 @@ class Prefetcher:
 
     def _gather_ahead(self, slot: Slot[ShardedParam], use: Use[ShardedParam]) -> None:
         """With room to spare, this starts before the use's own weights are copied out, so the network is never idle."""
-        if self.cache.limit < self._sizes.gather_bucket and not self.cache.holds_whole:
+        if self.cache.limit < self._sizes.gather_bucket:
             if slot.bucket.size > self._sizes.large_scope:
                 return  # An embedding or a head alone takes more memory than two blocks.
             self._gatherer.wait(use)  # This frees their buffer, which would otherwise be a third block.

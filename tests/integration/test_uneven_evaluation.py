@@ -255,3 +255,40 @@ def test_hooks_on_the_parts_of_a_block_run_for_every_token():
         return sum(calls), weights(engine)
 
     assert_like_plain(program, ROOMY)
+
+
+class Masking(nn.Sequential):
+    def forward(self, x):
+        with self[0].register_forward_hook(lambda module, inputs, output: output.relu()):
+            return super().forward(x)
+
+
+@on_ranks
+def test_a_block_may_hook_its_own_part_for_one_call():
+    def program(job):
+        engine = job.engine(nn.Sequential(*(Masking(*block) for block in stack(5))))
+        job.train(engine)
+        return evaluate(job, engine, 6)
+
+    assert_like_plain(program, ROOMY)
+
+
+class WithMomentumEncoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.query, self.key = stack(), stack(3, functools.partial(nn.Linear, bias=False)).requires_grad_(False)
+
+    def forward(self, x):
+        for parameter in self.key.parameters():
+            shard(parameter).data.mul_(0.9)
+        return self.query(x) - self.key(x.detach())
+
+
+@on_ranks
+def test_without_prefetch_an_evaluation_sees_its_own_write_to_a_momentum_encoder():
+    def program(job):
+        engine = job.engine(WithMomentumEncoder())
+        job.train(engine)
+        return evaluate(job, engine)
+
+    assert_like_plain(program, SETTINGS["no_prefetch"])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Generic
 
 from zero3_ckpt._core.gathers.plan import Plan
-from zero3_ckpt._core.gathers.record import Pass, Use
+from zero3_ckpt._core.gathers.record import BACKWARD, Pass, Use
 from zero3_ckpt._core.sized import Weight
 from zero3_ckpt._core.sizes import Sizes
 
@@ -61,6 +61,9 @@ class History(Generic[Weight]):
         if kind in self._latest:
             return self._from_start((self._latest[kind],), ends_in_step=True)
         return None
+
+    def used_by_backward(self) -> set[Weight]:
+        return self._latest[BACKWARD].weights if BACKWARD in self._latest else set()
 
     def record(self, kind: object, uses: list[Use[Weight]]) -> None:
         one_pass = self._latest[kind] = self._pass_of(kind, tuple(uses))

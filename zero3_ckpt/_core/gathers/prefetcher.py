@@ -317,6 +317,9 @@ class Prefetcher:
         """A model that is kept whole is freed only by a backward, and only where the plan says so."""
         holds_whole = self.cache.holds_whole
         if holds_whole and BACKWARD not in self._kinds:
+            if not self._sizes.prefetches:
+                # As on stock, a forward may still write to the shards of a momentum encoder and then call it.
+                self._free([weight for weight in _idle(weights) if weight not in self.history.used_by_backward()])
             return
         idle = _idle(weights)
         slot = self._slot

@@ -26,6 +26,7 @@ class Pass(Generic[Weight]):
     def __init__(self, kind: object, uses: tuple[Use[Weight], ...], bucket_size: int) -> None:
         self.kind = kind
         self.uses = uses
+        self.weights: set[Weight] = set().union(*uses)
         self.buckets: list[Bucket[Weight]] = [Bucket()]
         self.bucket_indices: list[int] = []  # For each use, the index of its bucket.
         self._positions: dict[Use[Weight], list[int]] = defaultdict(list)

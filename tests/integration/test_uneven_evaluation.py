@@ -113,7 +113,10 @@ def through_the_data_of_a_view(parameter):
 
 
 def as_one_of_a_list(parameter):
-    return lambda: torch._foreach_mul_([shard(parameter)], 1.2)
+    class Shards(list):
+        pass
+
+    return lambda: torch._foreach_mul_(Shards([shard(parameter)]), 1.2)
 
 
 def with_a_mask_that_spares_rank_0(parameter):
@@ -185,7 +188,7 @@ def set_the_master(job, engine):
 
 
 def scale_the_flat_buffer(job, engine):
-    engine.optimizer.fp16_partitioned_groups_flat[0].mul_(1.2)
+    engine.optimizer.fp16_partitioned_groups_flat[0].data.mul_(1.2)
 
 
 @pytest.mark.parametrize("write", [set_the_master, scale_the_flat_buffer])

@@ -28,7 +28,7 @@ def fake_collectives(gatherer):
 
 def fake_cache(sizes, size):
     """The device has room for all that the limits allow, and the model never settles."""
-    events = dict.fromkeys(["check", "forward_ended", "backward_begins"], lambda *_: None)
+    events = dict.fromkeys(["check", "forward_ended", "backward_begins", "doubt"], lambda *_: None)
     room = {"limit": sizes.max_kept, "holds_whole": size <= sizes.max_kept}
     return SimpleNamespace(is_on=True, is_settled=False, live_size=0, **room, **events)
 
@@ -61,9 +61,6 @@ class FakeGatherer:
         for weight in revealed:
             weight.parameter.ds_status, weight.cached = AVAILABLE, None
         return revealed
-
-    def stop_watching(self, weights):
-        pass
 
     def wait(self, weights):
         assert self.gathered.issuperset(weights)

@@ -190,8 +190,8 @@ def observe(model, kind, callback):
 def _report_to_observers(owner, name, kind):
     method = getattr(owner, name)
 
-    def run(self, weights):
-        method(self, weights)
+    def run(self, weights, *args, **kwargs):
+        method(self, weights, *args, **kwargs)
         for callback in vars(weights[0].parameter).get(f"{kind}_observers", ()):
             callback([weight.parameter for weight in weights])
 

@@ -48,8 +48,9 @@ class GuardedEngine:
             patch(undo, optimizer, "optimizer.offload_states", self._run)
             patch(undo, optimizer, "optimizer.reload_states", self._reload)
 
-    def _all_ranks_check_the_cache(self) -> bool:
-        return all(weight.peers.all_come_to(f"{CALL} a model, and check its cache") for weight in self._one_of_each)
+    def _all_ranks_check_the_cache(self, purpose: str) -> bool:
+        topic = f"{CALL} for a check of the cache, to {purpose} a model"
+        return all(weight.peers.all_come_to(topic) for weight in self._one_of_each)
 
     def _backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._unguarded():

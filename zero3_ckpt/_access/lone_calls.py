@@ -11,6 +11,7 @@ from torch import nn
 
 from zero3_ckpt._access.weight import ACCESS
 from zero3_ckpt._compat import module_tree
+from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core.param import is_sharded, missing, weight_of
 from zero3_ckpt._core.state import ModelState
 
@@ -28,8 +29,8 @@ def is_alone(state: ModelState, module: nn.Module) -> bool:
     return False
 
 
+@outside_modes
 def _needs_other_ranks(state: ModelState, module: nn.Module) -> bool:
-    if state.prefetcher.needs_no_gather(module):
-        return False
     absent = missing(map(weight_of, filter(is_sharded, module_tree.parameters(module))))
-    return any(weight.cached is None or not state.prefetcher.cache.is_settled for weight in absent)
+    is_settled = state.prefetcher.cache.is_settled
+    return any(not is_settled or weight.cached is None or weight.is_shard_written() for weight in absent)

@@ -17,10 +17,6 @@ def map_instances(kind: type, function: Callable[[Any], Any], value: Any) -> Any
     return _pytree.tree_map_only(kind, function, value)
 
 
-def instances_in(kind: type, value: Any) -> list[Any]:
-    return [item for item in _pytree.tree_leaves(value) if isinstance(item, kind)]
-
-
 def tensor_without_data(cls: type, layout: Tensor, device: torch.device) -> Any:
     make: Any = Tensor._make_wrapper_subclass
     return make(cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=device)

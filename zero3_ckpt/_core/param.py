@@ -191,6 +191,10 @@ class ShardedParam:
         self.to_gathered(data)
         return True
 
+    def is_shard_written(self) -> bool:
+        """Whether its version shows a write since `hide`. Not every write moves that."""
+        return self.parameter.ds_tensor._version != self.shard_version
+
     def drop_cached(self) -> None:
         self.cached = None
         self.shard_version = None

@@ -6,10 +6,11 @@ makes it an `_UntouchedShard`, and any use by the user's code makes it a `Watche
 shard's memory could write to it unseen, so the shard is never untouched while the user's code has one.
 
 A shard that is not untouched is only compared again. So nothing here has to tell reads from writes. A C++ extension can
-write without being seen, so the watching also ends with each backward and each step of any engine.
+write without being seen, so no shard stays untouched over a backward or a step of any engine. The optimizer's flat
+buffers hold the trained shards, and are watched in the same way.
 
 Ranks of a settled model have to meet after a write, even those whose values it has left as they were. The shard's
-version tells them, so ways of writing that do not move it are made to.
+version tells them, so a write through `.data` is made to move it.
 """
 
 from collections.abc import Callable, Iterable
@@ -18,7 +19,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zero3_ckpt._compat import subclasses, torch_internals
+from zero3_ckpt._compat import torch_internals
+from zero3_ckpt._core.calls.tensors import find_tensors
 
 _OWN_USERS = "_zero3_ckpt_own_users"  # The attribute of a flat buffer's storage that counts DeepSpeed's own tensors.
 
@@ -28,13 +30,13 @@ class WatchedShard(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        shards = subclasses.instances_in(WatchedShard, (args, kwargs))
+        shards = [tensor for tensor in find_tensors((args, kwargs), objects_deep=0) if isinstance(tensor, WatchedShard)]
         for shard in shards:
-            shard.__class__ = Tensor
+            shard.__class__ = Tensor  # type: ignore[assignment]
         try:
             if function == Tensor.data.__get__:  # type: ignore[attr-defined]
                 return args[0].detach()  # This shares the shard's version.
-            if function in (Tensor.data.__set__, Tensor.numpy):  # type: ignore[attr-defined]
+            if function == Tensor.data.__set__:  # type: ignore[attr-defined]
                 note_write(args[0])
             return function(*args, **(kwargs or {}))
         finally:
@@ -58,6 +60,17 @@ def stop_watching(shard: Any) -> None:
 
 def is_untouched(shard: Tensor) -> bool:
     return type(shard) is _UntouchedShard
+
+
+def note_use(shard: Tensor) -> None:
+    if is_untouched(shard):
+        shard.__class__ = WatchedShard
+
+
+def watch_flat_buffer(flat: Tensor) -> None:
+    """Its shards have just been compared. They also count the tensors that share its memory."""
+    if type(flat) in (Tensor, WatchedShard):
+        flat.__class__ = _UntouchedShard
 
 
 def note_write(shard: Tensor) -> None:

@@ -15,7 +15,7 @@ Two kinds of pass have no all-reduce:
    reads the kept weights as its forward read them, and the next forward compares them.
 2. A forward of a *settled* model, which is one that a forward has left whole, and that has had a backward. Stock needs
    no other rank for such a call, so ranks may make different numbers of them. A rank asks the others for a check only
-   if it has written to a shard, or if it is about to train and lacks the memory.
+   if it has written to a shard, or if it is about to train and may lack the memory.
 """
 
 import math
@@ -23,7 +23,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from zero3_ckpt import _log
 from zero3_ckpt._compat.torch_internals import outside_modes
@@ -63,8 +63,8 @@ class Cache:
         distance = 2 * (self._size - max((weight.size for weight in sharded), default=0))
         self._is_whole_on_stock = self._size <= sizes.max_live and max(self._size, distance) <= sizes.reuse_distance
         self.is_on = bool(sharded) and (sizes.max_kept > 0 or self._is_whole_on_stock)
-        # `_access/` replaces this. It waits for the other ranks, and returns False if one is not going to come.
-        self.all_ranks_come: Callable[[], bool] = lambda: True
+        # `_access/` replaces this. It returns False if some rank is not going to come for the same purpose.
+        self.all_ranks_come: Callable[[str], bool] = lambda purpose: True
 
         # These are the same on all ranks.
         self.limit = 0  # What the device has room for of `Sizes.max_kept`.
@@ -105,8 +105,8 @@ class Cache:
             return
         if self._is_training:
             self._memory.expect_growth(self._training_inputs.growth(module, inputs))
-        elif (growth := self._evaluation_inputs.growth(module, inputs)) != math.inf or self._is_first_call:
-            self._growth = growth
+        else:
+            self._growth = self._evaluation_inputs.growth(module, inputs)
 
     def forward_ended(self) -> None:
         """Follows a forward that all ranks have made."""
@@ -119,6 +119,16 @@ class Cache:
         self.is_settled = False
         if self._is_measuring():
             self._memory.backward_begins()
+
+    def doubt(self, kept: Collection[ShardedParam]) -> None:
+        """Some engine has had a backward or a step, so the next check compares all. See [Note: watched shards]."""
+        # Only a settled model needs the classes, and they would be in the way of an optimizer or a compiler.
+        forget = watched_shards.note_use if self.is_settled else watched_shards.stop_watching
+        for weight in kept:
+            forget(weight.parameter.ds_tensor)
+        for flat in self._flat_buffers():
+            watched_shards.stop_watching(flat)
+        self._flat_versions = []
 
     def step_begins(self) -> None:
         if self._is_measuring():
@@ -136,10 +146,8 @@ class Cache:
     @outside_modes
     def check(self, kept: Collection[ShardedParam]) -> int | None:
         """Drops the kept weights if any is stale. Returns the share that all ranks have room for, if it asked them."""
-        written = self._written(kept)
-        touched = [weight for weight in kept if not watched_shards.is_untouched(weight.parameter.ds_tensor)]
-        is_stale = self._differs_from_shards(list(dict.fromkeys([*written, *touched])))
-        if self.is_settled and not self._meets_other_ranks(is_stale, has_written=bool(written)):
+        is_stale, has_written = self._compare_with_shards(kept)
+        if self.is_settled and not self._meets_other_ranks(is_stale, has_written):
             return None
 
         self.is_settled = False
@@ -167,15 +175,29 @@ class Cache:
         self.holds_whole = self.is_settled = False
         return True
 
-    def _written(self, kept: Collection[ShardedParam]) -> list[ShardedParam]:
-        """A write to the optimizer's flat buffers reaches the shards too, and moves only the buffers' versions."""
-        versions = self._flat_versions
-        if self._optimizer is not None:
-            flats = [*self._optimizer.fp16_partitioned_groups_flat, *self._optimizer.fp32_partitioned_groups_flat]
-            self._flat_versions = [flat._version for flat in flats if flat is not None]
-        if versions != self._flat_versions:
-            return list(kept)
-        return [weight for weight in kept if weight.parameter.ds_tensor._version != weight.shard_version]
+    def _compare_with_shards(self, kept: Collection[ShardedParam]) -> tuple[bool, bool]:
+        """Returns whether a shard on this rank has changed, and whether a version shows that one was written to."""
+        flats = self._flat_buffers() if any(weight.trained_by for weight in kept) else []
+        versions = [flat._version for flat in flats]
+        is_flat_written = bool(versions and self._flat_versions) and versions != self._flat_versions
+        has_written = is_flat_written or any(map(ShardedParam.is_shard_written, kept))
+        self._flat_versions = versions
+        if has_written or not all(map(watched_shards.is_untouched, flats)):
+            suspects = list(kept)
+        else:
+            suspects = [weight for weight in kept if not watched_shards.is_untouched(weight.parameter.ds_tensor)]
+        if self._differs_from_shards(suspects):
+            return True, has_written
+        for flat in flats:
+            watched_shards.watch_flat_buffer(flat)
+        return False, has_written
+
+    def _flat_buffers(self) -> list[Tensor]:
+        optimizer = self._optimizer
+        if optimizer is None:
+            return []
+        flats = [*optimizer.fp16_partitioned_groups_flat, *optimizer.fp32_partitioned_groups_flat]
+        return [flat for flat in flats if flat is not None]
 
     def _differs_from_shards(self, weights: list[ShardedParam]) -> bool:
         if not weights:
@@ -190,10 +212,12 @@ class Cache:
 
     def _meets_other_ranks(self, is_stale: bool, has_written: bool) -> bool:
         """A write that left this rank's shard as it was may have changed another's, so that rank comes too."""
-        lacks_memory = self._is_training and self._limit_for(self._own_share()) < self._size
-        if not (is_stale or has_written or lacks_memory):
+        # Where stock has only a part of the model, all ranks come, in case one of them has a long batch.
+        needs_room = self._is_training and (not self._is_whole_on_stock or self.limit < self._size)
+        lacks_room = self._is_training and self._limit_for(self._own_share()) < self._size
+        if not (is_stale or has_written or needs_room or lacks_room):
             return False
-        if self.all_ranks_come():
+        if self.all_ranks_come("train" if needs_room else "call"):
             return True
         if is_stale:
             raise RankMismatchError(

@@ -7,7 +7,6 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from zero3_ckpt._compat.torch_internals import outside_modes, profiler_range
-from zero3_ckpt._core import watched_shards
 from zero3_ckpt._core.gathers.all_gather import AllGather, DeepSpeedAllGather, PlainAllGather
 from zero3_ckpt._core.gathers.swap_buffers import SwapBuffers
 from zero3_ckpt._core.observers import WeightObserver
@@ -85,7 +84,7 @@ class Gatherer:
         return weights if self._swap_buffers is None else self._swap_buffers.read_ahead(weights)
 
     @outside_modes
-    def start(self, weights: list[ShardedParam]) -> None:
+    def start(self, weights: list[ShardedParam], are_prepared: bool = False) -> None:
         """Starts one all-gather, or one for each kind where dtypes, groups or layouts differ."""
         weights = sorted(weights, key=operator.attrgetter("index"))
         self.rank_check.note(Collective.ALL_GATHER, weights)
@@ -93,7 +92,8 @@ class Gatherer:
         self._started = [gather for gather in self._started if not gather.is_done]
         batches: dict[Hashable, list[ShardedParam]] = defaultdict(list)
         for weight in weights:
-            weight.prepare_for_gather()
+            if not are_prepared:
+                weight.prepare_for_gather()
             batches[self._kind_of(weight)].append(weight)
         for batch in batches.values():
             self._start_batch(batch)
@@ -130,7 +130,7 @@ class Gatherer:
             if self._swap_buffers is not None:
                 self._swap_buffers.release([weight])
         for batch in in_batches(plain, _EXACT_BATCH):
-            self.start(batch)
+            self.start(batch, are_prepared=True)
             self.wait(batch)
         if absent:
             self.streams.synchronize()
@@ -165,11 +165,6 @@ class Gatherer:
     def reveal(self, weights: Iterable[ShardedParam]) -> list[ShardedParam]:
         """Makes hidden weights available again, and returns those that still had their cached copy."""
         return [weight for weight in weights if weight.reveal()]
-
-    def stop_watching(self, weights: Iterable[ShardedParam]) -> None:
-        """The next check will compare these with their shards. See [Note: watched shards]."""
-        for weight in weights:
-            watched_shards.stop_watching(weight.parameter.ds_tensor)
 
     def _kind_of(self, weight: ShardedParam) -> Hashable:
         """Weights of one kind can share an all-gather."""

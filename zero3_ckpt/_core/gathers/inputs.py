@@ -19,7 +19,7 @@ class LargestInputs:
         self._largest: weakref.WeakKeyDictionary[nn.Module, Counter[object]] = weakref.WeakKeyDictionary()
 
     def growth(self, module: nn.Module, inputs: Any) -> float:
-        """How many times larger than ever these inputs are. That is at least 1, and infinite in a first call."""
+        """How many times larger than ever these inputs are. That is at least 1, and infinite for a new kind."""
         sizes: Counter[object] = Counter()
         for tensor in find_tensors(inputs, most_items=_MOST_ITEMS):
             sizes[tensor.dtype, tensor.dim()] += tensor.numel()  # A large image must not hide a longer text.
@@ -27,6 +27,6 @@ class LargestInputs:
         if largest is None:
             self._largest[module] = sizes
             return math.inf
-        growth = max([1, *(size / largest[kind] for kind, size in sizes.items() if largest[kind])])
+        ratios = [size / largest[kind] if largest[kind] else math.inf for kind, size in sizes.items() if size]
         largest |= sizes
-        return growth
+        return max([1, *ratios])

@@ -85,7 +85,7 @@ class Prefetcher:
             if BACKWARD in self._kinds:
                 self._end_pass()
                 for sibling in self._siblings:
-                    self._gatherer.stop_watching(sibling._hidden)
+                    sibling.cache.doubt(sibling._hidden)
             else:
                 self.cache.forward_ended()
 
@@ -131,10 +131,6 @@ class Prefetcher:
     def is_generating(self) -> bool:
         return self._calls_in_a_row >= _CALLS_IN_A_GENERATION
 
-    def needs_no_gather(self, module: object) -> bool:
-        """Whether the model is settled, and still has all that the last recorded call of this module used."""
-        return self.cache.is_settled and module in self._kinds and all(w.cached is not None for w in self._hidden)
-
     def make_way(self) -> None:
         """The user's code on every rank is about to need much memory."""
         if not self.cache.is_relied_on():
@@ -145,7 +141,7 @@ class Prefetcher:
         self._end_pass()
         self._free(_idle([weight for weight in self._live if weight in updated]))
         self._hidden = [weight for weight in self._hidden if weight not in updated]
-        self._gatherer.stop_watching(self._hidden)
+        self.cache.doubt(self._hidden)
         self._calls_in_a_row = 0
         if ends_cycle:
             self.history.step_ended()

@@ -65,7 +65,7 @@ class TwoLevelGatherer(Gatherer):
         self._become_wary()
 
     @outside_modes
-    def start(self, weights: list[ShardedParam]) -> None:
+    def start(self, weights: list[ShardedParam], are_prepared: bool = False) -> None:
         reused = [weight for weight in weights if weight.secondary is not None]
         if reused and self._checks_each_gather:
             self._drop_stale(reused)
@@ -73,7 +73,7 @@ class TwoLevelGatherer(Gatherer):
             self._check_ahead(reused)
         elif reused and self._is_wary():
             self._drop_stale(reused)
-        super().start(weights)
+        super().start(weights, are_prepared)
 
     def gather_exactly(self, weights: Iterable[ShardedParam]) -> None:
         """This may be outside any pass, where the user's code can write to a shard at any time."""

@@ -1,6 +1,7 @@
 """All that planning has to know of a weight. So `zero3-ckpt report` can plan a recorded step, without torch."""
 
 from collections.abc import Collection, Hashable, Iterable
+from operator import attrgetter
 from typing import Protocol, TypeVar
 
 
@@ -23,4 +24,4 @@ Weight = TypeVar("Weight", bound=SizedWeight)
 
 
 def size_of(weights: Iterable[SizedWeight]) -> int:
-    return sum([weight.size for weight in weights])
+    return sum(map(attrgetter("size"), weights))

@@ -165,9 +165,10 @@ class Prefetcher:
         if self._is_unchecked:
             self._is_unchecked = False
             self._check_kept()
-        if hidden := [weight for weight in use if weight.cached is not None and weight in self._live]:
-            self._gatherer.reveal(hidden)
         needed = missing(use)
+        if hidden := [weight for weight in needed if weight in self._live]:
+            self._gatherer.reveal(hidden)
+            needed = missing(needed)
         if self._starting is not None and self.cache.is_settled and not needed:
             return
         is_new_pass = self._starting is not None and self._start_pass()
@@ -340,10 +341,10 @@ class Prefetcher:
             self._gatherer.free(weights)
 
     def _forget(self, weights: list[ShardedParam]) -> None:
-        for weight in weights:
-            if weight in self._live:
-                del self._live[weight]
-                self.cache.live_size -= weight.size
+        known = self._live.keys() & weights
+        self.cache.live_size -= size_of(known)
+        for weight in known:
+            del self._live[weight]
 
 
 def _idle(weights: Iterable[ShardedParam]) -> list[ShardedParam]:

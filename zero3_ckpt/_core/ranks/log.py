@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from enum import IntEnum
+from operator import attrgetter
 from typing import NamedTuple
 
 from zero3_ckpt._core.param import ShardedParam
@@ -51,5 +52,5 @@ class CollectiveLog:
         self.length += 1
         if collective is Collective.ALL_GATHER:
             self.gathers += 1
-        self.hash = hash((self.hash, int(collective), *[weight.index for weight in weights])) % MODULUS
+        self.hash = hash((self.hash, int(collective), *map(attrgetter("index"), weights))) % MODULUS
         self.recent.append(Entry(self.length, self.hash, collective, weights[0].name if weights else ""))

@@ -97,7 +97,8 @@ def test_calling_layers_one_by_one_compares_each_kept_weight_once():
 
 
 def shard(parameter):
-    return getattr(parameter, "ds_tensor", parameter.data)
+    """Taking `.data` of a sharded parameter would count as a read of the weight."""
+    return parameter.ds_tensor if hasattr(parameter, "ds_tensor") else parameter.data
 
 
 def through_data(parameter):
@@ -221,6 +222,39 @@ def test_one_rank_may_read_its_shards_and_the_weights_between_such_calls():
         return found, weights(engine)
 
     assert_like_plain(program, ROOMY)
+
+
+@pytest.mark.parametrize("is_alone", [False, True])
+@on_ranks
+def test_a_write_is_seen_by_a_rank_that_has_read_a_weight_alone(is_alone):
+    def program(job):
+        engine, found = job.engine(partly_frozen()), []
+        job.train(engine)
+        evaluate(job, engine)
+        if dist.get_rank() == 0:
+            found.append(engine.module[0][0].weight.detach().clone())
+        dist.barrier()
+        shard(engine.module[3][0].weight).mul_(1.2)
+        if dist.get_rank() == 0 or not is_alone:
+            found.append(evaluate(job, engine, 2))
+        dist.barrier()
+        return found, evaluate(job, engine)
+
+    assert_like_plain(program, ROOMY)
+
+
+@on_ranks
+def test_a_rank_that_saves_may_call_a_part_that_the_evaluation_did_not():
+    def program(job):
+        engine, found = job.engine(stack(4)), []
+        job.train(engine)
+        evaluate(job, engine.module[0])
+        if dist.get_rank() == 0:
+            found = [engine.module[0][0].weight.detach().clone(), evaluate(job, engine, 1)]
+        dist.barrier()
+        return found
+
+    assert_like_plain(program, SETTINGS["nothing_persistent"])
 
 
 @on_ranks

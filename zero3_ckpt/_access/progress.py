@@ -41,6 +41,11 @@ class Progress:
     def call_begins(self) -> None:
         self.latest_call = self.position()
 
+    def call_ended(self) -> None:
+        """A call that started no collective must not be taken for the one that another rank is about to make."""
+        if self.latest_call == self.position():
+            self.latest_call = None
+
     def position(self) -> Position:
         """The epoch, and the number of collectives that this rank has started in it."""
         if self.has_finished:

@@ -68,7 +68,12 @@ def connect(undo: ExitStack, state: ModelState) -> tuple[Hook, Hook]:
             call.direct_calls = call.group.direct_calls
             call.direct_calls.begin()
 
-    leave = torch.compiler.disable(state.leave)
+    @torch.compiler.disable
+    def leave(module: nn.Module, output: Any) -> Any:
+        output = state.leave(module, output)
+        if not running and state.prefetcher.cache.is_settled:
+            lone_calls.call_ended(state)
+        return output
 
     for hook in (before, after):
         vars(hook)[WRAPPER] = True

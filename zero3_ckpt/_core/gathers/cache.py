@@ -150,7 +150,6 @@ class Cache:
         if self.is_settled and not self._meets_other_ranks(is_stale, has_written):
             return None
 
-        self.is_settled = False
         rank_check = self._gatherer.rank_check
         rank_check.note(Collective.CACHE_CHECK)
         which = hash(frozenset(weight.index for weight in kept)) % 2**62  # One rank alone may have dropped some.
@@ -165,6 +164,11 @@ class Cache:
         self._log_room(share)
         self._is_first_call = False
         return share
+
+    def unsettle_if_all_come(self, purpose: str = "call") -> bool:
+        """If this returns True, every rank's next check has its all-reduce."""
+        self.is_settled = not self.all_ranks_come(purpose)
+        return not self.is_settled
 
     def shrink_to(self, share: int) -> bool:
         """Follows another engine's check. Returns whether this one has kept more than the device has room for."""
@@ -217,7 +221,7 @@ class Cache:
         lacks_room = self._is_training and self._limit_for(self._own_share()) < self._size
         if not (is_stale or has_written or needs_room or lacks_room):
             return False
-        if self.all_ranks_come("train" if needs_room else "call"):
+        if self.unsettle_if_all_come("train" if needs_room else "call"):
             return True
         if is_stale:
             raise RankMismatchError(

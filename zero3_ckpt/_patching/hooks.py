@@ -58,11 +58,13 @@ def connect(undo: ExitStack, state: ModelState) -> tuple[Hook, Hook]:
             if lone_calls.is_alone(state, module):
                 state.lone_call = module
                 return
-            tables.refresh()
+            # A module that was attached since the model settled is served by its guarded parameters until training.
+            if torch.is_grad_enabled() or not state.prefetcher.cache.is_settled:
+                tables.refresh()
         state.enter(module, inputs)
         call = running[-1]
         if call.group is not None and call.parts and state.forward.needs_no_part_hooks():
-            if call.group.direct_calls is None:
+            if call.group.direct_calls is None or call.group.direct_calls.is_outdated():
                 parts = [part for part in call.parts if not part._external_params]
                 call.group.direct_calls = DirectCalls(parts, before, after)
             call.direct_calls = call.group.direct_calls

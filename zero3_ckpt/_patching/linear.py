@@ -35,6 +35,8 @@ def _prefer_torch(undo: ExitStack) -> None:
 def _suits_torch(parameter: Any) -> bool:
     """The answer has to be the same in a checkpoint's forward and in its recomputation."""
     attachment = getattr(parameter, ATTACHMENT, None)
+    if attachment is not None and not torch.is_grad_enabled() and not torch._C._is_any_autocast_enabled():
+        return True  # Nothing is saved, and no cast is cached.
     if torch_internals.is_tracing():
         return True  # A trace that calls back into Python cannot be saved.
     if attachment is None and hasattr(parameter, "ds_id"):

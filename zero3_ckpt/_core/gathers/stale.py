@@ -21,6 +21,8 @@ def is_stale(weights: Iterable[ShardedParam], batch_size: int) -> bool:
         # The user's code has no shard to write to if it is quantized, or on NVMe.
         if not weight.own_size or (not weight.is_plain and (weight.is_quantized() or weight.is_on_nvme())):
             continue
+        if weight.ranks == 1 and weight.parameter.data_ptr() == weight.parameter.ds_tensor.data_ptr():
+            continue  # A lone rank's weight is its shard.
         if weight.own_size >= _LARGE_SHARD:
             batches.append([weight])
         else:

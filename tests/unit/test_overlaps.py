@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from zero3_ckpt._resume.layout import overlaps
+from zero3_ckpt._checkpoints.layout import overlaps
 
 
 def cut(values, ranks):

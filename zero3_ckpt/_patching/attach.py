@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from torch import nn
 
 import zero3_ckpt
-from zero3_ckpt import _log, _resume
+from zero3_ckpt import _checkpoints, _log
 from zero3_ckpt._access import unclaimed
 from zero3_ckpt._access.engine import GuardedEngine
 from zero3_ckpt._compat import engines, module_tree
@@ -46,7 +46,7 @@ def attach(engine: engines.Engine) -> None:
     negotiation = uneven.connect(engine) if options.uneven_ranks else None
     with ExitStack() as undo:
         try:
-            _resume.attach(undo, engine)
+            _checkpoints.attach(undo, engine)
             state = build.state_of_engine(undo, engine, options, negotiation)
             uneven.serve_after_generation(undo, state)
             patched = PatchedEngine(undo, engine, state, options)

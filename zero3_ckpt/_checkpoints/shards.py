@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zero3_ckpt._checkpoints.checkpoint import MASTER, Checkpoint
+from zero3_ckpt._checkpoints.layout import Layout
+from zero3_ckpt._checkpoints.optimizer_state import OptimizerState
 from zero3_ckpt._compat import engines
 from zero3_ckpt._errors import Zero3CkptError
-from zero3_ckpt._resume.checkpoint import MASTER, Checkpoint
-from zero3_ckpt._resume.layout import Layout
-from zero3_ckpt._resume.optimizer_state import OptimizerState
 
 
 class NewShards:

@@ -3,9 +3,9 @@
 from contextlib import ExitStack
 from functools import partial
 
+from zero3_ckpt._checkpoints.load import load_checkpoint
 from zero3_ckpt._compat import engines
 from zero3_ckpt._patching.patches import patch
-from zero3_ckpt._resume.load import load_checkpoint
 
 
 def attach(undo: ExitStack, engine: engines.Engine) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from zero3_ckpt._resume import files
+from zero3_ckpt._checkpoints import files
 
 # The pages that have been read count towards a process's memory until it unmaps the file.
 _BYTES_PER_MAPPING = 32 * 2**20

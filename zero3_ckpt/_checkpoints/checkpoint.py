@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
+from zero3_ckpt._checkpoints import files, nvme, slices
+from zero3_ckpt._checkpoints.layout import Layout, Overlap, overlaps
+from zero3_ckpt._checkpoints.slices import Slice
+from zero3_ckpt._checkpoints.stamp import Stamp, count_in
 from zero3_ckpt._errors import Zero3CkptError
-from zero3_ckpt._resume import files, nvme, slices
-from zero3_ckpt._resume.layout import Layout, Overlap, overlaps
-from zero3_ckpt._resume.slices import Slice
-from zero3_ckpt._resume.stamp import Stamp, count_in
 
 MASTER = "fp32"  # This stands beside the keys of the optimizer's states, and is also a universal checkpoint's name.
 

@@ -12,14 +12,14 @@ from typing import Any
 
 import torch.distributed as dist
 
+from zero3_ckpt._checkpoints import checks, files, unsharded
+from zero3_ckpt._checkpoints.checkpoint import Checkpoint, UniversalCheckpoint
+from zero3_ckpt._checkpoints.consensus import Consensus
+from zero3_ckpt._checkpoints.layout import Layout
+from zero3_ckpt._checkpoints.shards import NewShards, is_packed_away
+from zero3_ckpt._checkpoints.stamp import Stamp, count_in
 from zero3_ckpt._compat import engines
 from zero3_ckpt._errors import Zero3CkptError
-from zero3_ckpt._resume import checks, files, unsharded
-from zero3_ckpt._resume.checkpoint import Checkpoint, UniversalCheckpoint
-from zero3_ckpt._resume.consensus import Consensus
-from zero3_ckpt._resume.layout import Layout
-from zero3_ckpt._resume.shards import NewShards, is_packed_away
-from zero3_ckpt._resume.stamp import Stamp, count_in
 
 # DeepSpeed's checkpoint engines that write plain files in the format of `torch.save`.
 _FILE_WRITERS = ("TorchCheckpointEngine", "FastCheckpointEngine", "DecoupledCheckpointEngine")

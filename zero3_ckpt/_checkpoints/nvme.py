@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zero3_ckpt._resume import files
+from zero3_ckpt._checkpoints import files
 
 
 def map_swapped_tensors(states: dict[str, Any], folder: Path, flat_sizes: list[int]) -> None:

@@ -3,11 +3,11 @@
 import warnings
 from typing import Any
 
+from zero3_ckpt._checkpoints.checkpoint import Checkpoint
+from zero3_ckpt._checkpoints.layout import Layout
+from zero3_ckpt._checkpoints.optimizer_state import WEIGHTS_ONLY_REMEDY
 from zero3_ckpt._compat import engines
 from zero3_ckpt._errors import Zero3CkptError, Zero3CkptWarning
-from zero3_ckpt._resume.checkpoint import Checkpoint
-from zero3_ckpt._resume.layout import Layout
-from zero3_ckpt._resume.optimizer_state import WEIGHTS_ONLY_REMEDY
 
 
 def is_cut_alike(saved: Layout, current: Layout) -> bool:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zero3_ckpt._checkpoints import nvme
+from zero3_ckpt._checkpoints.checkpoint import Checkpoint, TrainedShards
+from zero3_ckpt._checkpoints.layout import Layout
 from zero3_ckpt._compat import engines
 from zero3_ckpt._errors import Zero3CkptError
-from zero3_ckpt._resume import nvme
-from zero3_ckpt._resume.checkpoint import Checkpoint, TrainedShards
-from zero3_ckpt._resume.layout import Layout
 
 WEIGHTS_ONLY_REMEDY = "To load the weights without the optimizer's state, pass load_optimizer_states=False."
 _SAME_RANKS_REMEDY = f"Resume with the saved number of ranks and the same sub_group_size. {WEIGHTS_ONLY_REMEDY}"

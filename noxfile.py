@@ -14,7 +14,7 @@ RELEASES = ["0.16.4", "0.16.9", "0.17.1", "0.17.6", "0.18.4", "0.18.9", "0.19.5"
 # The patch numbers that were published for each minor version.
 PUBLISHED = {"0.16": range(4, 10), "0.17": range(7), "0.18": range(10), "0.19": range(10), "0.20": range(2, 5)}
 EVERY_RELEASE = [f"{minor}.{patch}" for minor, patches in PUBLISHED.items() for patch in patches]
-FRAMEWORKS = {"swift": ["ms-swift==4.6.0"], "ray": ["ray==2.61.0"]}
+FRAMEWORKS = {"lightning": ["lightning==2.6.6"], "swift": ["ms-swift==4.6.0"], "ray": ["ray==2.61.0"]}
 TORCH_RELEASES = [f"2.{minor}" for minor in range(6, 17)]
 PYTHONS = {"2.6": "3.10", "2.11": "3.12"}  # The other releases of torch run on the current Python.
 

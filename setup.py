@@ -31,6 +31,7 @@ setup(
     install_requires=[
         "deepspeed>=0.16.4,<1",
         "torch>=2.6,<3",
+        "filelock>=3.12",
         "hjson",
         "numpy",
         "packaging>=20",

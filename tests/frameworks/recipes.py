@@ -1,9 +1,14 @@
 """The recipes of frameworks that pin their own libraries. `nox -s frameworks` gives each an environment."""
 
+import os
+import re
+import sys
+
 import pytest
 
 import zero3_ckpt
 from tests.support import commands
+from tests.support.ranks import free_port
 
 CPU = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "0"}
 
@@ -32,3 +37,17 @@ def test_swift(tmp_path):
 def test_ray(tmp_path):
     on_loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     check(tmp_path, "python", "examples/ray_actors.py", **on_loopback)
+
+
+def test_lightning(tmp_path):
+    """It saves `last.ckpt` after each step. The resumed job has to go on as the unbroken one did."""
+
+    def losses(folder, steps):
+        words = ["torchrun", "--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", free_port()]
+        words += ["tests/frameworks/lightning_job.py", tmp_path / folder, steps]
+        code, output = commands.command(*map(str, words), **CPU, PYTHONPATH=os.pathsep.join(["examples", *sys.path]))
+        assert code == 0, output[-8000:]
+        return re.findall(r"step \d+: loss \S+", output)
+
+    unbroken = losses("unbroken", 4)
+    assert len(unbroken) == 4 and losses("broken", 2) + losses("broken", 4) == unbroken

@@ -1,6 +1,7 @@
 """Resuming on another number of ranks, from checkpoints that stock DeepSpeed wrote."""
 
 import shutil
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -119,8 +120,11 @@ def load_and_save(source, destination):
 
 
 def test_saving_over_a_checkpoint_of_more_ranks(original, folder):
-    """The files of the rank that is gone stay behind, and nothing that was loaded still reads the overwritten ones."""
+    stale = {path: data for path, data in contents(folder).items() if "pp_rank_1" in path.name}
     assert ranks.run(load_and_save, folder, folder, size=1) == [("zero_pp_rank_0_mp_rank_00_model_states.pt", 0)]
+    assert len(stale) == 2 and not any(map(Path.exists, stale))
+    for path, data in stale.items():
+        path.write_bytes(data)  # Stock leaves them there, and they must not count.
     assert_resumes(ADAM, folder, 2, *original[1:])
 
 
@@ -176,9 +180,20 @@ def test_a_universal_checkpoint(name, size, tmp_path):
     shutil.rmtree(tmp_path / TAG)
     universal = replace(setup, config=setup.config | UNIVERSAL)
     assert_resumes(universal, tmp_path, size, *states)
+    flip_a_bit(tmp_path / f"{TAG}_universal/zero/gain/exp_avg.pt")
+    assert "exp_avg.pt is cut off, damaged" in ranks.run(resuming.refusal, universal, tmp_path, size=size)[0]
     (tmp_path / f"{TAG}_universal/zero/gain/exp_avg.pt").unlink()
     for message in ranks.run(resuming.refusal, universal, tmp_path, size=size):
         assert "exp_avg.pt is missing" in message
+
+
+def flip_a_bit(path):
+    """It changes a tensor's value, so the file still loads."""
+    with zipfile.ZipFile(path) as archive:
+        values = max((archive.read(name) for name in archive.namelist() if "/data/" in name), key=len)
+    data = bytearray(path.read_bytes())
+    data[data.index(values)] ^= 1
+    path.write_bytes(data)
 
 
 def cut_off(path):
@@ -191,7 +206,9 @@ def cut_off(path):
     [
         ("optim", Path.unlink, "is missing"),
         ("model", cut_off, "is cut off"),
+        ("optim", flip_a_bit, "is cut off, damaged"),
         *slow(("model", Path.unlink, "is missing"), ("optim", cut_off, "is cut off")),
+        *slow(("model", flip_a_bit, "is cut off, damaged")),
     ],
 )
 def test_a_damaged_file_is_named_on_every_rank(folder, kind, damage, cause, size):
@@ -254,8 +271,6 @@ def load_and_report(setup, folder, **options):
 def test_on_the_same_ranks_each_needs_only_its_own_files(original, tmp_path):
     for rank in range(2):
         shutil.copytree(original[0], tmp_path / str(rank), ignore=shutil.ignore_patterns(f"*pp_rank_{1 - rank}_*"))
-        # Newer releases of DeepSpeed want the other optimizer file to exist, though they do not read it.
-        (tmp_path / f"{rank}/{TAG}/zero_pp_rank_{1 - rank}_mp_rank_00_optim_states.pt").touch()
     assert ranks.run(load_and_report, ADAM, tmp_path / "{rank}") == [STEPS] * 2
     (tmp_path / "1/latest").unlink()
     for message in ranks.run(load_and_report, ADAM, tmp_path / "{rank}"):
@@ -279,12 +294,15 @@ def test_a_changed_global_batch_size_is_reported(original):
 
 
 @ranks.on_ranks
-def test_parameters_that_deepspeed_did_not_save_are_reported(tmp_path):
-    model = torch.nn.Linear(4, 4)
-    with training.engine_for(model, optimizer=lambda model: torch.optim.SGD([model.weight])) as engine:
+def test_parameters_that_stock_did_not_save_are_reported(tmp_path):
+    def optimizer(model):
+        return torch.optim.SGD([model.weight])
+
+    with training.stock(), training.engine_for(torch.nn.Linear(4, 4), optimizer=optimizer) as engine:
         engine.save_checkpoint(tmp_path)
-        with pytest.warns(zero3_ckpt.Zero3CkptWarning, match="no values for 1 of the parameters, such as bias"):
-            engine.load_checkpoint(tmp_path)
+    warns = pytest.warns(zero3_ckpt.Zero3CkptWarning, match="no values for 1 of the parameters, such as bias")
+    with training.engine_for(torch.nn.Linear(4, 4), optimizer=optimizer) as engine, warns:
+        engine.load_checkpoint(tmp_path)
 
 
 def freeze_for_a_while(folder, resumes, stays_frozen):

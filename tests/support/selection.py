@@ -54,6 +54,7 @@ FEATURES = {
     "zero.Init": "test_zero_init.py::test_a_teacher_without_an_engine_runs_in_flat_memory_and_can_get_one_later",
     "hpZ": "test_hpz.py::test_two_branches_match_plain_pytorch",
     "resuming": "test_resume.py::test_it_follows_plain_pytorch_and_leaves_the_files_alone[3]",
+    "saving": "test_saving.py::test_a_failed_save_raises_on_every_rank_and_changes_nothing",
     "uneven ranks": "test_uneven_ranks.py::test_unequal_sampling_with_the_loops_own_collectives",
     "skipped batches": "test_skipped_batches.py::test_the_job_goes_on_to_the_right_weights",
     "the self-check": "test_self_check.py::test_a_fault_stops_the_step_on_every_rank_by_default",

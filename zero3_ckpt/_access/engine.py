@@ -14,6 +14,12 @@ from zero3_ckpt._core.streams import Streams
 from zero3_ckpt._errors import RankMismatchError
 from zero3_ckpt._patching.patches import patch
 
+_LONE_SAVE = (
+    "This rank began to save, and another rank did not. Each rank holds its own shards, so call "
+    "engine.save_checkpoint or save_16bit_model on every rank, and not under `if rank == 0`. The same goes for "
+    "accelerate's save_state and get_state_dict, and for a trainer's save."
+)
+
 
 class GuardedEngine:
     """Owns the wrappers round one engine's methods. `attach` makes it last, so that they are the outermost."""
@@ -23,6 +29,7 @@ class GuardedEngine:
         weights = state.weights
         self._sharded = weights
         self._is_unguarded = False
+        self._ranks_call_alike = state.collectives.ranks_call_alike
         guarded = [guard.guard(weight.parameter) for weight in weights]
         self._weights = set(guarded)
         self._plain_classes = [weight.plain_class for weight in weights]
@@ -36,11 +43,11 @@ class GuardedEngine:
                 undo.callback(weight.dtype_fixed_by.remove, self)
         with changing_shards(self._one_of_each):
             self._restore_casts()  # DeepSpeed has just moved the shards into its flat buffers.
-        patch(undo, engine, "engine.save_checkpoint", self._run)
+        patch(undo, engine, "engine.save_checkpoint", self._save)
         patch(undo, engine, "engine.load_checkpoint", self._load)
         patch(undo, engine, "engine.module_state_dict", self._run)
         patch(undo, engine, "engine.load_module_state_dict", self._run)
-        patch(undo, engine, "engine._zero3_consolidated_16bit_state_dict", self._run)
+        patch(undo, engine, "engine._zero3_consolidated_16bit_state_dict", self._save)
         if (optimizer := engines.optimizer_of(engine)) is not None:
             patch(undo, engine, "engine.backward", self._backward)
             patch(undo, engine, "engine.step", self._step)
@@ -101,6 +108,15 @@ class GuardedEngine:
             for weight in cast:
                 weight.restore_cast()
             Streams().synchronize()
+
+    def _save(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Uneven ranks announce each collective, and so notice by themselves that one of them is alone."""
+        if self._ranks_call_alike and not all(weight.peers.all_come_to_save() for weight in self._one_of_each):
+            raise RankMismatchError(_LONE_SAVE)
+        try:
+            return self._run(save, *args, **kwargs)
+        except RankMismatchError as error:
+            raise RankMismatchError(f"{_LONE_SAVE} {error}") from error
 
     def _load(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Loading starts with no collective, so it would change shards that a slower rank is still reading."""

@@ -7,10 +7,14 @@ So either all ranks see it full, or none does.
 
 A read gives up after a moment, and asks the others for their shards instead. A write cannot be made alone, and the
 others may only be slow. So it posts a notice, and gives up only when a rank answers that it has gone further.
+
+A save waits for all ranks on stock too, so it must never give up on one that will come. Sends and other threads also
+move a rank's position. So the rank that answers must also have finished, have gone on training, or be stuck.
 """
 
 import itertools
 import json
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass
@@ -29,6 +33,9 @@ NOTICE = "notice"
 _FURTHEST = "furthest"
 _LATEST_CALL = "latest call"
 _EXIT = "exit"
+_SAVE = "save"
+_LEFT_SAVE_OUT = "left the save out"
+_SLOW_SAVE = 60.0
 CALL = "call"
 CAST = "cast"  # The topic of a cast starts with this word.
 
@@ -48,6 +55,7 @@ class Notice:
     rank: int
     position: Position
     topic: str
+    logged: int = 0  # The length of its log of collectives.
 
     def encode(self) -> str:
         return json.dumps(astuple(self))
@@ -55,8 +63,8 @@ class Notice:
     @staticmethod
     def decode(text: bytes) -> "Notice | None":
         if fields := json.loads(text):
-            rank, position, topic = fields
-            return Notice(rank, tuple(position), topic)
+            rank, position, topic, logged = fields
+            return Notice(rank, tuple(position), topic, logged)
         return None
 
 
@@ -65,11 +73,17 @@ def prepare(store: dist.Store) -> None:
     store.compare_set(NOTICE, "", "null")
     store.compare_set(_FURTHEST, "", "[0, 0]")
     store.compare_set(_LATEST_CALL, "", "[]")
+    store.compare_set(_LEFT_SAVE_OUT, "", "none")
 
 
 def answer(store: dist.Store, notice: Notice, progress: Progress) -> bool:
     """Tells a waiting rank what this one is doing. Returns whether this one has passed over a write."""
     position = progress.position()
+    if notice.topic.startswith(_SAVE):
+        has_gone_on = position == FINISHED or progress.log.length > notice.logged
+        if position > notice.position and (has_gone_on or progress.is_stuck_in_a_collective()):
+            store.set(_LEFT_SAVE_OUT, notice.topic)
+        return False
     if progress.latest_call == notice.position:
         store.set(_LATEST_CALL, json.dumps(notice.position))
     if notice.topic == _EXIT:
@@ -91,6 +105,8 @@ class Meetings:
         self._size = size
         self._progress = progress
         self._opened: list[str] = []  # The counters that this rank has to delete.
+        self._saves = 0
+        self._attempts_to_save = 0
 
     def try_to_meet(self, topic: str, gives_up: Callable[[float], bool]) -> bool:
         """Returns whether all ranks came. They have then also started the same collectives, so one more is safe."""
@@ -117,6 +133,29 @@ class Meetings:
         """Whether the others call a model here too. Some may have begun it without asking."""
         position = self._progress.position()
         return self.insist(CALL) or tuple(json.loads(self._store.get(_LATEST_CALL))) == position
+
+    def all_come_to_save(self, longest_wait: float) -> bool:
+        self._attempts_to_save += 1
+        topic = f"{_SAVE} {self._attempts_to_save} of rank {self._rank}"
+        own = Notice(self._rank, self._progress.position(), topic, self._progress.log.length)
+        has_spoken = False
+
+        def gives_up(waited: float) -> bool:
+            nonlocal has_spoken
+            if waited < _QUIET_WAIT:
+                return False
+            if waited > _SLOW_SAVE and self._rank == 0 and not has_spoken:
+                has_spoken = True
+                print(f"zero3_ckpt: rank 0 has waited {_SLOW_SAVE:g} s for the others to save too.", file=sys.stderr)
+            self._store.set(NOTICE, own.encode())
+            return self._store.get(_LEFT_SAVE_OUT).decode() == topic or waited > longest_wait
+
+        try:
+            have_met = self._meet(f"{_SAVE}/{self._saves}", gives_up, longest_pause=max(0.05, self._size / 1000))
+        finally:
+            self._store.compare_set(NOTICE, own.encode(), "null")
+        self._saves += have_met
+        return have_met
 
     def wait_until_all_finish(self) -> None:
         """Returns sooner if the others are dead, or have started a collective that would wait for this rank forever.
@@ -156,14 +195,14 @@ class Meetings:
         self._store.set(NOTICE, own.encode())
         return tuple(json.loads(self._store.get(_FURTHEST)))
 
-    def _meet(self, name: str, gives_up: Callable[[float], bool]) -> bool:
+    def _meet(self, name: str, gives_up: Callable[[float], bool], longest_pause: float = 0.05) -> bool:
         start = time.monotonic()
         for attempt in itertools.count():
             key = f"{name}/{attempt}"
             if (present := self._store.add(key, 1)) > 0:
                 break
         is_first = present == 1
-        waits = pauses(longest=0.05)
+        waits = pauses(longest_pause)
         try:
             while 0 < present < self._size and not gives_up(time.monotonic() - start):
                 time.sleep(next(waits))

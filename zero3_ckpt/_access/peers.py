@@ -14,7 +14,8 @@ from torch import Tensor
 from zero3_ckpt._access.meetings import LONGEST_WAIT, Meetings
 from zero3_ckpt._access.progress import Progress
 from zero3_ckpt._access.server import ShardServer
-from zero3_ckpt._compat import process_groups, torch_internals
+from zero3_ckpt._compat import engines, process_groups, torch_internals
+from zero3_ckpt._core.context import CommContext
 from zero3_ckpt._core.param import ShardedParam
 from zero3_ckpt._errors import RankMismatchError, Zero3CkptError
 
@@ -53,7 +54,7 @@ class Peers:
         # The fake backend, which simulations use, has no other ranks to ask.
         self._has_others = self._size > 1 and dist.get_backend(group) != "fake"
         self.parameters: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self.progress = Progress(ranks if self._has_others else ())
+        self.progress = Progress(ranks if self._has_others else (), CommContext.of(group).log)
         if not self._has_others:
             return
         # The store may outlive a job that is restarted, so each generation of ranks has keys of its own.
@@ -102,6 +103,13 @@ class Peers:
         if os.getpid() != self._process or not dist.is_initialized():
             return False
         return self._meetings.insist(topic, longest_wait)
+
+    def all_come_to_save(self) -> bool:
+        """Waits for all ranks, and returns False if one of them is certain not to come."""
+        if not self._has_others:
+            return True
+        longest_wait = process_groups.timeout(engines.device())
+        return os.getpid() == self._process and self._meetings.all_come_to_save(longest_wait)
 
     def all_make_a_call(self) -> bool:
         """Waits until the others begin a call, or something else. See `lone_calls.py`."""

@@ -1,15 +1,18 @@
 """How far this rank has got, in terms that other ranks can compare with their own."""
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch.distributed as dist
 
 from zero3_ckpt._compat import process_groups
+from zero3_ckpt._core.ranks.log import CollectiveLog
 
 Position = tuple[int, int]
 FINISHED: Position = (2**62, 0)
+_STUCK = 5.0  # In seconds.
 
 
 class Progress:
@@ -19,8 +22,11 @@ class Progress:
     later version than one that is reading. The *epoch* counts those and the meetings too.
     """
 
-    def __init__(self, ranks: tuple[int, ...]) -> None:
+    def __init__(self, ranks: tuple[int, ...], log: CollectiveLog) -> None:
         self._ranks = ranks
+        self.log = log
+        self._thread = threading.get_ident()
+        self._waiting_since: tuple[Position, float] | None = None
         self.version = 0
         self.has_finished = False
         self.latest_call: Position | None = None  # Where its latest call of a model began.
@@ -52,6 +58,16 @@ class Progress:
             return FINISHED
         epoch, before = self._epoch_start
         return epoch, sum(process_groups.collectives_started(group) - count for group, count in before)
+
+    def is_stuck_in_a_collective(self) -> bool:
+        """Whether each call for some seconds has found the model's thread in the same one of the program's own."""
+        if not process_groups.is_in_a_collective(self._thread):
+            self._waiting_since = None
+            return False
+        position = self.position()
+        if self._waiting_since is None or self._waiting_since[0] != position:
+            self._waiting_since = (position, time.monotonic())
+        return time.monotonic() - self._waiting_since[1] > _STUCK
 
     def _count_collectives(self) -> list[tuple[dist.ProcessGroup, int]]:
         groups = process_groups.groups_that_include(self._ranks) if self._ranks else []

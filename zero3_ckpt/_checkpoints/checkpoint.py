@@ -7,13 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
-from zero3_ckpt._checkpoints import files, nvme, slices
+from zero3_ckpt._checkpoints import checksums, files, nvme, record, slices
 from zero3_ckpt._checkpoints.layout import Layout, Overlap, overlaps
 from zero3_ckpt._checkpoints.slices import Slice
-from zero3_ckpt._checkpoints.stamp import Stamp, count_in
+from zero3_ckpt._checkpoints.stamp import UNKNOWN, Stamp, count_in, save_id_in
 from zero3_ckpt._errors import Zero3CkptError
 
 MASTER = "fp32"  # This stands beside the keys of the optimizer's states, and is also a universal checkpoint's name.
+_ANOTHER_SAVE = "it comes from another save"
 
 # The tensors to fill, by the parameter's name and the state's key. Each has the size of the parameter's new shard.
 TrainedShards = dict[tuple[str, str], Tensor]
@@ -31,7 +32,7 @@ class Checkpoint:
         optimizer_file = self._open_first_optimizer_file()
         optimizer_states = optimizer_file.get("optimizer_state_dict", {})
         self.config = optimizer_file.get("ds_config")
-        self.stamp = Stamp.of(first, optimizer_states)
+        self.stamp = Stamp.of(first, optimizer_file)
         self.layout = self._read_layout(first, optimizer_states, current)
 
     @property
@@ -55,21 +56,23 @@ class Checkpoint:
 
     def check_files(self) -> None:
         for saved_rank in self.ranks_to_check:
+            checksums.check_archive(self.folder.model_file(saved_rank))
             model_states = self._open_model_states(saved_rank)
             if not self.layout.sub_groups:
                 continue
-            if Stamp.of(model_states, self.optimizer_states_of(saved_rank)).has_other_optimizer_steps(self.stamp):
-                raise files.foreign_file(self.folder.optimizer_file(saved_rank), "it was saved at another step")
+            path = self.folder.optimizer_file(saved_rank)
+            checksums.check_archive(path)
+            contents = self._open_optimizer_file(saved_rank)
+            if Stamp.of(model_states, contents).is_of_another_save(self.stamp):
+                raise files.foreign_file(path, _ANOTHER_SAVE)
+            if expected := record.of(contents).get("swap_checksums"):
+                checksums.check_swap_files(self.folder.swap_folder(record.of(contents)["swap_rank"]), expected)
 
     def optimizer_states_to_compare(self) -> Iterator[dict[str, Any]]:
         return map(self.optimizer_states_of, self.ranks_to_check)
 
     def optimizer_states_of(self, saved_rank: int) -> dict[str, Any]:
-        path = self.folder.optimizer_file(saved_rank)
-        states = files.open_optimizer_file(path)
-        if states["partition_count"] != self.layout.ranks:
-            raise files.foreign_file(path, f"it was saved on {states['partition_count']} ranks")
-        return states
+        return self._open_optimizer_file(saved_rank)["optimizer_state_dict"]
 
     def read_frozen(self, shards: dict[str, Tensor]) -> None:
         wanted = []
@@ -77,8 +80,8 @@ class Checkpoint:
             for overlap in self._overlaps(name):
                 path = self.folder.model_file(overlap.saved_rank)
                 destination = shard.narrow(0, overlap.start, overlap.length)
-                wanted.append(Slice(path, ("frozen_param_fragments", name), overlap.saved_start, destination))
-        slices.read(wanted, files.open_model_file)
+                wanted.append(Slice(path, (name,), overlap.saved_start, destination))
+        slices.read(wanted, lambda path: record.untrained_tables(files.open_model_file(path))[1])
 
     def read_trained(self, shards: TrainedShards) -> None:
         wanted = []
@@ -98,12 +101,23 @@ class Checkpoint:
     def _open_model_states(self, saved_rank: int) -> dict[str, Any]:
         path = self.folder.model_file(saved_rank)
         states = files.open_model_file(path)
+        if self.stamp.save_id != UNKNOWN:
+            if save_id_in(states) != self.stamp.save_id:
+                raise files.foreign_file(path, _ANOTHER_SAVE)
+            return states
         if Stamp.of(states, {}).has_other_counters(self.stamp):
             cause = f"it was saved at step {states['global_steps']}, and they at step {self.stamp.global_steps}"
             raise files.foreign_file(path, cause)
         if self._is_cut_for_other_ranks(states):
             raise files.foreign_file(path, f"they were saved on {self.layout.ranks} ranks, and it on another number")
         return states
+
+    def _open_optimizer_file(self, saved_rank: int) -> dict[str, Any]:
+        path = self.folder.optimizer_file(saved_rank)
+        contents = files.open_optimizer_file(path)
+        if (ranks := contents["optimizer_state_dict"]["partition_count"]) != self.layout.ranks:
+            raise files.foreign_file(path, f"it was saved on {ranks} ranks")
+        return contents
 
     def _is_cut_for_other_ranks(self, model_states: dict[str, Any]) -> bool:
         """Its `dp_world_size` may be the client's, so that counts only if the folder or the shards bear it out."""
@@ -119,7 +133,7 @@ class Checkpoint:
         """This is empty if the saved job had no optimizer."""
         if not self.folder.has_optimizer_files:
             return {}
-        return files.open_optimizer_file_whole(self.folder.optimizer_file(self.folder.saved_ranks[0]))
+        return files.open_optimizer_file(self.folder.optimizer_file(self.folder.saved_ranks[0]))
 
     def _read_layout(self, first: dict[str, Any], optimizer_states: dict[str, Any], current: Layout) -> Layout:
         ranks = optimizer_states.get("partition_count", first["dp_world_size"])
@@ -140,9 +154,16 @@ class Checkpoint:
         return current  # DeepSpeed takes this for granted in every load.
 
     def _open_flat_tensors(self, path: Path) -> dict[str, Any]:
-        states = files.open_optimizer_file(path)
+        contents = files.open_optimizer_file(path)
+        states = contents["optimizer_state_dict"]
         if self.folder.has_swap_files:
-            nvme.map_swapped_tensors(states, self.folder.swap_folder(path), self.layout.flat_sizes)
+            if self.folder.is_tensor_parallel:
+                raise Zero3CkptError(
+                    "This checkpoint was saved with both tensor parallelism and NVMe offload. Load it with the same "
+                    "number of ranks and the same settings."
+                )
+            swap_folder = self.folder.swap_folder(record.of(contents).get("swap_rank", files.rank_of(path)))
+            nvme.map_swapped_tensors(states, swap_folder, self.layout.flat_sizes)
         if [flat.numel() for flat in states["fp32_flat_groups"]] != self.layout.flat_sizes:
             raise files.foreign_file(path, "its masters do not have the sizes of the saved parameters")
         return states
@@ -163,8 +184,12 @@ class UniversalCheckpoint(Checkpoint):
         return files.open_file(self.folder.universal_file("optimizer_state.pt"))
 
     def check_files(self) -> None:
-        for saved_rank in self.ranks_to_check if self.layout.frozen else ():
-            self._open_model_states(saved_rank)
+        for path in sorted(self.folder.universal_file().rglob("*.pt"))[self.rank :: self.ranks]:
+            checksums.check_archive(path)
+        for saved_rank in self.ranks_to_check:
+            if self.layout.frozen or saved_rank == self.home_rank:
+                checksums.check_archive(self.folder.model_file(saved_rank))
+                self._open_model_states(saved_rank)
 
     def optimizer_states_to_compare(self) -> Iterator[dict[str, Any]]:
         return iter(())

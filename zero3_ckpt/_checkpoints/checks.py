@@ -51,15 +51,15 @@ def _another_model(cause: str) -> Zero3CkptError:
 
 
 def warn_of_unsaved_parameters(saved: Layout, current: Layout, model_states: dict[str, Any]) -> None:
-    """DeepSpeed saves the parameters that its optimizer has and those that are frozen, and no others."""
+    """Stock DeepSpeed saves the parameters that its optimizer has and those that are frozen, and no others."""
     if model_states.get("frozen_param_shapes") is None:
         return  # The saved job asked to leave out all that it did not train.
     unsaved = [name for name in current.shapes if name in model_states["module"] and name not in saved.shapes]
     if unsaved:
         warnings.warn(
             f"The checkpoint has no values for {len(unsaved)} of the parameters, such as {unsaved[0]}, so they keep "
-            "their present ones. In the saved job they were neither frozen nor in the optimizer. To have such "
-            "parameters saved, call requires_grad_(False) on them.",
+            "their present ones. In the saved job they were neither frozen nor in the optimizer. Stock DeepSpeed, and "
+            "zero3_ckpt before 0.6.0, do not save such parameters.",
             Zero3CkptWarning,
             stacklevel=2,
         )

@@ -1,7 +1,9 @@
-"""Finds and opens the files of a ZeRO-3 checkpoint. Nothing here writes to them."""
+"""Knows which files make up a ZeRO-3 checkpoint, and opens them."""
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,11 @@ import torch
 
 from zero3_ckpt._errors import Zero3CkptError
 
+LATEST = "latest"
+# This also matches the files of other ZeRO stages and of experts, which an earlier save may have left under the tag.
+_ANY_FILE = re.compile(
+    r"((bf16_)?zero_pp_rank_\d+_|expp_rank_\d+_|layer_\d+_expert_\d+_)?mp_rank_\d+_(model|optim)_states\.pt"
+)
 _MODEL_FILE = re.compile(r"zero_pp_rank_(\d+)_mp_rank_(\d+)_model_states\.pt")
 _SWAP_FILES = "offloaded_tensors"
 _ZIP_SIGNATURE = b"PK\x03\x04"
@@ -22,18 +29,46 @@ def read_tag(path: Path) -> str | None:
     return path.read_text(encoding="utf-8-sig").strip()
 
 
+def checkpoint_entries(folder: Path) -> list[Path]:
+    """The files and folders under a tag that DeepSpeed makes. A folder comes before what it holds."""
+    found = [path for path in folder.glob("*.pt") if _ANY_FILE.fullmatch(path.name)]
+    for pattern in (_SWAP_FILES, f"{_SWAP_FILES}/rank[0-9]*", f"{_SWAP_FILES}/**/*.swp"):
+        found += folder.glob(pattern)
+    return found
+
+
+def remove_checkpoint(folder: Path) -> None:
+    """Whatever else the program has put there stays."""
+    for path in reversed(checkpoint_entries(folder)):
+        if not path.is_dir():
+            path.unlink(missing_ok=True)
+        else:
+            with suppress(OSError):
+                path.rmdir()
+
+
 def open_file(path: Path) -> Any:
     """Maps a file of `torch.save` into memory, so that only the elements which are used get read.
 
     A later save may overwrite the file, so whatever outlives the load has to be copied out of the result.
     """
+    with reading(path):
+        return torch.load(path, map_location="cpu", mmap=is_archive(path), weights_only=False)
+
+
+def is_archive(path: Path) -> bool:
+    """With `checkpoint_serialization` off, DeepSpeed writes torch's older format, which cannot be mapped."""
+    with path.open("rb") as file:
+        return file.read(len(_ZIP_SIGNATURE)) == _ZIP_SIGNATURE
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Blames the file for any error in the body."""
     if not path.is_file():
         raise missing_file(path)
     try:
-        with path.open("rb") as file:
-            # With `checkpoint_serialization` off, DeepSpeed writes torch's older format, which cannot be mapped.
-            is_zip = file.read(len(_ZIP_SIGNATURE)) == _ZIP_SIGNATURE
-        return torch.load(path, map_location="cpu", mmap=is_zip, weights_only=False)
+        yield
     except Exception as error:
         raise damaged_file(path, f"{type(error).__name__}: {error}") from error
 
@@ -46,16 +81,15 @@ def open_model_file(path: Path) -> dict[str, Any]:
 
 
 def open_optimizer_file(path: Path) -> dict[str, Any]:
-    """Returns the state dict of the ZeRO optimizer, inside which is that of the torch optimizer."""
-    return open_optimizer_file_whole(path)["optimizer_state_dict"]
-
-
-def open_optimizer_file_whole(path: Path) -> dict[str, Any]:
-    """Beside that state dict, it has the saved job's config."""
+    """It has the saved job's config, and the ZeRO optimizer's state dict, inside which is the torch optimizer's."""
     contents = open_file(path)
     if not isinstance(contents, dict) or "fp32_flat_groups" not in contents.get("optimizer_state_dict", {}):
         raise foreign_file(path, "it holds no states of a ZeRO-3 optimizer")
     return contents
+
+
+def rank_of(path: Path) -> int:
+    return int(re.findall(r"zero_pp_rank_(\d+)", path.name)[0])
 
 
 def missing_file(path: Path) -> Zero3CkptError:
@@ -112,7 +146,7 @@ class Folder:
 
     @property
     def saved_ranks(self) -> list[int]:
-        """Those that have a model file. The first is the newest, as a save on fewer ranks leaves old files behind."""
+        """Those that have a model file. The first is the newest, as stock leaves the files of more ranks behind."""
         return sorted(self._mp_ranks)
 
     def model_file(self, rank: int) -> Path:
@@ -122,15 +156,10 @@ class Folder:
         names = [f"{prefix}{self._stem(rank)}_optim_states.pt" for prefix in self._prefixes]
         return self.path / next((name for name in names if name in self._names), names[0])
 
-    def swap_folder(self, optimizer_file: Path) -> Path:
-        """Where the same rank's tensors are, if it kept them on NVMe."""
-        if self.is_tensor_parallel:
-            raise Zero3CkptError(
-                "This checkpoint was saved with both tensor parallelism and NVMe offload. Load it with the same "
-                "number of ranks and the same settings."
-            )
-        rank = int(re.findall(r"zero_pp_rank_(\d+)", optimizer_file.name)[0])
-        return self.path / _SWAP_FILES / f"rank{rank:02d}"
+    def swap_folder(self, rank: int) -> Path:
+        """Where a rank's tensors are, if it kept them on NVMe. Older releases of DeepSpeed make no folder for each."""
+        folder = self.path / _SWAP_FILES
+        return folder if any(folder.glob("*.swp")) else folder / f"rank{rank:02d}"
 
     def universal_file(self, *parts: str) -> Path:
         return self.path.joinpath("zero", *parts)

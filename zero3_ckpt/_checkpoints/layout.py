@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from zero3_ckpt._checkpoints import record
 from zero3_ckpt._compat import engines
 
 Shapes = dict[str, torch.Size]
@@ -44,8 +45,7 @@ class Layout:
     def of_model_states(cls, states: dict[str, Any], ranks: int, has_optimizer: bool) -> "Layout | None":
         """This is None if the saved job's `client_state` has replaced DeepSpeed's tables of shapes."""
         saved_sub_groups = states.get("param_shapes") if has_optimizer else []
-        saved_frozen = states.get("frozen_param_shapes") or {}
-        fragments = states.get("frozen_param_fragments") or {}
+        saved_frozen, fragments = record.untrained_tables(states)
         if not isinstance(saved_sub_groups, list) or not all(map(_is_table, [*saved_sub_groups, saved_frozen])):
             return None
         if not isinstance(fragments, dict) or fragments.keys() != saved_frozen.keys():

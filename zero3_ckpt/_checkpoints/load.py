@@ -5,24 +5,23 @@ reads its own new shards, and the engine changes only once all ranks have theirs
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
-from zero3_ckpt._checkpoints import checks, files, unsharded
+from zero3_ckpt._checkpoints import checks, files, interrupted, record, unsharded
 from zero3_ckpt._checkpoints.checkpoint import Checkpoint, UniversalCheckpoint
 from zero3_ckpt._checkpoints.consensus import Consensus
 from zero3_ckpt._checkpoints.layout import Layout
-from zero3_ckpt._checkpoints.shards import NewShards, is_packed_away
+from zero3_ckpt._checkpoints.shards import NewShards, is_packed_away, write_shard
 from zero3_ckpt._checkpoints.stamp import Stamp, count_in
 from zero3_ckpt._compat import engines
 from zero3_ckpt._errors import Zero3CkptError
-
-# DeepSpeed's checkpoint engines that write plain files in the format of `torch.save`.
-_FILE_WRITERS = ("TorchCheckpointEngine", "FastCheckpointEngine", "DecoupledCheckpointEngine")
+from zero3_ckpt._patching.patches import patch
 
 Result = tuple[str | None, dict[str, Any] | None]  # The path of the model file, and the client's state.
 
@@ -41,19 +40,36 @@ class Request:
 
 
 def load_checkpoint(engine: engines.Engine, stock_load: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
-    writer = engine.checkpoint_engine  # An engine without an optimizer has none.
-    if engine.has_moe_layers or (writer is not None and type(writer).__name__ not in _FILE_WRITERS):
-        return stock_load(*args, **kwargs)  # Expert parallelism, or another store, has files of its own kind.
-    return Load(engine, Request(*args, **kwargs)).run(stock_load)
+    if not engines.saves_to_files(engine):
+        return stock_load(*args, **kwargs)
+    request = Request(*args, **kwargs)
+    consensus = Consensus(engine, "The checkpoint was not loaded.")
+    with ExitStack() as cleanup:
+        whole = interrupted.whole_saves(Path(request.load_dir), consensus)
+        with consensus.all_or_none():
+            takes_latest_universal = request.tag is None and engine.load_universal_checkpoint()
+            staging = None if takes_latest_universal else interrupted.choose(whole, request.tag)
+            if staging is not None:
+                load_dir = cleanup.enter_context(interrupted.linked(staging))
+                request = replace(request, load_dir=load_dir, tag=interrupted.LINKED_TAG)
+        if engine.has_moe_layers:  # Expert parallelism has files of its own kind.
+            path, client_state = stock_load(**vars(request))
+        else:
+            path, client_state = Load(engine, request, consensus).run(stock_load)
+    if client_state is not None:
+        client_state.pop(record.KEY, None)
+    if staging is not None and path is not None:
+        path = str(staging.tag_folder / Path(path).name)
+    return path, client_state
 
 
 class Load:
     """One call of `load_checkpoint` on one rank. It decides who loads the checkpoint, and orders the steps."""
 
-    def __init__(self, engine: engines.Engine, request: Request) -> None:
+    def __init__(self, engine: engines.Engine, request: Request, consensus: Consensus) -> None:
         self._engine = engine
         self._request = request
-        self._consensus = Consensus(engine)
+        self._consensus = consensus
         self._layout = Layout.of_engine(engine)
         self._group = engines.process_group(engine)
         wants_optimizer = request.load_optimizer_states and not request.load_module_only
@@ -71,11 +87,26 @@ class Load:
                 checks.warn_if_batch_size_changed(self._engine, checkpoint)
             if not self._consensus.is_true_everywhere(is_for_stock):
                 return self._cut_anew(checkpoint)
-        with unsharded.buffers_restored_on_error(self._engine.module):
+        with ExitStack() as undo, unsharded.buffers_restored_on_error(self._engine.module):
+            patch(undo, self._engine, "engine.load_module_state_dict", self._load_module)
+            patch(undo, self._engine, "engine._get_mp_rank_zero_checkpoint_names", self._name_only_own_file)
             return stock_load(**vars(self._request) | {"tag": tag})
 
+    def _load_module(self, load: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        """Of the parameters that have no master, DeepSpeed restores only those that are frozen now."""
+        load(checkpoint, *args, **kwargs)
+        _, shards = record.untrained_tables(checkpoint)
+        for name, parameter in engines.trainable_outside_optimizer(self._engine).items():
+            if name in shards and shards[name].numel() == parameter.ds_tensor.ds_numel:
+                write_shard(parameter, shards[name])
+
+    def _name_only_own_file(self, name_files: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
+        """DeepSpeed reads only this rank's file, but newer releases want the others too, which a node may lack."""
+        names = name_files(*args, **kwargs)
+        return [names[self._group.rank()]] * len(names)
+
     def _latest_tag(self) -> str | None:
-        name = "latest_universal" if self._engine.load_universal_checkpoint() else "latest"
+        name = "latest_universal" if self._engine.load_universal_checkpoint() else files.LATEST
         return files.read_tag(Path(self._request.load_dir, name))
 
     def _open(self, tag: str) -> Checkpoint | None:
@@ -122,7 +153,7 @@ class Load:
             return False
         if checkpoint.folder.has_swap_files != engine.zero_nvme_offload_optimizer():
             return False
-        if not self._has_the_same_frozen_parameters(checkpoint):
+        if not self._has_all_that_are_frozen_now(checkpoint):
             return False
         if self._loads_optimizer or saved.places.keys() != self._layout.places.keys():
             return True
@@ -133,21 +164,18 @@ class Load:
         is_latest = checkpoint.folder.path.name == self._latest_tag()
         return is_latest and not request.load_optimizer_states and not checkpoint.folder.has_swap_files
 
-    def _has_the_same_frozen_parameters(self, checkpoint: Checkpoint) -> bool:
-        """DeepSpeed restores those that are frozen now. It fails on one that was not, and skips one that is not."""
+    def _has_all_that_are_frozen_now(self, checkpoint: Checkpoint) -> bool:
+        """DeepSpeed fails on one that its own table lacks, and knows nothing of those in the patch's record."""
+        frozen_now = {name for parameter, name in self._engine.param_names.items() if not parameter.requires_grad}
         fragments = checkpoint.model_states.get("frozen_param_fragments")
         if fragments is None:
-            return True
-        frozen_now = {name for parameter, name in self._engine.param_names.items() if not parameter.requires_grad}
-        thawed = (self._layout.frozen.keys() & fragments.keys()) - frozen_now
-        return frozen_now <= fragments.keys() and not thawed
+            return frozen_now.isdisjoint(checkpoint.layout.frozen)
+        return frozen_now <= fragments.keys()
 
     def _check_ranks_see_the_same(self, checkpoint: Checkpoint | None) -> None:
         seen = [0, *Stamp()] if checkpoint is None else [checkpoint.layout.ranks, *checkpoint.stamp]
         (fewest_ranks, *lowest), (most_ranks, *highest) = self._consensus.extremes(seen)
-        earliest, latest = Stamp(*lowest), Stamp(*highest)
-        have_other_steps = earliest.has_other_counters(latest) or earliest.has_other_optimizer_steps(latest)
-        if fewest_ranks != most_ranks or have_other_steps:
+        if fewest_ranks != most_ranks or Stamp(*lowest).is_of_another_save(Stamp(*highest)):
             raise Zero3CkptError(
                 f"The checkpoint was not loaded, because the ranks find different ones in {self._request.load_dir}. "
                 "Pass all ranks the same tag, and see that every node has the same files, `latest` among them."

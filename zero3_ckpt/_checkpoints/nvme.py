@@ -1,4 +1,4 @@
-"""Reads the masters and optimizer states that a job kept on NVMe, and saved as copies of its swap files."""
+"""Reaches what a job keeps on NVMe. A checkpoint has copies of the swap files of its masters and optimizer states."""
 
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,18 @@ def map_swapped_tensors(states: dict[str, Any], folder: Path, flat_sizes: list[i
         for key, value in state.items():
             if is_swapped_out(value):
                 state[key] = _map(folder / f"{key}-{identifier}.tensor.swp", size)
+
+
+def shard_of(parameter: Any) -> Tensor:
+    """The values of a released parameter that is in no optimizer. A write to the result changes the parameter."""
+    shard = parameter.ds_tensor
+    if shard.final_location != "nvme":
+        return shard.data
+    swapper = parameter.nvme_swapper
+    swapper.synchronize_writes()
+    swapper.synchronize_reads()
+    swapper.remove_partition_and_release_buffers([parameter])  # Its file is then the only copy.
+    return torch.from_file(swapper.get_path(parameter), shared=True, size=shard.ds_numel, dtype=swapper.dtype)
 
 
 def is_swapped_out(value: Any) -> bool:

@@ -112,8 +112,8 @@ class OptimizerState:
                 if differences := sorted({key for key, _ in found.items() ^ expected[index].items()}):
                     raise Zero3CkptError(
                         f"The optimizer's state {differences[0]!r} cannot be cut anew, because it differs between the "
-                        "saved ranks. Either it describes a whole shard, or the files come from different saves. "
-                        f"{_SAME_RANKS_REMEDY}"
+                        "saved ranks. Either the files come from different saves, and you need an earlier checkpoint. "
+                        f"Or the state describes a whole shard. {_SAME_RANKS_REMEDY}"
                     )
 
     def _elementwise_keys(self, sub_group: int) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zero3_ckpt._checkpoints import nvme
 from zero3_ckpt._checkpoints.checkpoint import MASTER, Checkpoint
 from zero3_ckpt._checkpoints.layout import Layout
 from zero3_ckpt._checkpoints.optimizer_state import OptimizerState
@@ -33,9 +34,7 @@ class NewShards:
     @torch.no_grad()
     def apply(self) -> None:
         for name in self._weights.keys() & self._layout.frozen.keys():
-            parameter = self._parameters[name]
-            parameter.ds_tensor.data.copy_(self._weights[name])
-            parameter.ds_secondary_tensor = None  # This is hpZ's copy of the old weight.
+            write_shard(self._parameters[name], self._weights[name])
         if self.optimizer_state is None:
             for sub_group in range(len(self._masters)):
                 self._write_sub_group(sub_group, state=None)
@@ -57,7 +56,7 @@ class NewShards:
             sub_group, offset = self._layout.places[name]
             return self._masters[sub_group].narrow(0, offset, size)
         shard = self._parameters[name].ds_tensor
-        if is_packed_away(shard):
+        if is_packed_away(shard) and not self._parameters[name].requires_grad:
             raise Zero3CkptError(
                 f"The frozen {name} cannot be cut anew, because this job keeps it on NVMe or has quantized it with "
                 "zero_quantized_nontrainable_weights. Resume with the saved number of ranks, or turn that off."
@@ -94,6 +93,12 @@ class NewShards:
         optimizer._reassign_or_swap_out_partitioned_parameters(sub_group)
         if is_on_nvme:
             optimizer._optimizer_states_and_gradient_swap_out(sub_group, set())
+
+
+def write_shard(parameter: engines.Parameter, values: Tensor) -> None:
+    """This is for a parameter that has no master."""
+    nvme.shard_of(parameter).copy_(values)
+    parameter.ds_secondary_tensor = None  # This is hpZ's copy of the old weight.
 
 
 def is_packed_away(shard: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from zero3_ckpt._checkpoints import record
 from zero3_ckpt._compat import engines, module_tree
 from zero3_ckpt._core import readback
 
@@ -45,7 +46,7 @@ def buffers_restored_on_error(module: nn.Module) -> Iterator[None]:
 
 def copy_out(model_states: dict[str, Any]) -> dict[str, Any]:
     """A copy that no longer depends on the mapped file. It leaves out the saved rank's shards of frozen weights."""
-    return copy.deepcopy(model_states | {"frozen_param_fragments": None})
+    return copy.deepcopy(model_states | {"frozen_param_fragments": None, record.KEY: None})
 
 
 def reorder_schedule(schedule: dict[str, Any], group_order: list[int]) -> None:

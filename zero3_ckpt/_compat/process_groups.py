@@ -1,10 +1,13 @@
 """Tells listeners of each collective that goes through torch.distributed, before it is issued."""
 
+import sys
+import traceback
 import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from zero3_ckpt._patching.patches import Shared, patch
@@ -87,3 +90,20 @@ def _innermost_store() -> dist.Store:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return store
+
+
+def is_in_a_collective(thread: int) -> bool:
+    """Whether that thread is inside a function of torch.distributed, other than one between two ranks."""
+    frame = sys._current_frames().get(thread)
+    if frame is None:
+        return False
+    codes = [caller.f_code for caller, _ in traceback.walk_stack(frame)]
+    names = [code.co_name for code in codes if code.co_filename == dist.distributed_c10d.__file__]
+    return bool(names) and not any("send" in name or "recv" in name for name in names)
+
+
+def timeout(device: str) -> float:
+    """The seconds for which the program lets a collective of all ranks wait."""
+    backend = dist.distributed_c10d._get_default_group()._get_backend(torch.device(device))
+    options = getattr(backend, "options", None)  # Only gloo and NCCL are known to have them.
+    return getattr(options, "_timeout", dist.default_pg_timeout).total_seconds()

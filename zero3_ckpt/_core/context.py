@@ -34,8 +34,8 @@ class CommContext:
         self.states: list[ModelState] = []
         self.prefetchers: list[Prefetcher] = []
         self.negotiator: Negotiator | None = None
-        self._log = CollectiveLog()
-        self._watchdog = Watchdog(ranks, self._log)
+        self.log = CollectiveLog()
+        self._watchdog = Watchdog(ranks, self.log)
 
     @classmethod
     def of(cls, group: Any) -> "CommContext":
@@ -46,7 +46,7 @@ class CommContext:
 
     def new_rank_check(self, group: Any) -> RankCheck:
         """`group` is any process group of these ranks."""
-        return RankCheck(group, self._log, self._watchdog)
+        return RankCheck(group, self.log, self._watchdog)
 
     def add_engine(self, undo: ExitStack, state: ModelState) -> None:
         self.states.append(state)

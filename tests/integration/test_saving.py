@@ -1,0 +1,296 @@
+"""What a save writes, what it leaves alone, and how it fails."""
+
+import errno
+import os
+import resource
+import shutil
+import signal
+import time
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+import zero3_ckpt
+from tests.support import jobs, ranks, resuming, training
+from tests.support.ranks import slow
+from tests.support.resuming import STEPS, Setup
+
+ADAM = Setup()
+ASYNCHRONOUS = replace(ADAM, config={"checkpoint": {"writer": {"type": "python", "decoupled": True}}})
+FILE = "last/zero_pp_rank_1_mp_rank_00_{}_states.pt"
+
+
+def listing(folder):
+    dist.barrier()
+    found = {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+    dist.barrier()
+    return found
+
+
+def assert_loads(folder, expected, setup=ADAM, **options):
+    with setup.engine(seed=1) as engine:
+        _, client_state = engine.load_checkpoint(folder, **options)
+        torch.testing.assert_close(resuming.snapshot(engine), expected, rtol=0, atol=0)
+        return client_state
+
+
+@contextmanager
+def no_room():
+    """The kernel refuses to let a file grow, as on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+def last_bytes_lost():
+    def save(contents, path, save=torch.save, **options):
+        save(contents, path, **options)
+        os.truncate(path, os.path.getsize(path) - 30)
+
+    return mock.patch("torch.save", save)
+
+
+def quota_reached():
+    return mock.patch("torch.save", side_effect=OSError(errno.EDQUOT, "Disk quota exceeded"))
+
+
+@ranks.on_ranks
+@pytest.mark.parametrize("fault", [no_room, last_bytes_lost, quota_reached])
+def test_a_failed_save_raises_on_every_rank_and_changes_nothing(fault, tmp_path):
+    with ADAM.engine(seed=0) as engine:
+        engine.save_checkpoint(tmp_path, "last")
+        before = listing(tmp_path)
+        resuming.train(engine)
+        for tag in ("last", "new"):
+            failure = pytest.raises(zero3_ckpt.Zero3CkptError, match="was not saved.*Rank 1 reports")
+            with failure as raised, fault() if dist.get_rank() == 1 else nullcontext():
+                engine.save_checkpoint(tmp_path, tag)
+            assert isinstance(raised.value, OSError) and listing(tmp_path) == before
+        resuming.train(engine)
+        engine.save_checkpoint(tmp_path, "last")
+        saved = resuming.snapshot(engine)
+    assert_loads(tmp_path, saved)
+
+
+@ranks.on_ranks
+@pytest.mark.parametrize("tag", ["last", "", "a/b", "../beside", 7])
+def test_the_folder_is_as_stock_leaves_it(tag, tmp_path):
+    names = {}
+    for is_stock in (True, False):
+        folder = tmp_path / str(is_stock) / "saved"
+        with replace(ADAM, is_stock=is_stock).engine(seed=0) as engine:
+            for _ in range(2):
+                resuming.train(engine)
+                engine.save_checkpoint(folder, tag)
+            saved = resuming.snapshot(engine)
+        names[is_stock] = {path.relative_to(folder.parent): path.stat().st_mode for path in listing(folder.parent)}
+        assert (folder / "latest").read_text() == str(tag)
+    assert names[False] == names[True]
+    assert_loads(folder, saved, replace(ADAM, is_stock=True))
+
+
+def save(folder, setup=ADAM):
+    with setup.engine(seed=0) as engine:
+        resuming.train(engine)
+        engine.save_checkpoint(folder, "last")
+        return resuming.snapshot(engine)
+
+
+def test_a_save_on_fewer_ranks_deletes_the_old_files_and_no_others(tmp_path):
+    ranks.run(save, tmp_path, replace(ADAM, config={"bf16": {"enabled": True}}))
+    own = [tmp_path / name for name in ("last/zero_pp_rank_1_rng.pt", "last/more/a.pt", ".zero3_ckpt-unfinished-notes")]
+    for path in own:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    (saved,) = ranks.run(save, tmp_path, size=1)
+    assert [path.read_text() for path in own] == ["mine"] * 3 and len(list(tmp_path.glob("last/*_states.pt"))) == 2
+    joined = get_fp32_state_dict_from_zero_checkpoint(tmp_path)
+    torch.testing.assert_close({name: joined[name].double().numpy() for name in saved["masters"]}, saved["masters"])
+
+
+@pytest.mark.slow
+def test_it_converts_to_a_universal_checkpoint(tmp_path):
+    saved = ranks.run(save, tmp_path)[0]
+    ranks.run(resuming.convert, tmp_path, "last", size=1)
+    ranks.run(assert_loads_universal, tmp_path, saved, size=3)
+
+
+def assert_loads_universal(folder, saved):
+    assert_loads(folder, saved, replace(ADAM, config={"checkpoint": {"load_universal": True}}))
+
+
+@pytest.mark.parametrize("size", [2, *slow(1, 3)])
+@pytest.mark.parametrize("kind", ["model", "optim"])
+def test_a_file_of_another_run_is_refused_although_the_counters_agree(kind, size, tmp_path):
+    for name in "ab":
+        ranks.run(save, tmp_path / name, Setup("SGD", {"momentum": 0.9 if name == "a" else 0.5}))
+    shutil.copy(tmp_path / "a" / FILE.format(kind), tmp_path / "b" / FILE.format(kind))
+    for message in ranks.run(resuming.refusal, Setup("SGD"), tmp_path / "b", size=size):
+        assert f"{FILE.format(kind)} does not belong" in message
+
+
+@ranks.on_ranks
+def test_a_file_without_checksums_loads(tmp_path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        saved = save(tmp_path)
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert_loads(tmp_path, saved)
+
+
+def load_and_save_the_clients_state(source, destination, is_stock):
+    with replace(ADAM, is_stock=is_stock).engine(seed=1) as engine:
+        _, client_state = engine.load_checkpoint(source)
+        # Newer releases of DeepSpeed refuse one of the keys that they have handed back.
+        client_state = {key: value for key, value in client_state.items() if "parallel_dim" not in key}
+        engine.save_checkpoint(destination, client_state=client_state)
+
+
+@pytest.mark.parametrize(("is_stock", "size"), [(True, 2), (False, 1)])
+def test_the_loaded_client_state_may_be_saved_again(is_stock, size, tmp_path):
+    """DeepSpeed's tutorial does so, and that state has DeepSpeed's own tables of the earlier save."""
+    saved = ranks.run(save, tmp_path / "a")[0]
+    ranks.run(load_and_save_the_clients_state, tmp_path / "a", tmp_path / "b", is_stock, size=size)
+    for _, loaded, _ in ranks.run(resuming.resume, ADAM, tmp_path / "b", size=size):
+        torch.testing.assert_close(loaded["weights"], saved["weights"], rtol=0, atol=0)
+
+
+def with_biases_in_no_optimizer(folder, setup, loads, **options):
+    with setup.engine(seed=int(loads)) as engine:
+        resuming.train(engine)
+        (engine.load_checkpoint if loads else engine.save_checkpoint)(folder, **options)
+        weights = resuming.snapshot(engine)["weights"]
+        return {name: value for name, value in weights.items() if not name.startswith("layers.0")}
+
+
+@pytest.mark.parametrize("excludes_frozen", [False, True])
+@pytest.mark.parametrize("zero", [{}, *slow(training.stock_defaults())], ids=["lean", "persistent"])
+def test_a_trainable_parameter_in_no_optimizer_is_saved(excludes_frozen, zero, tmp_path):
+    setup = Setup(groups=(("weight", "gain"),), zero=zero)
+    run = with_biases_in_no_optimizer
+    saved = ranks.run(run, tmp_path, setup, False, exclude_frozen_parameters=excludes_frozen)[0]
+    for size in (2, 1):
+        for loaded in ranks.run(run, tmp_path, setup, True, load_module_strict=not excludes_frozen, size=size):
+            torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
+    on_stock = ranks.run(run, tmp_path, replace(setup, is_stock=True), True, load_module_strict=not excludes_frozen)[0]
+    assert (on_stock["layers.1.weight"] == saved["layers.1.weight"]).all()
+    if not excludes_frozen:
+        assert (get_fp32_state_dict_from_zero_checkpoint(tmp_path)["head.bias"].numpy() == saved["head.bias"]).all()
+
+
+def on_nvme(folder, kind, **changes):
+    zero = {kind: {"device": "nvme", "nvme_path": str(folder)}, "sub_group_size": 2**20}
+    return Setup(width=1024, zero=zero, config={"aio": {"block_size": 2**16}}, **changes)
+
+
+@pytest.mark.slow
+def test_nvme_files_are_replaced_and_checked(tmp_path):
+    setup = on_nvme(tmp_path, "offload_optimizer")
+    ranks.run(save, tmp_path / "saved", setup)
+    (saved,) = ranks.run(save, tmp_path / "saved", setup, size=1)
+    assert [path.name for path in tmp_path.glob("saved/last/offloaded_tensors/*")] == ["rank00"]
+    ((_, loaded, _),) = ranks.run(resuming.resume, replace(setup, zero={}), tmp_path / "saved", size=1)
+    torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
+    path = min(tmp_path.glob("saved/last/offloaded_tensors/*/*.swp"))
+    with path.open("r+b") as file:
+        file.write(b"damage")
+    assert f"{path} is cut off, damaged" in ranks.run(resuming.refusal, setup, tmp_path / "saved", size=1)[0]
+
+
+def save_asynchronously(folder, then):
+    os.environ.update(CROSS_SIZE="1", CROSS_RANK="0")
+    with ASYNCHRONOUS.engine(seed=0) as engine:
+        engine.save_checkpoint(folder, "last")
+        resuming.train(engine)
+        before = listing(folder / "last")
+        engine.save_checkpoint(folder, "last")
+        saved = resuming.snapshot(engine)
+        assert len(before) == 4 and listing(folder / "last") == before
+        if then == "step":
+            resuming.train(engine)
+            assert listing(folder / "last") != before
+        elif then == "save":
+            engine.save_checkpoint(folder, "other", save_latest=False)
+    assert not list(folder.glob(".*"))
+    assert_loads(folder, saved, replace(ADAM, is_stock=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("then", ["step", "save", "destroy"])
+def test_an_asynchronous_save_counts_once_it_has_been_waited_for(then, tmp_path):
+    ranks.run(save_asynchronously, tmp_path, then, fresh=True)
+
+
+@ranks.on_ranks
+def test_a_running_save_of_another_engine_is_left_alone(tmp_path):
+    with ADAM.engine(seed=0) as engine, ADAM.engine(seed=2) as other:
+        resuming.train(engine)
+
+        def copy_and_save_the_other(*args):
+            other.save_checkpoint(tmp_path, "other")
+
+        with mock.patch.object(engine, "_create_zero_checkpoint_files", copy_and_save_the_other):
+            engine.save_checkpoint(tmp_path, "last")
+        saved = resuming.snapshot(engine)
+    assert_loads(tmp_path, saved)
+
+
+def save_alone(folder, others):
+    """Returns rank 0's error. It then does what the others are waiting in, so that the ranks can be used again."""
+    message = None
+    with ADAM.engine(seed=0) as engine:
+        resuming.train(engine)
+        if dist.get_rank() == 0:
+            with pytest.raises(zero3_ckpt.RankMismatchError) as raised:
+                engine.save_checkpoint(folder)
+            message = str(raised.value)
+        if others == "wait":
+            dist.barrier()
+        resuming.train(engine)
+        engine.save_checkpoint(folder)
+    return message
+
+
+@pytest.mark.parametrize("others", ["train", *slow("wait")])
+def test_a_save_on_one_rank_alone_is_refused(others, tmp_path):
+    assert "call engine.save_checkpoint" in ranks.run(save_alone, tmp_path, others, timeout=40)[0]
+    assert sorted(path.name for path in tmp_path.glob("[.g]*")) == [f"global_step{2 * STEPS}"]
+
+
+@pytest.mark.slow
+@ranks.on_ranks(size=3)
+def test_a_late_rank_is_waited_for_whatever_it_has_sent(tmp_path):
+    with ADAM.engine(seed=0) as engine:
+        resuming.train(engine)
+        if dist.get_rank() == 0:
+            time.sleep(7)
+            dist.send(torch.ones(1, device=engine.device), 1)
+            time.sleep(1)
+        elif dist.get_rank() == 1:
+            dist.recv(torch.ones(1, device=engine.device), 0)
+        engine.save_checkpoint(tmp_path)
+        saved = resuming.snapshot(engine)
+    assert_loads(tmp_path, saved)
+
+
+@ranks.on_ranks
+def test_one_rank_may_read_and_call_the_model_while_the_others_wait_to_save(tmp_path):
+    with training.engine_for(jobs.stack()) as engine:
+        if dist.get_rank() == 0:
+            time.sleep(0.2)
+            torch.save(engine.module.state_dict(), tmp_path / "whole.pt")
+            with torch.no_grad():
+                engine.module(torch.ones(jobs.WIDTH, device=engine.device))
+        engine.save_checkpoint(tmp_path)
+    assert (tmp_path / "latest").read_text() == "global_step0"

@@ -1,5 +1,6 @@
 """Knows which files make up a ZeRO-3 checkpoint, and opens them."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -45,6 +46,12 @@ def remove_checkpoint(folder: Path) -> None:
         else:
             with suppress(OSError):
                 path.rmdir()
+
+
+def drop_from_page_cache(path: Path) -> None:
+    """Lets a new file have the memory of the one that it will replace, as it would if it overwrote that."""
+    with suppress(OSError, AttributeError), path.open("rb") as file:  # There may be none, or no such call.
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def open_file(path: Path) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from zero3_ckpt._checkpoints import checksums, record
+from zero3_ckpt._checkpoints import checksums, files, record
 from zero3_ckpt._checkpoints.consensus import Consensus
 from zero3_ckpt._checkpoints.staging import Staging, publish, whole_among
 from zero3_ckpt._compat import engines
@@ -133,6 +133,7 @@ class Save:
                 checksums.check_none_is_cut_off(self._paths)
                 if self._engine.zero_nvme_offload_optimizer():
                     self.staging.check_swap_files_differ()
+                self.staging.flush_if_it_replaces()
         except Exception:
             self.staging.remove()
             raise
@@ -153,6 +154,7 @@ class Save:
 
     def _write_file(self, save: Callable[..., None], state_dict: Any, path: str) -> None:
         self._paths.append(Path(path))
+        files.drop_from_page_cache(self.staging.tag_folder / Path(path).name)
         self._unless_failed(lambda: save(record.added_to(state_dict, self._engine, self.staging.save_id), path))
 
     def _unless_failed(self, write: Callable[..., Any], *args: Any) -> None:

@@ -84,8 +84,9 @@ class Staging:
 
     @property
     def has_plan(self) -> bool:
-        """A whole save loses its plan only when its empty staging folder is being removed."""
-        return (self.path / _PLAN).exists()
+        """A whole save lacks one only if nothing depends on it: it has been published, or it replaces nothing."""
+        path = self.path / _PLAN
+        return path.exists() and path.stat().st_size > 0
 
     @property
     def own_part(self) -> Path:
@@ -136,6 +137,12 @@ class Staging:
                 "set use_node_local_storage only if each node has a disk of its own."
             )
 
+    def flush_if_it_replaces(self) -> None:
+        """A machine may crash with the new files still in its memory, so the old ones must not go before that."""
+        if any(self.tag_folder.glob("*_states.pt")):
+            for path in filter(Path.is_file, [self.path / _PLAN, *self.own_part.rglob("*")]):
+                _flush(path)
+
     def mark_whole(self) -> None:
         if self.is_owned:
             (self.path / _PLAN).stat()  # This fails if someone has removed the folder while the ranks were writing.
@@ -166,6 +173,7 @@ class Staging:
         if self.is_owned and (self.plan.sets_latest if is_running else self.sets_latest):
             staged = self.path / files.LATEST
             staged.write_text(self.plan.tag)
+            _flush(staged)
             _move(staged, self.path.parent / files.LATEST)
 
     def publish_alone(self) -> None:
@@ -251,6 +259,11 @@ def whole_among(leftovers: list[Staging], consensus: Consensus) -> list[Staging]
 
 def _hash(tag: str) -> str:
     return f"{zlib.crc32(os.fsencode(os.path.normpath(tag))):08x}"
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file)
 
 
 def _move(source: Path, destination: Path) -> None:

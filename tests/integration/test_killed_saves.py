@@ -18,9 +18,10 @@ from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoin
 
 from tests.support import ranks, resuming
 from tests.support.resuming import STEPS, Setup
+from zero3_ckpt._checkpoints.staging import Staging
 
 SETUP = Setup()
-CHANGES = ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod", "os.utime", "os.truncate")
+CHANGES = ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod", "os.utime")
 SLICES = 4
 
 
@@ -57,9 +58,8 @@ def save_and_die(root, has_own_disk, tag, victim, fatal):
 
     def save_in_two_halves(contents, path, save=torch.save, **options):
         operate()
-        with mock.patch.object(sys.modules[__name__], "CHANGES", ()):
-            save(contents, path, **options)
-            os.truncate(path, 1000)
+        save(contents, path, **options)
+        os.truncate(path, 1000)
         operate()
         save(contents, path, **options)
 
@@ -127,8 +127,57 @@ def test_a_kill_leaves_one_whole_checkpoint(has_own_disk, tag, victim, first, tm
         steps.append(step)
 
         ranks.run(save_under_another_tag, root, has_own_disk)
-        assert ranks.run(load, root, has_own_disk, states) == [step, step]
+        step = ranks.run(load, root, has_own_disk, states)[0]
+        assert step == steps[-1] or (tag == "new" and step > steps[-1])  # It has finished what the kill interrupted.
+        assert (root / "0/new").exists() == (tag == "new" and step == 2 * STEPS)
         assert not list(root.glob("*/.*")) and (root / "0/last/notes.txt").read_text() == "mine"
         if not has_own_disk:
             assert ranks.run(load, root, False, states, replace(SETUP, is_stock=True)) == [step, step]
-    assert steps == sorted(steps) and set(steps) == states.keys()
+    assert steps == sorted(steps) and steps[0] == STEPS and (tag == "new" or steps[-1] == 2 * STEPS)
+
+
+def interrupt(folder, step):
+    """Leaves a save of step 6 over one of step 3, as a kill before that step of publishing would."""
+    with SETUP.engine(seed=0) as engine:
+        resuming.train(engine)
+        engine.save_checkpoint(folder, "last")
+        resuming.train(engine)
+        with mock.patch.object(Staging, step, side_effect=OSError), pytest.raises(OSError, match="still loads"):
+            engine.save_checkpoint(folder, "last")
+    dist.barrier()
+
+
+def saved_step(folder):
+    with SETUP.engine(seed=1) as engine:
+        engine.load_checkpoint(folder)
+        return engine.global_steps
+
+
+@ranks.on_ranks
+@pytest.mark.parametrize("step", ["remove_predecessors", "move_files"])
+def test_a_later_save_of_stock_outranks_an_interrupted_one(step, tmp_path):
+    interrupt(tmp_path / "0", step)
+    assert saved_step(tmp_path / "0") == 2 * STEPS
+    with replace(SETUP, is_stock=True).engine(seed=0) as engine:
+        for _ in range(3):
+            resuming.train(engine)
+        engine.save_checkpoint(tmp_path / "0", "last")
+    assert saved_step(tmp_path / "0") == 3 * STEPS
+    save_under_another_tag(tmp_path, has_own_disk=False)
+    assert saved_step(tmp_path / "0") == 3 * STEPS and not list(tmp_path.glob("0/.*"))
+
+
+def test_a_deleted_tag_stays_deleted(tmp_path):
+    ranks.run(interrupt, tmp_path / "0", "move_files")
+    shutil.rmtree(tmp_path / "0/last")
+    ranks.run(save_under_another_tag, tmp_path, False)
+    assert not (tmp_path / "0/last").exists()
+
+
+@pytest.mark.parametrize("first_gone", ["moving", "whole", "plan.json", "1.json"])
+def test_the_empty_staging_folder_may_go_in_any_order(first_gone, tmp_path):
+    ranks.run(interrupt, tmp_path / "0", "remove")
+    next(tmp_path.glob(f"0/.*/{first_gone}")).unlink()
+    assert ranks.run(saved_step, tmp_path / "0") == [2 * STEPS] * 2
+    ranks.run(save_under_another_tag, tmp_path, False)
+    assert ranks.run(saved_step, tmp_path / "0") == [2 * STEPS] * 2

@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from unittest import mock
 
+import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
@@ -108,12 +109,16 @@ def save(folder, setup=ADAM):
 
 def test_a_save_on_fewer_ranks_deletes_the_old_files_and_no_others(tmp_path):
     ranks.run(save, tmp_path, replace(ADAM, config={"bf16": {"enabled": True}}))
-    own = [tmp_path / name for name in ("last/zero_pp_rank_1_rng.pt", "last/more/a.pt", ".zero3_ckpt-unfinished-notes")]
+    names = ("last/zero_pp_rank_1_rng.pt", "last/more/a.pt", ".zero3_ckpt-unfinished-notes")
+    of_a_stage_0_engine = tmp_path / "last/mp_rank_00_model_states.pt"
+    own = [of_a_stage_0_engine, *(tmp_path / name for name in names)]
     for path in own:
         path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
     (saved,) = ranks.run(save, tmp_path, size=1)
-    assert [path.read_text() for path in own] == ["mine"] * 3 and len(list(tmp_path.glob("last/*_states.pt"))) == 2
+    assert [path.read_text() for path in own] == ["mine"] * 4
+    of_a_stage_0_engine.unlink()
+    assert len(list(tmp_path.glob("last/*_states.pt"))) == 2
     joined = get_fp32_state_dict_from_zero_checkpoint(tmp_path)
     torch.testing.assert_close({name: joined[name].double().numpy() for name in saved["masters"]}, saved["masters"])
 
@@ -211,15 +216,18 @@ def test_nvme_files_are_replaced_and_checked(tmp_path):
 def save_asynchronously(folder, then):
     os.environ.update(CROSS_SIZE="1", CROSS_RANK="0")
     with ASYNCHRONOUS.engine(seed=0) as engine:
-        engine.save_checkpoint(folder, "last")
+        engine.save_checkpoint(folder, "first")
         resuming.train(engine)
-        before = listing(folder / "last")
-        engine.save_checkpoint(folder, "last")
+        assert (folder / "latest").read_text() == "first"
         saved = resuming.snapshot(engine)
-        assert len(before) == 4 and listing(folder / "last") == before
-        if then == "step":
+        engine.save_checkpoint(folder, "last")
+        engine.module.shift.add_(1)
+        if then == "wait":
+            while (folder / "latest").read_text() != "last":
+                time.sleep(0.05)
+        elif then == "step":
             resuming.train(engine)
-            assert listing(folder / "last") != before
+            assert (folder / "latest").read_text() == "last"
         elif then == "save":
             engine.save_checkpoint(folder, "other", save_latest=False)
     assert not list(folder.glob(".*"))
@@ -227,9 +235,43 @@ def save_asynchronously(folder, then):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("then", ["step", "save", "destroy"])
-def test_an_asynchronous_save_counts_once_it_has_been_waited_for(then, tmp_path):
+@pytest.mark.parametrize("then", ["wait", "step", "save", "destroy"])
+def test_an_asynchronous_save_is_published_whatever_follows(then, tmp_path):
     ranks.run(save_asynchronously, tmp_path, then, fresh=True)
+
+
+@ranks.on_ranks
+def test_a_lone_save_that_meets_another_replaces_nothing(tmp_path):
+    with ADAM.engine(seed=0) as engine:
+        engine.save_checkpoint(tmp_path, "last")
+        before = listing(tmp_path)
+        with pytest.raises(zero3_ckpt.Zero3CkptError, match="on every rank, with the same folder and tag"):
+            engine.save_checkpoint(tmp_path, "best" if dist.get_rank() == 0 else "last")
+        assert listing(tmp_path).items() - before.items() <= {(tmp_path / "best", False)}
+
+
+@ranks.on_ranks
+def test_a_wrapper_on_the_class_sees_the_finished_checkpoint(tmp_path):
+    seen = []
+
+    def save_and_list(engine, save_dir, tag, save=deepspeed.DeepSpeedEngine.save_checkpoint):
+        save(engine, save_dir, tag)
+        seen.extend(os.listdir(save_dir / tag))
+
+    with mock.patch.object(deepspeed.DeepSpeedEngine, "save_checkpoint", save_and_list):
+        save(tmp_path)
+    assert len(seen) == 4
+
+
+@ranks.on_ranks
+def test_a_replaced_torch_save_that_writes_later_gets_the_final_paths(tmp_path):
+    with ADAM.engine(seed=0) as engine:
+        with (
+            mock.patch("torch.save") as deferred,
+            pytest.warns(zero3_ckpt.Zero3CkptWarning, match="not all or nothing"),
+        ):
+            engine.save_checkpoint(tmp_path, "last")
+        assert [os.path.dirname(call.args[1]) for call in deferred.call_args_list[-2:]] == [str(tmp_path / "last")] * 2
 
 
 @ranks.on_ranks

@@ -61,7 +61,7 @@ class Progress:
 
     def is_stuck_in_a_collective(self) -> bool:
         """Whether each call for some seconds has found the model's thread in the same one of the program's own."""
-        if not process_groups.is_in_a_collective(self._thread):
+        if not process_groups.is_in_a_collective(self._thread, len(self._ranks)):
             self._waiting_since = None
             return False
         position = self.position()

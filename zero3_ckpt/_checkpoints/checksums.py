@@ -1,5 +1,6 @@
 """Finds bytes that have changed. `torch.save` writes a zip archive with checksums, which `torch.load` ignores."""
 
+import os
 import zipfile
 import zlib
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import IO
 from zero3_ckpt._checkpoints import files
 
 _CHUNK_BYTES = 2**20
+_FINGERPRINT_BYTES = 2**16
 
 
 def check_archive(path: Path) -> None:
@@ -28,6 +30,20 @@ def check_none_is_cut_off(paths: list[Path]) -> None:
     for path in paths:
         if not path.stat().st_size or (files.is_archive(path) and not zipfile.is_zipfile(path)):
             raise OSError(f"{path.name} was written only in part")
+
+
+def fingerprint(path: Path, size: int | None = None) -> list[int] | None:
+    """Tells versions of a file apart by its size and its end, where an archive has its checksums.
+
+    With `size`, it is that of a copy which has got only so far. It is None if there is no such file.
+    """
+    try:
+        with path.open("rb") as file:
+            size = file.seek(0, os.SEEK_END) if size is None else size
+            start = file.seek(max(0, size - _FINGERPRINT_BYTES))
+            return [size, zlib.crc32(file.read(size - start))]
+    except FileNotFoundError:
+        return None
 
 
 def of_swap_files(folder: Path) -> dict[str, int]:

@@ -1,19 +1,33 @@
 """Makes all ranks stop a save or a load together, so that none waits for a rank that has failed."""
 
+import copy
+import itertools
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from datetime import timedelta
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from zero3_ckpt._compat import engines
+from zero3_ckpt._compat import engines, process_groups
 from zero3_ckpt._core import readback
 from zero3_ckpt._errors import Zero3CkptError
+
+_NO_NUMBER = torch.iinfo(torch.int64).max
 
 
 class SaveError(Zero3CkptError, OSError):
     """A program that goes on after a failed save catches a RuntimeError or an OSError. This is both."""
+
+
+class _Failure(NamedTuple):
+    """What a rank tells the others of its error."""
+
+    rank: int
+    cause: str
+    error_number: int | None
 
 
 class Consensus:
@@ -25,32 +39,35 @@ class Consensus:
         spans_the_job = group.size() * engine.mp_world_size == dist.get_world_size()
         self._group: Any = dist.group.WORLD if spans_the_job else group
         self._device = torch.device(engine.device)
+        self._rank = dist.get_rank()
         self._outcome = outcome
         self._is_save = is_save
+
+    def with_outcome(self, outcome: str) -> "Consensus":
+        other = copy.copy(self)
+        other._outcome = outcome
+        return other
 
     @contextmanager
     def all_or_none(self) -> Iterator[None]:
         """If the body raises on any rank, every rank raises the first failed rank's cause."""
-        failure = None
+        error, own = None, None
         try:
             yield
-        except Exception as error:
-            failure = error
-        nobody = dist.get_world_size()
-        (first_failed,) = self._minimum([nobody if failure is None else dist.get_rank()])
-        if first_failed == nobody:
+        except Exception as raised:
+            error = raised
+            cause = str(error) if isinstance(error, Zero3CkptError) else f"{type(error).__name__}: {error}"
+            own = _Failure(self._rank, cause, getattr(error, "errno", None))
+        if (first := self._first_failure(own)) is None:
             return
-        is_explained = isinstance(failure, Zero3CkptError)
-        own_cause = str(failure) if is_explained else f"{type(failure).__name__}: {failure}"
-        cause, error_number = self._broadcast((own_cause, getattr(failure, "errno", None)), first_failed)
-        message = f"{self._outcome} Rank {first_failed} reports: {cause}"
+        message = f"{self._outcome} Rank {first.rank} reports: {first.cause}"
         if not self._is_save:
-            raise Zero3CkptError(message) from failure
-        if failure is not None and not issubclass(SaveError, type(failure)):
-            raise failure  # The program may be catching this very type, such as a PermissionError.
+            raise Zero3CkptError(message) from error
+        if error is not None and not issubclass(SaveError, type(error)):
+            raise error  # The program may be catching this very type, such as a PermissionError.
         shared = SaveError(message)
-        shared.errno = error_number
-        raise shared from failure
+        shared.errno = first.error_number
+        raise shared from error
 
     def extremes(self, numbers: list[int]) -> tuple[list[int], list[int]]:
         """The lowest and the highest value of each number over the ranks."""
@@ -60,24 +77,52 @@ class Consensus:
     def is_true_everywhere(self, condition: bool) -> bool:
         return self._minimum([int(condition)]) == [1]
 
+    def is_same_everywhere(self, number: int) -> bool:
+        lowest, highest = self.extremes([number])
+        return lowest == highest
+
     def first_ranks(self, numbers: list[int]) -> list[int]:
         """The numbers that the first rank passed."""
-        return self._minimum(numbers if self._group.rank() == 0 else [torch.iinfo(torch.int64).max] * len(numbers))
+        return self._minimum(numbers if self._group.rank() == 0 else [_NO_NUMBER] * len(numbers))
 
     def union(self, numbers: set[int]) -> set[int]:
         """It takes a collective for each member, so it is for sets that are nearly always empty."""
-        none = torch.iinfo(torch.int64).max
         found: set[int] = set()
-        while (lowest := self._minimum([min(numbers - found, default=none)])[0]) != none:
+        while (lowest := self._minimum([min(numbers - found, default=_NO_NUMBER)])[0]) != _NO_NUMBER:
             found.add(lowest)
         return found
 
-    def _broadcast(self, value: Any, source: int) -> Any:
-        values = [value]
-        dist.broadcast_object_list(values, src=source, group=self._group, device=self._device)
-        return values[0]
+    def _first_failure(self, own: _Failure | None) -> _Failure | None:
+        (rank,) = self._minimum([_NO_NUMBER if own is None else own.rank])
+        if rank == _NO_NUMBER:
+            return None
+        failures = [own]
+        dist.broadcast_object_list(failures, src=rank, group=self._group, device=self._device)
+        return failures[0]
 
     def _minimum(self, numbers: list[int]) -> list[int]:
         values = torch.tensor(numbers, dtype=torch.int64, device=self._device)
         dist.all_reduce(values, op=dist.ReduceOp.MIN, group=self._group)
         return readback.to_python(values)
+
+
+class StoreConsensus(Consensus):
+    """Has `all_or_none` through the rendezvous store, since a thread beside training must start no collective."""
+
+    def __init__(self, engine: engines.Engine, outcome: str, save_id: int) -> None:
+        super().__init__(engine, outcome, is_save=True)
+        self._size = self._group.size()
+        self._store = process_groups.store_with_own_connection(f"zero3_ckpt/save/{save_id}")
+        self._timeout = timedelta(seconds=process_groups.timeout(engines.device()))
+        self._rounds = itertools.count()
+
+    def _first_failure(self, own: _Failure | None) -> _Failure | None:
+        number = next(self._rounds)
+        failure, verdict = f"{number}/failure", f"{number}/verdict"
+        if own is not None:
+            self._store.compare_set(failure, "", json.dumps(own))
+        if self._store.add(f"{number}/ranks", 1) == self._size:
+            self._store.set(verdict, self._store.compare_set(failure, "", "null").decode())
+        self._store.wait([verdict], self._timeout)
+        fields = json.loads(self._store.get(verdict))
+        return _Failure(*fields) if fields else None

@@ -13,10 +13,7 @@ import torch
 from zero3_ckpt._errors import Zero3CkptError
 
 LATEST = "latest"
-# This also matches the files of other ZeRO stages and of experts, which an earlier save may have left under the tag.
-_ANY_FILE = re.compile(
-    r"((bf16_)?zero_pp_rank_\d+_|expp_rank_\d+_|layer_\d+_expert_\d+_)?mp_rank_\d+_(model|optim)_states\.pt"
-)
+_ANY_FILE = re.compile(r"(bf16_)?zero_pp_rank_\d+_mp_rank_\d+_(model|optim)_states\.pt")
 _MODEL_FILE = re.compile(r"zero_pp_rank_(\d+)_mp_rank_(\d+)_model_states\.pt")
 _SWAP_FILES = "offloaded_tensors"
 _ZIP_SIGNATURE = b"PK\x03\x04"
@@ -30,22 +27,22 @@ def read_tag(path: Path) -> str | None:
     return path.read_text(encoding="utf-8-sig").strip()
 
 
-def checkpoint_entries(folder: Path) -> list[Path]:
-    """The files and folders under a tag that DeepSpeed makes. A folder comes before what it holds."""
-    found = [path for path in folder.glob("*.pt") if _ANY_FILE.fullmatch(path.name)]
-    for pattern in (_SWAP_FILES, f"{_SWAP_FILES}/rank[0-9]*", f"{_SWAP_FILES}/**/*.swp"):
-        found += folder.glob(pattern)
-    return found
+def model_files(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("*.pt") if _MODEL_FILE.fullmatch(path.name)]
+
+
+def swap_files(folder: Path) -> list[Path]:
+    return list(folder.glob(f"{_SWAP_FILES}/**/*.swp"))
 
 
 def remove_checkpoint(folder: Path) -> None:
-    """Whatever else the program has put there stays."""
-    for path in reversed(checkpoint_entries(folder)):
-        if not path.is_dir():
-            path.unlink(missing_ok=True)
-        else:
-            with suppress(OSError):
-                path.rmdir()
+    """Deletes the files of a ZeRO-3 checkpoint. Whatever else the program has put under the tag stays."""
+    rank_files = [path for path in folder.glob("*.pt") if _ANY_FILE.fullmatch(path.name)]
+    for path in rank_files + swap_files(folder):
+        path.unlink(missing_ok=True)
+    for path in [*folder.glob(f"{_SWAP_FILES}/rank[0-9]*"), folder / _SWAP_FILES]:
+        with suppress(OSError):  # It is not there, or not empty.
+            path.rmdir()
 
 
 def drop_from_page_cache(path: Path) -> None:

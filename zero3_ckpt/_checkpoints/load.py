@@ -13,13 +13,13 @@ from typing import Any
 
 import torch.distributed as dist
 
-from zero3_ckpt._checkpoints import checks, files, interrupted, record, unsharded
+from zero3_ckpt._checkpoints import checks, files, leftovers, record, unsharded
 from zero3_ckpt._checkpoints.checkpoint import Checkpoint, UniversalCheckpoint
 from zero3_ckpt._checkpoints.consensus import Consensus
 from zero3_ckpt._checkpoints.layout import Layout
 from zero3_ckpt._checkpoints.shards import NewShards, is_packed_away, write_shard
 from zero3_ckpt._checkpoints.stamp import Stamp, count_in
-from zero3_ckpt._compat import engines
+from zero3_ckpt._compat import engines, writers
 from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._patching.patches import patch
 
@@ -40,26 +40,26 @@ class Request:
 
 
 def load_checkpoint(engine: engines.Engine, stock_load: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
-    if not engines.saves_to_files(engine):
+    if not writers.saves_to_files(engine):
         return stock_load(*args, **kwargs)
     request = Request(*args, **kwargs)
     consensus = Consensus(engine, "The checkpoint was not loaded.")
+    leftover = leftovers.find(Path(request.load_dir), None if request.tag is None else str(request.tag), consensus)
+    if request.tag is None and engine.load_universal_checkpoint():
+        leftover = None  # This asks for what `latest_universal` names.
     with ExitStack() as cleanup:
-        whole = interrupted.whole_saves(Path(request.load_dir), consensus)
         with consensus.all_or_none():
-            takes_latest_universal = request.tag is None and engine.load_universal_checkpoint()
-            staging = None if takes_latest_universal else interrupted.choose(whole, request.tag)
-            if staging is not None:
-                load_dir = cleanup.enter_context(interrupted.linked(staging))
-                request = replace(request, load_dir=load_dir, tag=interrupted.LINKED_TAG)
+            if leftover is not None:
+                load_dir = cleanup.enter_context(leftovers.linked(leftover))
+                request = replace(request, load_dir=load_dir, tag=leftovers.LINKED_TAG)
         if engine.has_moe_layers:  # Expert parallelism has files of its own kind.
             path, client_state = stock_load(**vars(request))
         else:
             path, client_state = Load(engine, request, consensus).run(stock_load)
     if client_state is not None:
         client_state.pop(record.KEY, None)
-    if staging is not None and path is not None:
-        path = str(staging.tag_folder / Path(path).name)
+    if leftover is not None and path is not None:
+        path = str(leftover.tag_folder / Path(path).name)
     return path, client_state
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from zero3_ckpt._checkpoints import checksums, nvme
-from zero3_ckpt._compat import engines
+from zero3_ckpt._compat import engines, writers
 
 KEY = "zero3_ckpt_record"
 _SHAPES = "frozen_param_shapes"
@@ -26,7 +26,7 @@ def added_to(contents: Any, engine: engines.Engine, save_id: int) -> Any:
     if isinstance(contents, dict) and "optimizer_state_dict" in contents:
         if engine.zero_nvme_offload_optimizer():
             record["swap_checksums"] = checksums.of_swap_files(Path(engine.optimizer.optimizer_swapper.swap_folder))
-            record["swap_rank"] = engines.storage_rank(engine)
+            record["swap_rank"] = writers.storage_rank(engine)
         return contents | {KEY: record}
     return contents
 

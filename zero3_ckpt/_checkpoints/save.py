@@ -1,24 +1,22 @@
-"""Stands around `engine.save_checkpoint`. DeepSpeed writes into a staging folder, which is published once it is whole.
+"""One save. DeepSpeed writes it into a staging folder, which is published once it is whole. See [Note: staging]."""
 
-See [Note: staging].
-"""
-
+import os
 import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
-from zero3_ckpt._checkpoints import checksums, files, record
+from zero3_ckpt._checkpoints import checksums, files, leftovers, record
 from zero3_ckpt._checkpoints.consensus import Consensus
-from zero3_ckpt._checkpoints.staging import Staging, publish, whole_among
+from zero3_ckpt._checkpoints.staging import NewStaging, Plan, path_hash, publish
 from zero3_ckpt._compat import engines
+from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._patching.patches import patch
 
-_NOT_SAVED = (
+NOT_SAVED = (
     "The checkpoint was not saved, and the earlier ones are as they were. See that the folder can be written, and "
     "that its disk has room for the new checkpoint beside the one that it replaces."
 )
@@ -28,132 +26,74 @@ _NOT_PUBLISHED = (
 )
 
 
-class Saver:
-    """Runs one engine's saves, and follows the one that an asynchronous writer has not finished."""
-
-    def __init__(self, engine: engines.Engine) -> None:
-        self._engine = engine
-        self._is_writing = False
-
-    def save(
-        self,
-        stock_save: Callable[..., Any],
-        /,
-        save_dir: str | PathLike[str],
-        tag: str | int | None = None,
-        client_state: dict[str, Any] | None = None,
-        save_latest: bool = True,
-        exclude_frozen_parameters: bool = False,
-        **options: Any,
-    ) -> Any:
-        engine = self._engine
-        client_state = record.without_deepspeeds_tables(client_state or {})
-        options |= {"client_state": client_state, "exclude_frozen_parameters": exclude_frozen_parameters}
-        if not save_dir or engine.checkpoint_engine is None or not engines.saves_to_files(engine):
-            # DeepSpeed refuses the first two, and another store has ways of its own.
-            return stock_save(save_dir, tag=tag, save_latest=save_latest, **options)
-        self._wait_for_the_writer()
-        tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
-        save = Save(engine, Path(save_dir), tag, bool(save_latest))
-        result = save.write(stock_save, options)
-        if engines.pending_save(engine) is None:
-            save.finish()
-        else:
-            self._finish_at_commit(save)
-        return result
-
-    def after_the_last_save(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._wait_for_the_writer()
-        return method(*args, **kwargs)
-
-    def _wait_for_the_writer(self) -> None:
-        if self._is_writing:
-            self._engine.checkpoint_engine.commit(engines.pending_save(self._engine))
-
-    def _finish_at_commit(self, save: "Save") -> None:
-        """DeepSpeed waits for an asynchronous writer at the next step, or after `destroy` has undone all else."""
-        undo = ExitStack()
-
-        def commit(wait: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            try:
-                return wait(*args, **kwargs)
-            finally:
-                # DeepSpeed may raise after it has waited, if the process group is gone.
-                if engines.pending_save(self._engine) is None:
-                    undo.close()
-                    self._is_writing = False
-                    save.finish()
-
-        save.staging.tag_folder.mkdir(parents=True, exist_ok=True)  # The program may now put files of its own there.
-        patch(undo, self._engine.checkpoint_engine, "checkpoint_engine.commit", commit)
-        self._is_writing = True
-
-
 class Save:
     """One call of `save_checkpoint` on one rank. It orders the steps, which all ranks take together."""
 
-    def __init__(self, engine: engines.Engine, save_dir: Path, tag: str, sets_latest: bool) -> None:
+    def __init__(self, engine: engines.Engine, save_dir: Path, tag: str, save_latest: bool) -> None:
         self._engine = engine
-        self._writing = Consensus(engine, _NOT_SAVED, is_save=True)
-        self._publishing = Consensus(engine, _NOT_PUBLISHED, is_save=True)
+        self.consensus = consensus = Consensus(engine, NOT_SAVED, is_save=True)
         # This draws on no generator that the program has seeded.
-        save_id, first_sets_latest = self._writing.first_ranks([secrets.randbits(62), int(sets_latest)])
-        self.staging = Staging.new(save_dir.absolute(), tag, save_id, dist.get_rank(), bool(first_sets_latest))
-        self._paths: list[Path] = []
+        save_id, first_saves_latest = consensus.first_ranks([secrets.randbits(60), int(save_latest)])
+        # Under a tag that only some ranks use, `latest` would name a part of a checkpoint.
+        sets_latest = consensus.is_same_everywhere(path_hash(tag)) and bool(first_saves_latest)
+        self._has_one_destination = consensus.is_same_everywhere(path_hash(os.path.realpath(save_dir / tag)))
+        self.staging = NewStaging(save_dir.absolute(), Plan(tag, sets_latest), save_id, dist.get_rank())
+        self._has_swap_files = engine.zero_nvme_offload_optimizer()
         self._error: Exception | None = None
+        self.paths: list[Path] = []
 
-    def write(self, stock_save: Callable[..., Any], options: dict[str, Any]) -> Any:
+    def write(self, stock_save: Callable[..., Any]) -> Any:
         staging = self.staging
         with ExitStack() as on_failure:
-            on_failure.callback(staging.remove_own_part)
-            with self._writing.all_or_none():
+            on_failure.callback(staging.discard_own_part)
+            with self.consensus.all_or_none():
                 staging.create()
-            self._clear_leftovers()
-            with self._writing.all_or_none():
+            leftovers.clear(staging, self.consensus.with_outcome(_NOT_PUBLISHED))
+            with self.consensus.all_or_none():
                 staging.write_plan()
             with ExitStack() as undo:
                 patch(undo, self._engine.checkpoint_engine, "checkpoint_engine.save", self._write_file)
                 patch(undo, self._engine, "engine._copy_recovery_script", self._unless_failed)
-                result = stock_save(str(staging.own_part), tag=staging.staged_tag, save_latest=False, **options)
-            on_failure.callback(staging.remove)  # DeepSpeed ends with a barrier, so no rank is still writing.
-            with self._writing.all_or_none():
+                result = stock_save(str(staging.own_part), tag=staging.staged_tag, save_latest=False)
+            on_failure.callback(staging.discard)  # DeepSpeed ends with a barrier, so no rank is still writing.
+            with self.consensus.all_or_none():
                 if self._error is not None:
                     raise self._error
             on_failure.pop_all()
         return result
 
-    def finish(self) -> None:
-        """Call this once this rank's files have been written."""
-        if not dist.is_initialized():
-            checksums.check_none_is_cut_off(self._paths)
-            self.staging.publish_alone()
-            return
+    def finish(self, consensus: Consensus, wait_for_files: Callable[[], None] = lambda: None) -> None:
         try:
-            with self._writing.all_or_none():
-                checksums.check_none_is_cut_off(self._paths)
-                if self._engine.zero_nvme_offload_optimizer():
-                    self.staging.check_swap_files_differ()
-                self.staging.flush_if_it_replaces()
+            with consensus.all_or_none():
+                wait_for_files()
+                checksums.check_none_is_cut_off(self.paths)
+            with consensus.all_or_none():
+                self._check_no_file_is_lost()
+                self.staging.prepare_to_publish()
         except Exception:
-            self.staging.remove()
+            self.staging.discard()
             raise
-        publish([self.staging], self._publishing)
+        publish([self.staging], consensus.with_outcome(_NOT_PUBLISHED))
 
-    def _clear_leftovers(self) -> None:
-        """Finishes what killed saves had written whole, and deletes the rest, before this one needs the space."""
-        own = self.staging
-        found = Staging.all_in(own.path.parent) if own.is_owned else []
-        leftovers = [other for other in found if other.save_id != own.save_id and other.take_over(own.plan.tag)]
-        if self._publishing.is_true_everywhere(not leftovers):
+    def _check_no_file_is_lost(self) -> None:
+        staging = self.staging
+        if not staging.is_owned or (self._has_one_destination and not self._has_swap_files):
             return
-        whole = whole_among(leftovers, self._publishing)
-        for staging in leftovers:
-            if staging not in whole:
-                staging.remove()
-        publish(whole, self._publishing)
+        new = staging.files_on_this_disk()
+        if len(set(new)) < len(new):
+            raise Zero3CkptError(
+                "Several ranks would save their NVMe files under one name. Upgrade DeepSpeed to 0.18 or newer, and "
+                "set use_node_local_storage only if each node has a disk of its own."
+            )
+        old = {Path(path.name) for path in files.model_files(staging.tag_folder)}
+        if not self._has_one_destination and not old.issubset(new):
+            raise Zero3CkptError(
+                f"The ranks save to different places, so only a part of {staging.tag_folder} would be replaced. Call "
+                "engine.save_checkpoint on every rank, with the same folder and tag."
+            )
 
     def _write_file(self, save: Callable[..., None], state_dict: Any, path: str) -> None:
-        self._paths.append(Path(path))
+        self.paths.append(Path(path))
         files.drop_from_page_cache(self.staging.tag_folder / Path(path).name)
         self._unless_failed(lambda: save(record.added_to(state_dict, self._engine, self.staging.save_id), path))
 

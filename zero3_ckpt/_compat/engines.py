@@ -27,7 +27,6 @@ MODULE_ATTRIBUTES = {
     "_external_params", "_original_parameters", "applied_pre_backward_ref_cnt", "ds_external_parameters",
     "ds_grads_remaining", "ds_id", "ds_inflight_param_registry", "ds_recompute_parameters", "post_bwd_fn", "pre_bwd_fn",
 }  # fmt: skip
-_FILE_WRITERS = ("TorchCheckpointEngine", "FastCheckpointEngine", "DecoupledCheckpointEngine")
 REDUCE_BUCKET = "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"
 _GRADIENT_SHARDS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"
 
@@ -86,23 +85,6 @@ def trainable_outside_optimizer(engine: Engine) -> dict[str, Parameter]:
         for parameter, name in engine.param_names.items()
         if parameter.requires_grad and hasattr(parameter, "ds_id") and parameter.ds_id not in trained
     }
-
-
-def saves_to_files(engine: Engine) -> bool:
-    """Whether its checkpoints are plain files of `torch.save`. An engine without an optimizer may have no writer."""
-    writer = engine.checkpoint_engine
-    options = getattr(engine._config, "checkpoint_config", {}).get("writer") or {}
-    return writer is None or (type(writer).__name__ in _FILE_WRITERS and options.get("type") != "MOCK")
-
-
-def storage_rank(engine: Engine) -> int:
-    """The number under which this rank's NVMe files are saved."""
-    return engine.local_rank if engine.use_node_local_storage() else engine.global_rank
-
-
-def pending_save(engine: Engine) -> Any:
-    """What an asynchronous writer's `commit` expects, or None if nothing is being written."""
-    return getattr(engine.checkpoint_engine, "commit_info", None)
 
 
 def gradient_shard(optimizer: Optimizer, parameter: Parameter, for_the_step: bool = False) -> Tensor:

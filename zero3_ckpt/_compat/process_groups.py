@@ -92,14 +92,15 @@ def _innermost_store() -> dist.Store:
     return store
 
 
-def is_in_a_collective(thread: int) -> bool:
-    """Whether that thread is inside a function of torch.distributed, other than one between two ranks."""
-    frame = sys._current_frames().get(thread)
-    if frame is None:
+def is_in_a_collective(thread: int, size: int) -> bool:
+    """Whether that thread is inside a function of torch.distributed for at least `size` ranks."""
+    innermost = sys._current_frames().get(thread)
+    stack = [] if innermost is None else [frame for frame, _ in traceback.walk_stack(innermost)]
+    calls = [frame for frame in stack if frame.f_code.co_filename == dist.distributed_c10d.__file__]
+    if not calls or any("send" in call.f_code.co_name or "recv" in call.f_code.co_name for call in calls):
         return False
-    codes = [caller.f_code for caller, _ in traceback.walk_stack(frame)]
-    names = [code.co_name for code in codes if code.co_filename == dist.distributed_c10d.__file__]
-    return bool(names) and not any("send" in name or "recv" in name for name in names)
+    group = calls[-1].f_locals.get("group")
+    return not isinstance(group, dist.ProcessGroup) or group.size() >= size
 
 
 def timeout(device: str) -> float:

@@ -47,7 +47,7 @@ def install() -> None:
 
     from torch.nn.modules.module import register_module_module_registration_hook
 
-    from zero3_ckpt import _optimizer
+    from zero3_ckpt import _checkpoints, _optimizer
     from zero3_ckpt._access import zero_init
     from zero3_ckpt._compat import engines
     from zero3_ckpt._patching import attach
@@ -62,6 +62,7 @@ def install() -> None:
     _undo = ExitStack()
     _undo.callback(on_new_engine(attach.attach, first=True))
     zero_init.install(_undo)
+    _checkpoints.install(_undo)
     _optimizer.record_given_groups(_undo)
     _undo.enter_context(register_module_module_registration_hook(attach.refuse_data_parallel))
 

@@ -1,0 +1,133 @@
+"""Stands around `save_checkpoint`, and follows a save that DeepSpeed's asynchronous writer has not finished."""
+
+import copy
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from zero3_ckpt._checkpoints import checksums, record
+from zero3_ckpt._checkpoints.consensus import StoreConsensus
+from zero3_ckpt._checkpoints.save import NOT_SAVED, Save
+from zero3_ckpt._compat import engines, writers
+from zero3_ckpt._compat.subclasses import map_instances
+from zero3_ckpt._errors import Zero3CkptWarning
+from zero3_ckpt._patching.patches import patch
+
+
+class Saver:
+    """Runs one engine's saves."""
+
+    def __init__(self, engine: engines.Engine) -> None:
+        self._engine = engine
+        self._background: _BackgroundSave | None = None
+
+    def save(
+        self,
+        stock_save: Callable[..., Any],
+        /,
+        save_dir: str | PathLike[str],
+        tag: str | int | None = None,
+        client_state: dict[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+        **options: Any,
+    ) -> Any:
+        engine = self._engine
+        options["client_state"] = record.without_deepspeeds_tables(client_state or {})
+        if exclude_frozen_parameters:  # A wrapper from before this option existed does not take it.
+            options["exclude_frozen_parameters"] = True
+        save_in_place = partial(stock_save, save_dir, tag=tag, save_latest=save_latest, **options)
+        if not save_dir or engine.checkpoint_engine is None or not writers.saves_to_files(engine):
+            return save_in_place()  # DeepSpeed refuses the first two, and another store has ways of its own.
+
+        self.wait()
+        tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
+        save = Save(engine, Path(save_dir), tag, bool(save_latest))
+        if writers.is_asynchronous(engine):
+            return self._save_in_background(save, stock_save, options)
+        result = save.write(partial(stock_save, **options))
+        if save.consensus.is_true_everywhere(not any(map(Path.exists, save.paths))):
+            save.staging.discard()
+            warnings.warn(
+                "Something has replaced torch.save, and writes the checkpoint later or elsewhere. It gets the final "
+                "paths, as on stock, so this save is not all or nothing.",
+                Zero3CkptWarning,
+                stacklevel=2,
+            )
+            return save_in_place()
+        save.finish(save.consensus)
+        return result
+
+    def wait(self) -> None:
+        """Returns once the last save has been published, or raises its error."""
+        background, self._background = self._background, None
+        if background is not None:
+            background.join()
+
+    def _save_in_background(self, save: Save, stock_save: Callable[..., Any], options: dict[str, Any]) -> Any:
+        """The next step waits for the writer. Buffers and the client's tensors may change sooner, and are copied."""
+        engine = self._engine
+        options["client_state"] = map_instances(Tensor, _copy_if_on_host, options["client_state"])
+        with ExitStack() as undo:
+            patch(undo, engine, "engine.module_state_dict", _copied)
+            result = save.write(partial(stock_save, **options))
+        self._background = _BackgroundSave(engine, save)
+        return result
+
+
+class _BackgroundSave:
+    """Owns the thread that publishes a save as soon as the writer has finished it, even if no step follows."""
+
+    def __init__(self, engine: engines.Engine, save: Save) -> None:
+        self._writer = engine.checkpoint_engine
+        self._save = save
+        self._consensus = StoreConsensus(engine, NOT_SAVED, save.staging.save_id)
+        self._error: Exception | None = None
+        # The engine's own undo would close too soon: `destroy` waits for the writer last.
+        self._undo = ExitStack()
+        patch(self._undo, self._writer, "checkpoint_engine.commit", self._commit)
+        save.staging.tag_folder.mkdir(parents=True, exist_ok=True)  # The program may now put files of its own there.
+        self._thread = threading.Thread(target=self._run, name="zero3_ckpt save", daemon=True)
+        self._thread.start()
+
+    def join(self) -> None:
+        self._thread.join()
+        self._undo.close()
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+
+    def _commit(self, commit: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._thread.join()
+        result = commit(*args, **kwargs)
+        self.join()
+        return result
+
+    def _run(self) -> None:
+        try:
+            self._save.finish(self._consensus, self._wait_for_files)
+        except Exception as error:
+            print(f"zero3_ckpt: {error}", file=sys.stderr, flush=True)  # There may be no later call to raise it.
+            self._error = error
+
+    def _wait_for_files(self) -> None:
+        writers.wait_for(self._writer)
+        for path in self._save.paths:
+            checksums.check_archive(path)  # A tensor that changed while it was written spoils its checksum.
+
+
+def _copied(make_state_dict: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return copy.deepcopy(make_state_dict(*args, **kwargs))
+
+
+def _copy_if_on_host(tensor: Tensor) -> Tensor:
+    """A device may have no room for a copy, and the writer reads its tensors only once."""
+    return tensor.detach().clone() if tensor.is_cpu else tensor

@@ -215,6 +215,29 @@ def test_autoep():
     assert_like_stock(program, PREFETCH)
 
 
+@needs(release() >= (0, 20), "AutoEP for stage 3")
+@pytest.mark.slow
+@on_ranks(fresh=True)
+def test_a_checkpoint_of_autoep_is_whole_and_checked(tmp_path):
+    experts = {"enabled": True, "autoep_size": 2, "preset_model": "mixtral", "use_grouped_mm": False}
+    model = small_decoder("Mixtral", num_local_experts=4)
+    trained = [parameter for name, parameter in model.named_parameters() if "embed" not in name]
+    config = make_config({}, expert_parallel=experts, optimizer={"type": "Adam", "params": {"torch_adam": True}})
+    engine = deepspeed.initialize(model=model, model_parameters=trained, config=config)[0]
+    saved = [parameter.ds_tensor.clone() for parameter in model.parameters()]
+    for tag in ("other", "last"):
+        engine.save_checkpoint(tmp_path, tag)
+    for parameter in model.parameters():
+        parameter.ds_tensor.zero_()
+    engine.load_checkpoint(tmp_path)
+    torch.testing.assert_close([parameter.ds_tensor for parameter in model.parameters()], saved, rtol=0, atol=0)
+    if dist.get_rank() == 1:
+        for path in tmp_path.glob("other/zero_pp_rank_1_*"):
+            path.replace(tmp_path / "last" / path.name)
+    with pytest.raises(zero3_ckpt.Zero3CkptError, match="another save"):
+        engine.load_checkpoint(tmp_path)
+
+
 @pytest.mark.slow
 @on_ranks(fresh=True)
 def test_a_universal_checkpoint(tmp_path):

@@ -181,3 +181,39 @@ def test_the_empty_staging_folder_may_go_in_any_order(first_gone, tmp_path):
     assert ranks.run(saved_step, tmp_path / "0") == [2 * STEPS] * 2
     ranks.run(save_under_another_tag, tmp_path, False)
     assert ranks.run(saved_step, tmp_path / "0") == [2 * STEPS] * 2
+
+
+@ranks.on_ranks
+def test_a_load_does_not_mind_that_a_running_save_removes_its_staging_folder(tmp_path):
+    interrupt(tmp_path, "remove")
+    (staging,) = tmp_path.glob(".*")
+    dist.barrier()
+
+    def remove_and_list(path, scandir=os.scandir):
+        if dist.get_rank() == 1 and not isinstance(path, int) and Path(path).parent.parent == staging:
+            shutil.rmtree(staging, ignore_errors=True)
+        return scandir(path)
+
+    with mock.patch("os.scandir", remove_and_list):
+        assert saved_step(tmp_path) == 2 * STEPS
+
+
+def interrupt_in_the_background(folder):
+    os.environ.update(CROSS_SIZE="1", CROSS_RANK="0")
+    with Setup(config={"checkpoint": {"writer": {"type": "python", "decoupled": True}}}).engine(seed=0) as engine:
+        engine.save_checkpoint(folder, "last")
+        resuming.train(engine)
+        with mock.patch.object(Staging, "move_files", side_effect=OSError), pytest.raises(OSError, match="still loads"):
+            engine.save_checkpoint(folder, "last")
+            engine.destroy()
+
+
+@pytest.mark.slow
+def test_an_interrupted_asynchronous_save_is_found_and_finished(tmp_path):
+    ranks.run(interrupt_in_the_background, tmp_path / "0", fresh=True)
+    shutil.copytree(tmp_path / "0/last", tmp_path / "0/copy")
+    copied = listing(tmp_path / "0/copy")
+    assert ranks.run(saved_step, tmp_path / "0") == [STEPS] * 2
+    ranks.run(save_under_another_tag, tmp_path, False)
+    assert ranks.run(saved_step, tmp_path / "0") == [STEPS] * 2
+    assert not list(tmp_path.glob("0/last/.*")) and listing(tmp_path / "0/copy") == copied

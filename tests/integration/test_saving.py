@@ -110,17 +110,24 @@ def save(folder, setup=ADAM):
 def test_a_save_on_fewer_ranks_deletes_the_old_files_and_no_others(tmp_path):
     ranks.run(save, tmp_path, replace(ADAM, config={"bf16": {"enabled": True}}))
     names = ("last/zero_pp_rank_1_rng.pt", "last/more/a.pt", ".zero3_ckpt-unfinished-notes")
-    of_a_stage_0_engine = tmp_path / "last/mp_rank_00_model_states.pt"
-    own = [of_a_stage_0_engine, *(tmp_path / name for name in names)]
+    own = [tmp_path / name for name in names]
     for path in own:
         path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
     (saved,) = ranks.run(save, tmp_path, size=1)
-    assert [path.read_text() for path in own] == ["mine"] * 4
-    of_a_stage_0_engine.unlink()
+    assert [path.read_text() for path in own] == ["mine"] * 3
     assert len(list(tmp_path.glob("last/*_states.pt"))) == 2
     joined = get_fp32_state_dict_from_zero_checkpoint(tmp_path)
     torch.testing.assert_close({name: joined[name].double().numpy() for name in saved["masters"]}, saved["masters"])
+
+
+def test_the_files_of_an_engine_of_another_stage_stay(tmp_path):
+    (tmp_path / "last").mkdir()
+    names = ("mp_rank_00_model_states.pt", "bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt")
+    for name in names:
+        (tmp_path / "last" / name).write_text("stage 2")
+    ranks.run(save, tmp_path)
+    assert [(tmp_path / "last" / name).read_text() for name in names] == ["stage 2"] * 2
 
 
 @pytest.mark.slow
@@ -194,6 +201,22 @@ def test_a_trainable_parameter_in_no_optimizer_is_saved(excludes_frozen, zero, t
         assert (get_fp32_state_dict_from_zero_checkpoint(tmp_path)["head.bias"].numpy() == saved["head.bias"]).all()
 
 
+@ranks.on_ranks
+@pytest.mark.parametrize("options", [{}, {"load_module_only": True}], ids=["by_stock", "cut_anew"])
+def test_a_layer_that_another_engine_trains_is_left_to_that_one(options, tmp_path):
+    with ADAM.engine(seed=0) as engine:
+        head = torch.nn.Linear(7, 1)
+        critic = torch.nn.Sequential(engine.module.layers[2], head)
+        optimizer = torch.optim.Adam(head.parameters())
+        other = deepspeed.initialize(model=critic, optimizer=optimizer, config=training.make_config({}))[0]
+        other.save_checkpoint(tmp_path)
+        resuming.train(engine)
+        trained = critic[0].weight.detach().clone()
+        other.load_checkpoint(tmp_path, **options)
+        assert torch.equal(critic[0].weight.detach(), trained)
+        other.destroy()
+
+
 def on_nvme(folder, kind, **changes):
     zero = {kind: {"device": "nvme", "nvme_path": str(folder)}, "sub_group_size": 2**20}
     return Setup(width=1024, zero=zero, config={"aio": {"block_size": 2**16}}, **changes)
@@ -213,6 +236,67 @@ def test_nvme_files_are_replaced_and_checked(tmp_path):
     assert f"{path} is cut off, damaged" in ranks.run(resuming.refusal, setup, tmp_path / "saved", size=1)[0]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kinds", [["optimizer"], ["param"], ["optimizer", "param"]], ids="_and_".join)
+def test_a_job_on_nvme_resumes_exactly_on_the_same_ranks(kinds, tmp_path):
+    """The biases' sub-group is too small to be swapped out, and the new engine has no optimizer states yet."""
+    setup = on_nvme(tmp_path, "offload_optimizer")
+    zero = {f"offload_{kind}": {"device": "nvme", "nvme_path": str(tmp_path)} for kind in kinds}
+    if "param" in kinds:
+        zero["offload_param"] |= {"max_in_cpu": 0, "buffer_size": 2**21, "buffer_count": 12}
+    setup = replace(setup, zero=zero | {"sub_group_size": 2**19}, frozen=None)
+    saved, unbroken = ranks.run(resuming.save, setup, tmp_path / "saved", fresh=True)[0]
+    _, loaded, resumed = ranks.run(resuming.resume, setup, tmp_path / "saved", fresh=True)[0]
+    torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@ranks.on_ranks(fresh=True, timeout=60)
+def test_a_failed_copy_of_the_nvme_files_raises_on_every_rank(tmp_path):
+    setup = on_nvme(tmp_path, "offload_optimizer")
+    with setup.engine(seed=0) as engine:
+        resuming.train(engine)
+        fault = mock.patch("shutil.copyfile", side_effect=OSError(errno.ENOSPC, "No space left on device"))
+        with pytest.raises(OSError, match=r"\.swp"), fault if dist.get_rank() == 1 else nullcontext():
+            engine.save_checkpoint(tmp_path / "saved")
+        resuming.train(engine)
+    assert not listing(tmp_path / "saved")
+
+
+@pytest.mark.slow
+@ranks.on_ranks(fresh=True, timeout=120)
+@pytest.mark.parametrize("is_decoupled", [False, True])
+def test_deepspeeds_other_writers_outlive_a_failed_save(is_decoupled, tmp_path):
+    os.environ.update(CROSS_SIZE="1", CROSS_RANK="0")
+    setup = replace(ADAM, config={"checkpoint": {"writer": {"type": "python", "decoupled": is_decoupled}}})
+
+    def save_without_room(engine):
+        writer = engine.checkpoint_engine.ckpt_process.pid if is_decoupled else os.getpid()
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        if dist.get_rank() == 1:
+            resource.prlimit(writer, resource.RLIMIT_FSIZE, (2000, limits[1]))
+        try:
+            engine.save_checkpoint(tmp_path, "failed")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    with setup.engine(seed=0) as engine:
+        with pytest.raises((OSError, RuntimeError)):
+            save_without_room(engine)
+            engine.load_checkpoint(tmp_path)
+        resuming.train(engine)
+        saved = resuming.snapshot(engine)
+        engine.save_checkpoint(tmp_path, "last")
+        resuming.train(engine)
+        engine.load_checkpoint(tmp_path)
+        torch.testing.assert_close(resuming.snapshot(engine), saved, rtol=0, atol=0)
+        with pytest.raises((OSError, RuntimeError)):
+            save_without_room(engine)
+            engine.destroy()
+    assert_loads(tmp_path, saved)
+
+
 def save_asynchronously(folder, then):
     os.environ.update(CROSS_SIZE="1", CROSS_RANK="0")
     with ASYNCHRONOUS.engine(seed=0) as engine:
@@ -221,6 +305,7 @@ def save_asynchronously(folder, then):
         assert (folder / "latest").read_text() == "first"
         saved = resuming.snapshot(engine)
         engine.save_checkpoint(folder, "last")
+        assert sorted(path.name for path in folder.iterdir() if path.is_dir()) == ["first", "last"]
         engine.module.shift.add_(1)
         if then == "wait":
             while (folder / "latest").read_text() != "last":
@@ -230,7 +315,7 @@ def save_asynchronously(folder, then):
             assert (folder / "latest").read_text() == "last"
         elif then == "save":
             engine.save_checkpoint(folder, "other", save_latest=False)
-    assert not list(folder.glob(".*"))
+    assert not list(folder.rglob(".*"))
     assert_loads(folder, saved, replace(ADAM, is_stock=True))
 
 
@@ -275,6 +360,24 @@ def test_a_replaced_torch_save_that_writes_later_gets_the_final_paths(tmp_path):
 
 
 @ranks.on_ranks
+def test_a_replaced_torch_save_may_leave_its_file_open(tmp_path):
+    unwritten = []
+
+    def begin(contents, path, **options):
+        unwritten.append((contents, open(path, "wb")))  # noqa: SIM115
+
+    with ADAM.engine(seed=0) as engine:
+        resuming.train(engine)
+        with mock.patch("torch.save", begin), pytest.warns(zero3_ckpt.Zero3CkptWarning, match="not all or nothing"):
+            engine.save_checkpoint(tmp_path, "last")
+        for contents, file in unwritten:
+            with file:
+                torch.save(contents, file)
+        saved = resuming.snapshot(engine)
+    assert_loads(tmp_path, saved)
+
+
+@ranks.on_ranks
 def test_a_running_save_of_another_engine_is_left_alone(tmp_path):
     with ADAM.engine(seed=0) as engine, ADAM.engine(seed=2) as other:
         resuming.train(engine)
@@ -308,6 +411,16 @@ def save_alone(folder, others):
 def test_a_save_on_one_rank_alone_is_refused(others, tmp_path):
     assert "call engine.save_checkpoint" in ranks.run(save_alone, tmp_path, others, timeout=40)[0]
     assert sorted(path.name for path in tmp_path.glob("[.g]*")) == [f"global_step{2 * STEPS}"]
+
+
+@ranks.on_ranks(timeout=40)
+def test_a_lone_save_is_refused_when_the_others_save_the_whole_weights(tmp_path):
+    with replace(ADAM, zero={"stage3_gather_16bit_weights_on_model_save": True}).engine(seed=0) as engine:
+        if dist.get_rank() == 0:
+            time.sleep(0.5)
+            with pytest.raises(zero3_ckpt.RankMismatchError, match="call engine.save_checkpoint"):
+                engine.save_checkpoint(tmp_path)
+        assert engine.save_16bit_model(tmp_path)
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from zero3_ckpt._access import guard, process
@@ -43,11 +44,11 @@ class GuardedEngine:
                 undo.callback(weight.dtype_fixed_by.remove, self)
         with changing_shards(self._one_of_each):
             self._restore_casts()  # DeepSpeed has just moved the shards into its flat buffers.
-        patch(undo, engine, "engine.save_checkpoint", self._save)
+        patch(undo, engine, "engine.save_checkpoint", partial(self._save, "a checkpoint"))
         patch(undo, engine, "engine.load_checkpoint", self._load)
         patch(undo, engine, "engine.module_state_dict", self._run)
         patch(undo, engine, "engine.load_module_state_dict", self._run)
-        patch(undo, engine, "engine._zero3_consolidated_16bit_state_dict", self._save)
+        patch(undo, engine, "engine._zero3_consolidated_16bit_state_dict", partial(self._save, "whole weights"))
         if (optimizer := engines.optimizer_of(engine)) is not None:
             patch(undo, engine, "engine.backward", self._backward)
             patch(undo, engine, "engine.step", self._step)
@@ -109,9 +110,9 @@ class GuardedEngine:
                 weight.restore_cast()
             Streams().synchronize()
 
-    def _save(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _save(self, what: str, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Uneven ranks announce each collective, and so notice by themselves that one of them is alone."""
-        if self._ranks_call_alike and not all(weight.peers.all_come_to_save() for weight in self._one_of_each):
+        if self._ranks_call_alike and not all(weight.peers.all_come_to_save(what) for weight in self._one_of_each):
             raise RankMismatchError(_LONE_SAVE)
         try:
             return self._run(save, *args, **kwargs)
@@ -123,5 +124,7 @@ class GuardedEngine:
         for weight in self._one_of_each:
             weight.serve_uneven_ranks()
             if not weight.peers.all_come_to("load a checkpoint"):
-                raise RankMismatchError("This rank began to load a checkpoint alone. Call that on every rank.")
+                raise RankMismatchError(
+                    "This rank began to load a checkpoint alone. Call each load, and each save, on every rank."
+                )
         return self._change(load, *args, **kwargs)

@@ -36,6 +36,9 @@ _EXIT = "exit"
 _SAVE = "save"
 _LEFT_SAVE_OUT = "left the save out"
 _SLOW_SAVE = 60.0
+_STILL_WAITING = (
+    f"zero3_ckpt: rank 0 has waited {_SLOW_SAVE:g} s for the others. A save has to be called on every rank."
+)
 CALL = "call"
 CAST = "cast"  # The topic of a cast starts with this word.
 
@@ -134,9 +137,11 @@ class Meetings:
         position = self._progress.position()
         return self.insist(CALL) or tuple(json.loads(self._store.get(_LATEST_CALL))) == position
 
-    def all_come_to_save(self, longest_wait: float) -> bool:
+    def all_come_to_save(self, what: str, longest_wait: float) -> bool:
+        """Ranks that save different things do not meet, since they would go on to different collectives."""
         self._attempts_to_save += 1
-        topic = f"{_SAVE} {self._attempts_to_save} of rank {self._rank}"
+        purpose = f"{_SAVE} {what}"
+        topic = f"{purpose}, attempt {self._attempts_to_save} of rank {self._rank}"
         own = Notice(self._rank, self._progress.position(), topic, self._progress.log.length)
         has_spoken = False
 
@@ -146,12 +151,16 @@ class Meetings:
                 return False
             if waited > _SLOW_SAVE and self._rank == 0 and not has_spoken:
                 has_spoken = True
-                print(f"zero3_ckpt: rank 0 has waited {_SLOW_SAVE:g} s for the others to save too.", file=sys.stderr)
+                print(_STILL_WAITING, file=sys.stderr)
+            other = Notice.decode(self._store.get(NOTICE)) or own
+            is_saving = other.position[0] == own.position[0] and other.topic.startswith(_SAVE)
+            if is_saving and not other.topic.startswith(purpose):
+                return True
             self._store.set(NOTICE, own.encode())
             return self._store.get(_LEFT_SAVE_OUT).decode() == topic or waited > longest_wait
 
         try:
-            have_met = self._meet(f"{_SAVE}/{self._saves}", gives_up, longest_pause=max(0.05, self._size / 1000))
+            have_met = self._meet(f"{purpose}/{self._saves}", gives_up, longest_pause=max(0.05, self._size / 1000))
         finally:
             self._store.compare_set(NOTICE, own.encode(), "null")
         self._saves += have_met

@@ -104,12 +104,12 @@ class Peers:
             return False
         return self._meetings.insist(topic, longest_wait)
 
-    def all_come_to_save(self) -> bool:
+    def all_come_to_save(self, what: str) -> bool:
         """Waits for all ranks, and returns False if one of them is certain not to come."""
         if not self._has_others:
             return True
         longest_wait = process_groups.timeout(engines.device())
-        return os.getpid() == self._process and self._meetings.all_come_to_save(longest_wait)
+        return os.getpid() == self._process and self._meetings.all_come_to_save(what, longest_wait)
 
     def all_make_a_call(self) -> bool:
         """Waits until the others begin a call, or something else. See `lone_calls.py`."""

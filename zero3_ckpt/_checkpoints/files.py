@@ -38,6 +38,8 @@ def swap_files(folder: Path) -> list[Path]:
 def remove_checkpoint(folder: Path) -> None:
     """Deletes the files of a ZeRO-3 checkpoint. Whatever else the program has put under the tag stays."""
     rank_files = [path for path in folder.glob("*.pt") if _ANY_FILE.fullmatch(path.name)]
+    if any(folder.glob("mp_rank_*_model_states.pt")):  # An engine of another stage names its optimizer's files alike.
+        rank_files = model_files(folder)
     for path in rank_files + swap_files(folder):
         path.unlink(missing_ok=True)
     for path in [*folder.glob(f"{_SWAP_FILES}/rank[0-9]*"), folder / _SWAP_FILES]:

@@ -4,17 +4,31 @@ import json
 import os
 import re
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from glob import glob
 from pathlib import Path
 from typing import Any
 
 from zero3_ckpt._checkpoints import checksums, files
 from zero3_ckpt._checkpoints.consensus import Consensus
-from zero3_ckpt._checkpoints.staging import MOVING, PLAN, PREFIX, WHOLE, NewStaging, Plan, Staging, path_hash, publish
+from zero3_ckpt._checkpoints.staging import (
+    INSIDE,
+    MOVING,
+    PLAN,
+    PREFIX,
+    WHOLE,
+    NewStaging,
+    Plan,
+    Staging,
+    path_hash,
+    publish,
+)
 
 LINKED_TAG = "interrupted_save"
-_NAME = re.compile(rf"{re.escape(PREFIX)}-[0-9a-f]{{1,15}}-[0-9a-f]{{8}}")
+_NAME = re.compile(rf"{re.escape(PREFIX)}-[0-9a-f]{{1,15}}-[0-9a-f]{{8}}({re.escape(INSIDE)})?")
+_TIME_TO_LOCK = 0.5  # In seconds.
 
 
 class Leftover(Staging):
@@ -24,13 +38,13 @@ class Leftover(Staging):
         fields = _read_json(path / PLAN)
         # A whole save lacks a plan only if nothing depends on it: it has been published, or it replaces nothing.
         self.has_plan = bool(fields)
-        parts = sorted(filter(Path.is_dir, path.glob("[0-9]*")))
+        parts = [path / name for name in sorted(glob("[0-9]*/", root_dir=path))]
         super().__init__(path, Plan(**fields) if fields else Plan("", sets_latest=False), parts)
 
     @property
     def sets_latest(self) -> bool:
         """This is False once `latest` has changed, which a job without the patch may have done since."""
-        return self.plan.sets_latest and files.read_tag(self.path.parent / files.LATEST) == self.plan.previous_latest
+        return self.plan.sets_latest and files.read_tag(self.save_dir / files.LATEST) == self.plan.previous_latest
 
     def is_superseded(self) -> bool:
         """Whether the user, or a job without the patch, has since removed the tag or put other files there."""
@@ -56,13 +70,8 @@ class Leftover(Staging):
 
 def clear(own: NewStaging, consensus: Consensus) -> None:
     """Finishes what killed saves had written whole, and deletes the rest, before this one needs the space."""
-    leftovers = []
-    for leftover in _all_in(own.path.parent) if own.is_owned else []:
-        # Another job or engine may be writing under another tag. Under this one, it would be replaced anyway.
-        has_this_tag = leftover.path.name.endswith(f"-{path_hash(own.plan.tag):08x}")
-        if leftover.save_id != own.save_id and (leftover.try_to_lock() or has_this_tag):
-            leftover.is_owned = True
-            leftovers.append(leftover)
+    with consensus.all_or_none():
+        leftovers = _take_over(own) if own.is_owned else []
     if consensus.is_true_everywhere(not leftovers):
         return
     whole = _whole_among(leftovers, consensus)
@@ -74,7 +83,9 @@ def clear(own: NewStaging, consensus: Consensus) -> None:
 
 def find(load_dir: Path, tag: str | None, consensus: Consensus) -> Leftover | None:
     """The whole save that a load of this tag, or of the latest, has to read. Every rank has to call this."""
-    whole = _whole_among(_all_in(load_dir.absolute()), consensus)
+    with consensus.all_or_none():
+        leftovers = [Leftover(path) for path in _all_in(load_dir.absolute())]
+    whole = _whole_among(leftovers, consensus)
     with consensus.all_or_none():
         wanted = files.read_tag(load_dir / files.LATEST) if tag is None else tag
     if not consensus.is_same_everywhere(path_hash(str(wanted))) and tag is None:
@@ -98,8 +109,29 @@ def linked(leftover: Leftover) -> Iterator[Path]:
         yield Path(name)
 
 
-def _all_in(save_dir: Path) -> list[Leftover]:
-    return [Leftover(path) for path in sorted(save_dir.glob(f"{PREFIX}-*")) if _NAME.fullmatch(path.name)]
+def _take_over(own: NewStaging) -> list[Leftover]:
+    """Another job or engine may be writing under another tag. Under this one, it would be replaced anyway."""
+    paths = [path for path in _all_in(own.save_dir) if path != own.path]
+    if not all(os.path.exists(path / PLAN) for path in paths):
+        time.sleep(_TIME_TO_LOCK)  # A running save may only just have made its folder.
+    leftovers = []
+    for leftover in map(Leftover, paths):
+        if leftover.save_id != own.save_id and (leftover.try_to_lock() or _is_for_tag(leftover.path, own.plan.tag)):
+            leftover.is_owned = True
+            leftovers.append(leftover)
+    return leftovers
+
+
+def _all_in(save_dir: Path) -> list[Path]:
+    """Unlike `Path.glob`, this lets another job remove what it is listing."""
+    beside = [save_dir / name for name in glob(f"{PREFIX}-*", root_dir=save_dir) if not name.endswith(INSIDE)]
+    inside = [save_dir / name for name in glob(f"*/{PREFIX}-*{INSIDE}", root_dir=save_dir)]
+    inside = [path for path in inside if _is_for_tag(path, path.parent.name)]  # The others are in copies of a tag.
+    return sorted(path for path in beside + inside if _NAME.fullmatch(path.name))
+
+
+def _is_for_tag(path: Path, tag: str) -> bool:
+    return path.name.removesuffix(INSIDE).endswith(f"-{path_hash(tag):08x}")
 
 
 def _whole_among(leftovers: list[Leftover], consensus: Consensus) -> list[Leftover]:

@@ -13,11 +13,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from zero3_ckpt._checkpoints import checks, files, leftovers, record, unsharded
+from zero3_ckpt._checkpoints import checks, files, leftovers, nvme, record, unsharded
 from zero3_ckpt._checkpoints.checkpoint import Checkpoint, UniversalCheckpoint
 from zero3_ckpt._checkpoints.consensus import Consensus
 from zero3_ckpt._checkpoints.layout import Layout
-from zero3_ckpt._checkpoints.shards import NewShards, is_packed_away, write_shard
+from zero3_ckpt._checkpoints.shards import NewShards, is_packed_away, is_trained, write_shard
 from zero3_ckpt._checkpoints.stamp import Stamp, count_in
 from zero3_ckpt._compat import engines, writers
 from zero3_ckpt._errors import Zero3CkptError
@@ -52,10 +52,7 @@ def load_checkpoint(engine: engines.Engine, stock_load: Callable[..., Result], /
             if leftover is not None:
                 load_dir = cleanup.enter_context(leftovers.linked(leftover))
                 request = replace(request, load_dir=load_dir, tag=leftovers.LINKED_TAG)
-        if engine.has_moe_layers:  # Expert parallelism has files of its own kind.
-            path, client_state = stock_load(**vars(request))
-        else:
-            path, client_state = Load(engine, request, consensus).run(stock_load)
+        path, client_state = Load(engine, request, consensus).run(stock_load)
     if client_state is not None:
         client_state.pop(record.KEY, None)
     if leftover is not None and path is not None:
@@ -87,23 +84,42 @@ class Load:
                 checks.warn_if_batch_size_changed(self._engine, checkpoint)
             if not self._consensus.is_true_everywhere(is_for_stock):
                 return self._cut_anew(checkpoint)
+        result = self._let_stock_load(stock_load, tag)
+        if checkpoint is not None and checkpoint.folder.has_swap_files and self._loads_optimizer:
+            self._complete_optimizer_on_nvme(checkpoint)
+        return result
+
+    def _let_stock_load(self, stock_load: Callable[..., Result], tag: str | None) -> Result:
         with ExitStack() as undo, unsharded.buffers_restored_on_error(self._engine.module):
             patch(undo, self._engine, "engine.load_module_state_dict", self._load_module)
             patch(undo, self._engine, "engine._get_mp_rank_zero_checkpoint_names", self._name_only_own_file)
+            if writers.has_fast_writer(self._engine):
+                patch(undo, self._engine.checkpoint_engine, "checkpoint_engine.load", writers.load_whole_pickle)
             return stock_load(**vars(self._request) | {"tag": tag})
+
+    def _complete_optimizer_on_nvme(self, checkpoint: Checkpoint) -> None:
+        """DeepSpeed only copies swap files. That misses small sub-groups, scalars, and a new engine's states."""
+        optimizer = self._engine.optimizer
+        states = checkpoint.optimizer_states
+        swap_folder = checkpoint.folder.swap_folder(writers.storage_rank(self._engine))
+        optimizer.checkpoint_event_prologue()
+        with self._consensus.all_or_none():
+            nvme.map_swapped_tensors(states, swap_folder, optimizer.fp16_partitioned_groups_flat_numel)
+            nvme.load_state_dict(optimizer, states)
+        optimizer.checkpoint_event_epilogue()
 
     def _load_module(self, load: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         """Of the parameters that have no master, DeepSpeed restores only those that are frozen now."""
         load(checkpoint, *args, **kwargs)
         _, shards = record.untrained_tables(checkpoint)
         for name, parameter in engines.trainable_outside_optimizer(self._engine).items():
-            if name in shards and shards[name].numel() == parameter.ds_tensor.ds_numel:
+            if name in shards and shards[name].numel() == parameter.ds_tensor.ds_numel and not is_trained(parameter):
                 write_shard(parameter, shards[name])
 
     def _name_only_own_file(self, name_files: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
         """DeepSpeed reads only this rank's file, but newer releases want the others too, which a node may lack."""
         names = name_files(*args, **kwargs)
-        return [names[self._group.rank()]] * len(names)
+        return [names[self._group.rank()]] * len(names) if len(names) == self._group.size() else names
 
     def _latest_tag(self) -> str | None:
         name = "latest_universal" if self._engine.load_universal_checkpoint() else files.LATEST
@@ -115,7 +131,9 @@ class Load:
         has_part_of_model = engine.mp_world_size > 1 and self._group.size() < dist.get_world_size()
         tensor_parallel_rank = engine.mpu.get_model_parallel_rank() if has_part_of_model else None
         folder = files.Folder(Path(self._request.load_dir, tag), tensor_parallel_rank, engine.bfloat16_enabled())
-        is_plain_stage_3 = folder.is_stage_3 and not folder.is_tensor_parallel and not has_part_of_model
+        is_plain_stage_3 = folder.is_stage_3 and not (
+            folder.is_tensor_parallel or has_part_of_model or engine.has_moe_layers
+        )
         # A checkpoint that was converted in place is of both kinds.
         prefers_universal = engine.load_universal_checkpoint() or not folder.has_optimizer_files
         is_universal = folder.has_universal_files and prefers_universal
@@ -142,6 +160,8 @@ class Load:
         engine = self._engine
         request = self._request
         saved = checkpoint.layout
+        if engine.has_moe_layers:
+            return True  # Only DeepSpeed knows which experts a rank has.
         is_universal = isinstance(checkpoint, UniversalCheckpoint) or engine.load_universal_checkpoint()
         if is_universal or saved.ranks != self._layout.ranks:
             return False
@@ -153,6 +173,9 @@ class Load:
             return False
         if checkpoint.folder.has_swap_files != engine.zero_nvme_offload_optimizer():
             return False
+        has_weights_on_nvme = any(flat is None for flat in engine.optimizer.fp16_partitioned_groups_flat)
+        if has_weights_on_nvme and not checkpoint.folder.has_swap_files:
+            return False  # DeepSpeed would look for them in memory.
         if not self._has_all_that_are_frozen_now(checkpoint):
             return False
         if self._loads_optimizer or saved.places.keys() != self._layout.places.keys():

@@ -56,7 +56,7 @@ def _with_untrained_parameters(
     """DeepSpeed saves only the parameters that its optimizer has and those that are frozen."""
     untrained = engines.trainable_outside_optimizer(engine)
     shapes = {name: parameter.ds_shape for name, parameter in untrained.items()}
-    shards = {name: nvme.shard_of(parameter).cpu() for name, parameter in untrained.items()}
+    shards = {name: nvme.shard_of(parameter).to("cpu", copy=True) for name, parameter in untrained.items()}
     if isinstance(states[_SHAPES], dict) and states[_SHARDS] is not None:
         return states | {_SHAPES: states[_SHAPES] | shapes, _SHARDS: states[_SHARDS] | shards, KEY: record}
     # Stock DeepSpeed would look for every frozen parameter in its own tables, if the file had them.

@@ -2,17 +2,21 @@
 
 import os
 import secrets
+import shutil
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import psutil
+import torch
 import torch.distributed as dist
 
 from zero3_ckpt._checkpoints import checksums, files, leftovers, record
 from zero3_ckpt._checkpoints.consensus import Consensus
 from zero3_ckpt._checkpoints.staging import NewStaging, Plan, path_hash, publish
-from zero3_ckpt._compat import engines
+from zero3_ckpt._compat import engines, writers
 from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._patching.patches import patch
 
@@ -37,8 +41,10 @@ class Save:
         # Under a tag that only some ranks use, `latest` would name a part of a checkpoint.
         sets_latest = consensus.is_same_everywhere(path_hash(tag)) and bool(first_saves_latest)
         self._has_one_destination = consensus.is_same_everywhere(path_hash(os.path.realpath(save_dir / tag)))
-        self.staging = NewStaging(save_dir.absolute(), Plan(tag, sets_latest), save_id, dist.get_rank())
+        plan = Plan(tag, sets_latest)
+        self.staging = NewStaging(save_dir.absolute(), plan, save_id, dist.get_rank(), writers.is_asynchronous(engine))
         self._has_swap_files = engine.zero_nvme_offload_optimizer()
+        self._thread = threading.current_thread()
         self._error: Exception | None = None
         self.paths: list[Path] = []
 
@@ -46,6 +52,7 @@ class Save:
         staging = self.staging
         with ExitStack() as on_failure:
             on_failure.callback(staging.discard_own_part)
+            on_failure.callback(writers.recover, self._engine)
             with self.consensus.all_or_none():
                 staging.create()
             leftovers.clear(staging, self.consensus.with_outcome(_NOT_PUBLISHED))
@@ -54,6 +61,8 @@ class Save:
             with ExitStack() as undo:
                 patch(undo, self._engine.checkpoint_engine, "checkpoint_engine.save", self._write_file)
                 patch(undo, self._engine, "engine._copy_recovery_script", self._unless_failed)
+                if self._has_swap_files:
+                    patch(undo, shutil, "shutil.copytree", self._copy_swap_files)
                 result = stock_save(str(staging.own_part), tag=staging.staged_tag, save_latest=False)
             on_failure.callback(staging.discard)  # DeepSpeed ends with a barrier, so no rank is still writing.
             with self.consensus.all_or_none():
@@ -61,6 +70,14 @@ class Save:
                     raise self._error
             on_failure.pop_all()
         return result
+
+    def is_deferred(self) -> bool:
+        """Whether a replacement for `torch.save` has yet to begin one of this rank's files, or to close it."""
+        if torch.save is torch.serialization.save:
+            return False
+        if not all(map(Path.exists, self.paths)):
+            return True
+        return any(Path(file.path) in map(Path.resolve, self.paths) for file in psutil.Process().open_files())
 
     def finish(self, consensus: Consensus, wait_for_files: Callable[[], None] = lambda: None) -> None:
         try:
@@ -96,6 +113,12 @@ class Save:
         self.paths.append(Path(path))
         files.drop_from_page_cache(self.staging.tag_folder / Path(path).name)
         self._unless_failed(lambda: save(record.added_to(state_dict, self._engine, self.staging.save_id), path))
+
+    def _copy_swap_files(self, copy: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Another thread may be copying something of its own."""
+        if threading.current_thread() is not self._thread:
+            return copy(*args, **kwargs)
+        return self._unless_failed(lambda: copy(*args, **kwargs))
 
     def _unless_failed(self, write: Callable[..., Any], *args: Any) -> None:
         """Keeps an error for later, since a rank that raised now would leave the others in DeepSpeed's barrier."""

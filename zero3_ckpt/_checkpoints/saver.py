@@ -1,6 +1,7 @@
 """Stands around `save_checkpoint`, and follows a save that DeepSpeed's asynchronous writer has not finished."""
 
 import copy
+import io
 import sys
 import threading
 import warnings
@@ -11,13 +12,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import torch
 
 from zero3_ckpt._checkpoints import checksums, record
 from zero3_ckpt._checkpoints.consensus import StoreConsensus
 from zero3_ckpt._checkpoints.save import NOT_SAVED, Save
 from zero3_ckpt._compat import engines, writers
-from zero3_ckpt._compat.subclasses import map_instances
 from zero3_ckpt._errors import Zero3CkptWarning
 from zero3_ckpt._patching.patches import patch
 
@@ -54,7 +54,7 @@ class Saver:
         if writers.is_asynchronous(engine):
             return self._save_in_background(save, stock_save, options)
         result = save.write(partial(stock_save, **options))
-        if save.consensus.is_true_everywhere(not any(map(Path.exists, save.paths))):
+        if not save.consensus.is_true_everywhere(not save.is_deferred()):
             save.staging.discard()
             warnings.warn(
                 "Something has replaced torch.save, and writes the checkpoint later or elsewhere. It gets the final "
@@ -75,7 +75,7 @@ class Saver:
     def _save_in_background(self, save: Save, stock_save: Callable[..., Any], options: dict[str, Any]) -> Any:
         """The next step waits for the writer. Buffers and the client's tensors may change sooner, and are copied."""
         engine = self._engine
-        options["client_state"] = map_instances(Tensor, _copy_if_on_host, options["client_state"])
+        options["client_state"] = _copy_on_host(options["client_state"])
         with ExitStack() as undo:
             patch(undo, engine, "engine.module_state_dict", _copied)
             result = save.write(partial(stock_save, **options))
@@ -87,6 +87,7 @@ class _BackgroundSave:
     """Owns the thread that publishes a save as soon as the writer has finished it, even if no step follows."""
 
     def __init__(self, engine: engines.Engine, save: Save) -> None:
+        self._engine = engine
         self._writer = engine.checkpoint_engine
         self._save = save
         self._consensus = StoreConsensus(engine, NOT_SAVED, save.staging.save_id)
@@ -94,6 +95,7 @@ class _BackgroundSave:
         # The engine's own undo would close too soon: `destroy` waits for the writer last.
         self._undo = ExitStack()
         patch(self._undo, self._writer, "checkpoint_engine.commit", self._commit)
+        patch(self._undo, self._writer, "checkpoint_engine.cleanup", self._clean_up)
         save.staging.tag_folder.mkdir(parents=True, exist_ok=True)  # The program may now put files of its own there.
         self._thread = threading.Thread(target=self._run, name="zero3_ckpt save", daemon=True)
         self._thread.start()
@@ -103,13 +105,19 @@ class _BackgroundSave:
         self._undo.close()
         error, self._error = self._error, None
         if error is not None:
+            writers.recover(self._engine)
             raise error
 
     def _commit(self, commit: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._thread.join()
-        result = commit(*args, **kwargs)
         self.join()
-        return result
+        return commit(*args, **kwargs)
+
+    def _clean_up(self, clean_up: Callable[[], None]) -> None:
+        """DeepSpeed's own would hide the error of the job's last save."""
+        try:
+            self.join()
+        finally:
+            clean_up()
 
     def _run(self) -> None:
         try:
@@ -128,6 +136,9 @@ def _copied(make_state_dict: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     return copy.deepcopy(make_state_dict(*args, **kwargs))
 
 
-def _copy_if_on_host(tensor: Tensor) -> Tensor:
-    """A device may have no room for a copy, and the writer reads its tensors only once."""
-    return tensor.detach().clone() if tensor.is_cpu else tensor
+def _copy_on_host(client_state: dict[str, Any]) -> dict[str, Any]:
+    """A device may have no room for a copy. This is what a load would make of the state anyway."""
+    buffer = io.BytesIO()
+    torch.serialization.save(client_state, buffer)
+    buffer.seek(0)
+    return torch.load(buffer, map_location="cpu", weights_only=False)

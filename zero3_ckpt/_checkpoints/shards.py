@@ -10,6 +10,7 @@ from zero3_ckpt._checkpoints.checkpoint import MASTER, Checkpoint
 from zero3_ckpt._checkpoints.layout import Layout
 from zero3_ckpt._checkpoints.optimizer_state import OptimizerState
 from zero3_ckpt._compat import engines
+from zero3_ckpt._core.param import weight_of
 from zero3_ckpt._errors import Zero3CkptError
 
 
@@ -22,9 +23,11 @@ class NewShards:
         self._layout = layout
         self.optimizer_state = OptimizerState(checkpoint, layout, self._optimizer) if loads_optimizer else None
         self._masters = [self._new_master(sub_group) for sub_group in range(len(layout.sub_groups))]
-        self._weights = {name: self._new_shard(name) for name in layout.shapes if name in checkpoint.layout.shapes}
-
         saved = checkpoint.layout
+        left_alone = {name for name in layout.frozen if name in saved.frozen and is_trained(self._parameters[name])}
+        names = [name for name in layout.shapes if name in saved.shapes and name not in left_alone]
+        self._weights = {name: self._new_shard(name) for name in names}
+
         checkpoint.read_frozen({name: shard for name, shard in self._weights.items() if name in saved.frozen})
         trained = {(name, MASTER): shard for name, shard in self._weights.items() if name in saved.places}
         if self.optimizer_state is not None:
@@ -37,11 +40,11 @@ class NewShards:
             write_shard(self._parameters[name], self._weights[name])
         if self.optimizer_state is None:
             for sub_group in range(len(self._masters)):
-                self._write_sub_group(sub_group, state=None)
+                self._write_weights(sub_group)
             return
         state_dict = self.optimizer_state.state_dict(self._masters)
         if self._optimizer.swap_optimizer or self._optimizer.params_in_nvme_and_cpu:
-            self._load_with_nvme(state_dict)
+            nvme.load_state_dict(self._optimizer, state_dict)
         else:
             # DeepSpeed takes a state dict for each rank, and looks only at this rank's.
             self._optimizer.load_state_dict([state_dict] * self._layout.ranks, load_from_fp32_weights=True)
@@ -63,36 +66,17 @@ class NewShards:
             )
         return torch.zeros(size, dtype=shard.dtype, device="cpu")
 
-    def _load_with_nvme(self, state_dict: dict[str, Any]) -> None:
-        """DeepSpeed restores such an optimizer only by copying swap files, which fit only the saved ranks."""
-        optimizer = self._optimizer
-        for key in ("loss_scaler", "dynamic_loss_scale", "overflow"):
-            setattr(optimizer, key, state_dict[key])
-        optimizer._set_fp32_optimizer_param_groups()
-        optimizer.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
-        optimizer._clear_fp32_optimizer_param_groups()
-        # The swapper would overwrite any state that it sees with its old files, so each stays hidden until its turn.
-        states = [optimizer.optimizer.state.pop(master, {}) for master in optimizer.fp32_partitioned_groups_flat]
-        if optimizer.swap_optimizer:
-            optimizer.optimizer_swapper.purge_state()
-        for sub_group, state in enumerate(states):
-            self._write_sub_group(sub_group, state)
+    def _write_weights(self, sub_group: int) -> None:
+        """Parameters that the checkpoint lacks keep their values."""
+        with nvme.changing_master(self._optimizer, sub_group) as master:
+            for name in self._layout.sub_groups[sub_group].keys() & self._weights.keys():
+                shard = self._weights[name]
+                master.data.narrow(0, self._layout.places[name].offset, shard.numel()).copy_(shard)
 
-    def _write_sub_group(self, sub_group: int, state: dict[str, Any] | None) -> None:
-        """Changes the masters as a step does. Parameters that the checkpoint lacks keep their values."""
-        optimizer = self._optimizer
-        master = optimizer.fp32_partitioned_groups_flat[sub_group]
-        is_on_nvme = optimizer._swappable_optimizer_subgroup(sub_group)
-        if is_on_nvme:
-            optimizer._optimizer_states_and_gradient_swap_in(sub_group, set())
-        for name in self._layout.sub_groups[sub_group].keys() & self._weights.keys():
-            shard = self._weights[name]
-            master.data.narrow(0, self._layout.places[name].offset, shard.numel()).copy_(shard)
-        if state:
-            optimizer.optimizer.state[master] = state
-        optimizer._reassign_or_swap_out_partitioned_parameters(sub_group)
-        if is_on_nvme:
-            optimizer._optimizer_states_and_gradient_swap_out(sub_group, set())
+
+def is_trained(parameter: engines.Parameter) -> bool:
+    """An engine that shares a parameter with the one that trains it leaves it to that one's checkpoint, as on stock."""
+    return parameter.requires_grad and bool(weight_of(parameter).trained_by)
 
 
 def write_shard(parameter: engines.Parameter, values: Tensor) -> None:

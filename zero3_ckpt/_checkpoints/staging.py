@@ -12,6 +12,9 @@ disk. On each disk, the rank that made the staging folder *owns* it, and does wh
         whole           Every rank has written all its files. From here on, the new checkpoint counts.
         moving          The old files are gone, so those under the tag are new.
 
+An asynchronous save is still running when the program deletes its oldest checkpoints, and a folder beside them would
+count as one. So its staging folder is in the tag's folder, and has a name that ends in `.inside`.
+
 The ranks wait for each other between the steps of `publish`. So wherever a job is killed, either no disk has the mark
 `whole` and the old checkpoint is untouched, or every new file is in its part or under the tag. A load then finds the
 files there, and the next save runs `publish` again. The old files all go before a new one arrives, so that a reader
@@ -35,6 +38,7 @@ from zero3_ckpt._checkpoints import checksums, files
 from zero3_ckpt._checkpoints.consensus import Consensus
 
 PREFIX = ".zero3_ckpt-unfinished"
+INSIDE = ".inside"
 PLAN = "plan.json"
 WHOLE = "whole"
 MOVING = "moving"
@@ -58,6 +62,8 @@ class Staging:
 
     def __init__(self, path: Path, plan: Plan, parts: list[Path]) -> None:
         self.path = path
+        self.is_inside = path.suffix == INSIDE
+        self.save_dir = path.parent.parent if self.is_inside else path.parent
         self.plan = plan
         self.parts = parts
         self.is_owned = False
@@ -74,7 +80,7 @@ class Staging:
 
     @property
     def tag_folder(self) -> Path:
-        return self.path.parent / self.plan.tag
+        return self.save_dir / self.plan.tag
 
     @property
     def sets_latest(self) -> bool:
@@ -83,7 +89,9 @@ class Staging:
     def staged_files(self, part: Path) -> Iterator[tuple[Path, Path]]:
         """Each file of the checkpoint that is still in the part, with its path under the tag."""
         folder = part / self.staged_tag
-        return ((path, path.relative_to(folder)) for path in sorted(folder.rglob("*")) if path.is_file())
+        for parent, _, names in os.walk(folder):  # Unlike `rglob`, this lets another job remove what it is listing.
+            for name in sorted(names):
+                yield Path(parent, name), Path(parent, name).relative_to(folder)
 
     def try_to_lock(self) -> bool:
         """This also fails on a file system that has no locks."""
@@ -98,10 +106,10 @@ class Staging:
 
     def discard(self) -> None:
         """Call this only for a save that is not to be published."""
+        self.remove()
         if self.is_owned and self.plan.makes_tag_folder:
             with suppress(OSError):  # It is not empty, or was never made.
                 self.tag_folder.rmdir()
-        self.remove()
 
     # The steps of `publish`, in their order
 
@@ -126,7 +134,7 @@ class Staging:
         for part in self.parts:
             for source in sorted(part.rglob("*")):  # A folder comes before what it holds.
                 first, *rest = source.relative_to(part).parts
-                top = self.tag_folder if first == self.staged_tag else self.path.parent / first
+                top = self.tag_folder if first == self.staged_tag else self.save_dir / first
                 if source.is_dir():
                     top.joinpath(*rest).mkdir(parents=True, exist_ok=True)
                 else:
@@ -137,12 +145,14 @@ class Staging:
             staged = self.path / files.LATEST
             staged.write_text(self.plan.tag)
             _flush(staged)
-            _move(staged, self.path.parent / files.LATEST)
+            _move(staged, self.save_dir / files.LATEST)
 
     def remove(self) -> None:
         """What cannot be removed now does no harm, and the next save tries again."""
-        self.unlock()
         if self.is_owned:
+            with suppress(OSError):
+                (self.path / WHOLE).unlink()  # Otherwise another job that gets the lock would try to publish it.
+            self.unlock()
             shutil.rmtree(self.path, ignore_errors=True)
 
     def _replaced_files(self) -> list[Path]:
@@ -155,8 +165,10 @@ class Staging:
 class NewStaging(Staging):
     """That of a running save, in which this rank has one part. These steps come before `publish`."""
 
-    def __init__(self, save_dir: Path, plan: Plan, save_id: int, rank: int) -> None:
-        path = save_dir / f"{PREFIX}-{save_id:x}-{path_hash(plan.tag):08x}"
+    def __init__(self, save_dir: Path, plan: Plan, save_id: int, rank: int, is_asynchronous: bool) -> None:
+        name = f"{PREFIX}-{save_id:x}-{path_hash(plan.tag):08x}"
+        is_inside = is_asynchronous and re.fullmatch(r"\w[^/\\]*", plan.tag)  # No other tag's folder is searched.
+        path = save_dir / plan.tag / f"{name}{INSIDE}" if is_inside else save_dir / name
         self.own_part = path / str(rank)
         super().__init__(path, plan, [self.own_part])
 
@@ -172,8 +184,9 @@ class NewStaging(Staging):
 
     def write_plan(self) -> None:
         if self.is_owned:
-            latest = files.read_tag(self.path.parent / files.LATEST)
-            self.plan = self.plan._replace(previous_latest=latest, makes_tag_folder=not self.tag_folder.exists())
+            latest = files.read_tag(self.save_dir / files.LATEST)
+            makes_tag_folder = self.is_inside or not self.tag_folder.exists()
+            self.plan = self.plan._replace(previous_latest=latest, makes_tag_folder=makes_tag_folder)
             (self.path / PLAN).write_text(json.dumps(self.plan._asdict()))
 
     def prepare_to_publish(self) -> None:

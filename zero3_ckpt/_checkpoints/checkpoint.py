@@ -148,8 +148,8 @@ class Checkpoint:
         if ranks != current.ranks:
             raise Zero3CkptError(
                 "The saved job's client_state has replaced DeepSpeed's param_shapes, frozen_param_shapes or "
-                f"frozen_param_fragments, so the checkpoint cannot be cut anew. Resume on {ranks} ranks, and give "
-                "that entry another name."
+                "frozen_param_fragments, or the job had expert parallelism. So the checkpoint cannot be cut anew. "
+                f"Resume on {ranks} ranks, and give any such entry another name."
             )
         return current  # DeepSpeed takes this for granted in every load.
 

@@ -98,7 +98,7 @@ def assert_stock_finds_no_mixture(folder, states):
     with suppress(FileNotFoundError, ValueError, RuntimeError):
         found = get_fp32_state_dict_from_zero_checkpoint(folder)
         wanted = [state["masters"] for state in states.values()]
-        assert any(all((found[name].numpy() == value).all() for name, value in one.items()) for one in wanted)
+        assert any(all((found[name].detach().numpy() == value).all() for name, value in one.items()) for one in wanted)
 
 
 @pytest.mark.slow

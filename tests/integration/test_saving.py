@@ -118,7 +118,9 @@ def test_a_save_on_fewer_ranks_deletes_the_old_files_and_no_others(tmp_path):
     assert [path.read_text() for path in own] == ["mine"] * 3
     assert len(list(tmp_path.glob("last/*_states.pt"))) == 2
     joined = get_fp32_state_dict_from_zero_checkpoint(tmp_path)
-    torch.testing.assert_close({name: joined[name].double().numpy() for name in saved["masters"]}, saved["masters"])
+    torch.testing.assert_close(
+        {name: joined[name].detach().double().numpy() for name in saved["masters"]}, saved["masters"]
+    )
 
 
 def test_the_files_of_an_engine_of_another_stage_stay(tmp_path):
@@ -198,7 +200,9 @@ def test_a_trainable_parameter_in_no_optimizer_is_saved(excludes_frozen, zero, t
     on_stock = ranks.run(run, tmp_path, replace(setup, is_stock=True), True, load_module_strict=not excludes_frozen)[0]
     assert (on_stock["layers.1.weight"] == saved["layers.1.weight"]).all()
     if not excludes_frozen:
-        assert (get_fp32_state_dict_from_zero_checkpoint(tmp_path)["head.bias"].numpy() == saved["head.bias"]).all()
+        assert (
+            get_fp32_state_dict_from_zero_checkpoint(tmp_path)["head.bias"].detach().numpy() == saved["head.bias"]
+        ).all()
 
 
 @ranks.on_ranks

@@ -243,12 +243,12 @@ def test_nvme_files_are_replaced_and_checked(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("kinds", [["optimizer"], ["param"], ["optimizer", "param"]], ids="_and_".join)
 def test_a_job_on_nvme_resumes_exactly_on_the_same_ranks(kinds, tmp_path):
-    """The biases' sub-group is too small to be swapped out, and the new engine has no optimizer states yet."""
+    """One layer is frozen, the biases are too small to be swapped out, and the new engine has no states yet."""
     setup = on_nvme(tmp_path, "offload_optimizer")
     zero = {f"offload_{kind}": {"device": "nvme", "nvme_path": str(tmp_path)} for kind in kinds}
     if "param" in kinds:
         zero["offload_param"] |= {"max_in_cpu": 0, "buffer_size": 2**21, "buffer_count": 12}
-    setup = replace(setup, zero=zero | {"sub_group_size": 2**19}, frozen=None)
+    setup = replace(setup, zero=zero | {"sub_group_size": 2**19})
     saved, unbroken = ranks.run(resuming.save, setup, tmp_path / "saved", fresh=True)[0]
     _, loaded, resumed = ranks.run(resuming.resume, setup, tmp_path / "saved", fresh=True)[0]
     torch.testing.assert_close(loaded, saved, rtol=0, atol=0)

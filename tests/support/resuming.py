@@ -28,8 +28,7 @@ class Network(nn.Module):
         self.head.weight = self.layers[1].weight
         self.gain = nn.Parameter(torch.rand(()) + 0.5)
         self.register_buffer("shift", torch.randn(width))
-        if frozen is not None:
-            self.layers[frozen].requires_grad_(False)
+        self.layers[frozen].requires_grad_(False)
         if has_extra_layer:
             self.layers.append(nn.Linear(width, width))
 
@@ -65,7 +64,7 @@ class Setup:
     zero: dict = field(default_factory=dict)
     config: dict = field(default_factory=dict)
     width: int = 7
-    frozen: int | None = 0
+    frozen: int = 0
     has_extra_layer: bool = False
     groups: tuple = (("weight",), ("bias", "gain"))
     is_stock: bool = False

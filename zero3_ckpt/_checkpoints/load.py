@@ -109,10 +109,12 @@ class Load:
         optimizer.checkpoint_event_epilogue()
 
     def _load_module(self, load: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        """Of the parameters that have no master, DeepSpeed restores only those that are frozen now."""
+        """Of the parameters that have no master, DeepSpeed restores only those that are frozen and in memory."""
         load(checkpoint, *args, **kwargs)
         _, shards = record.untrained_tables(checkpoint)
-        for name, parameter in engines.trainable_outside_optimizer(self._engine).items():
+        swapped = record.swapped_shards(checkpoint).keys() & self._layout.frozen.keys()
+        missed = {name: parameter for parameter, name in self._engine.param_names.items() if name in swapped}
+        for name, parameter in (missed | engines.trainable_outside_optimizer(self._engine)).items():
             if name in shards and shards[name].numel() == parameter.ds_tensor.ds_numel and not is_trained(parameter):
                 write_shard(parameter, shards[name])
 

@@ -57,6 +57,12 @@ def changing_master(optimizer: engines.Optimizer, sub_group: int) -> Iterator[Te
         optimizer._optimizer_states_and_gradient_swap_out(sub_group, set())
 
 
+def has_plain_file(parameter: Any) -> bool:
+    """Whether its shard is on NVMe, and not quantized."""
+    shard = getattr(parameter, "ds_tensor", None)
+    return shard is not None and shard.final_location == "nvme" and not hasattr(shard, "ds_quant_scale")
+
+
 def shard_of(parameter: Any) -> Tensor:
     """The values of a released parameter that is in no optimizer. A write to the result changes the parameter."""
     shard = parameter.ds_tensor

@@ -5,6 +5,7 @@ save_id          A random number, the same in all files of one save.
 swap_checksums   In an optimizer's file, the CRC-32 of each of that rank's NVMe files, by name.
 swap_rank        The number of the folder that has those files.
 shapes, shards   In a model's file that leaves out the frozen parameters, those that are in no optimizer either.
+swapped_shards   In a model's file, the shards of the frozen parameters on NVMe. DeepSpeed saves placeholders for them.
 """
 
 from pathlib import Path
@@ -40,7 +41,14 @@ def untrained_tables(model_states: dict[str, Any]) -> tuple[Any, Any]:
     """The shapes, and one rank's shards, of the saved parameters that have no master."""
     if model_states.get(_SHAPES) is None and "shapes" in of(model_states):
         return of(model_states)["shapes"], of(model_states)["shards"]
-    return model_states.get(_SHAPES) or {}, model_states.get(_SHARDS) or {}
+    shards = model_states.get(_SHARDS) or {}
+    if isinstance(shards, dict):
+        shards = shards | swapped_shards(model_states)
+    return model_states.get(_SHAPES) or {}, shards
+
+
+def swapped_shards(model_states: dict[str, Any]) -> dict[str, Any]:
+    return of(model_states).get("swapped_shards", {})
 
 
 def without_deepspeeds_tables(client_state: dict[str, Any]) -> dict[str, Any]:
@@ -56,8 +64,18 @@ def _with_untrained_parameters(
     """DeepSpeed saves only the parameters that its optimizer has and those that are frozen."""
     untrained = engines.trainable_outside_optimizer(engine)
     shapes = {name: parameter.ds_shape for name, parameter in untrained.items()}
-    shards = {name: nvme.shard_of(parameter).to("cpu", copy=True) for name, parameter in untrained.items()}
+    shards = {name: _shard_to_save(parameter, engine) for name, parameter in untrained.items()}
     if isinstance(states[_SHAPES], dict) and states[_SHARDS] is not None:
+        record["swapped_shards"] = {
+            name: _shard_to_save(parameter, engine)
+            for parameter, name in engine.param_names.items()
+            if name in states[_SHAPES] and nvme.has_plain_file(parameter)
+        }
         return states | {_SHAPES: states[_SHAPES] | shapes, _SHARDS: states[_SHARDS] | shards, KEY: record}
     # Stock DeepSpeed would look for every frozen parameter in its own tables, if the file had them.
     return states | {KEY: record | {"shapes": shapes, "shards": shards}}
+
+
+def _shard_to_save(parameter: engines.Parameter, engine: engines.Engine) -> Any:
+    """A shard on NVMe is only mapped, as the host may have no room for it. Another process cannot be handed that."""
+    return nvme.shard_of(parameter).to("cpu", copy=writers.is_asynchronous(engine))

@@ -59,9 +59,9 @@ class NewShards:
             sub_group, offset = self._layout.places[name]
             return self._masters[sub_group].narrow(0, offset, size)
         shard = self._parameters[name].ds_tensor
-        if is_packed_away(shard) and not self._parameters[name].requires_grad:
+        if hasattr(shard, "ds_quant_scale") and not self._parameters[name].requires_grad:
             raise Zero3CkptError(
-                f"The frozen {name} cannot be cut anew, because this job keeps it on NVMe or has quantized it with "
+                f"The frozen {name} cannot be cut anew, because this job has quantized it with "
                 "zero_quantized_nontrainable_weights. Resume with the saved number of ranks, or turn that off."
             )
         return torch.zeros(size, dtype=shard.dtype, device="cpu")

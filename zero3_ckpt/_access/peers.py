@@ -14,7 +14,7 @@ from torch import Tensor
 from zero3_ckpt._access.meetings import LONGEST_WAIT, Meetings
 from zero3_ckpt._access.progress import Progress
 from zero3_ckpt._access.server import ShardServer
-from zero3_ckpt._compat import engines, process_groups, torch_internals
+from zero3_ckpt._compat import process_groups, torch_internals
 from zero3_ckpt._core.context import CommContext
 from zero3_ckpt._core.param import ShardedParam
 from zero3_ckpt._errors import RankMismatchError, Zero3CkptError
@@ -108,7 +108,7 @@ class Peers:
         """Waits for all ranks, and returns False if one of them is certain not to come."""
         if not self._has_others:
             return True
-        longest_wait = process_groups.timeout(engines.device())
+        longest_wait = process_groups.timeout()
         return os.getpid() == self._process and self._meetings.all_come_to_save(what, longest_wait)
 
     def all_make_a_call(self) -> bool:

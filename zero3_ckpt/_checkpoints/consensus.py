@@ -113,7 +113,7 @@ class StoreConsensus(Consensus):
         super().__init__(engine, outcome, is_save=True)
         self._size = self._group.size()
         self._store = process_groups.store_with_own_connection(f"zero3_ckpt/save/{save_id}")
-        self._timeout = timedelta(seconds=process_groups.timeout(engines.device()))
+        self._timeout = timedelta(seconds=process_groups.timeout())
         self._rounds = itertools.count()
 
     def _first_failure(self, own: _Failure | None) -> _Failure | None:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from zero3_ckpt._patching.patches import Shared, patch
@@ -103,8 +102,10 @@ def is_in_a_collective(thread: int, size: int) -> bool:
     return not isinstance(group, dist.ProcessGroup) or group.size() >= size
 
 
-def timeout(device: str) -> float:
+def timeout() -> float:
     """The seconds for which the program lets a collective of all ranks wait."""
-    backend = dist.distributed_c10d._get_default_group()._get_backend(torch.device(device))
-    options = getattr(backend, "options", None)  # Only gloo and NCCL are known to have them.
-    return getattr(options, "_timeout", dist.default_pg_timeout).total_seconds()
+    group = dist.distributed_c10d._get_default_group()
+    # Only gloo and NCCL are known to have options.
+    options = [getattr(group._get_backend(device), "options", None) for device in group._device_types]
+    timeouts = [getattr(one, "_timeout", dist.default_pg_timeout) for one in options]
+    return max(timeouts, default=dist.default_pg_timeout).total_seconds()

@@ -58,7 +58,7 @@ class Notice:
     rank: int
     position: Position
     topic: str
-    logged: int = 0  # The length of its log of collectives.
+    logged: int = 0  # How many of the patch's own collectives that rank has started.
 
     def encode(self) -> str:
         return json.dumps(astuple(self))

@@ -60,7 +60,7 @@ class Progress:
         return epoch, sum(process_groups.collectives_started(group) - count for group, count in before)
 
     def is_stuck_in_a_collective(self) -> bool:
-        """Whether each call for some seconds has found the model's thread in the same one of the program's own."""
+        """Whether the model's thread has been inside one collective for some seconds. The caller has to poll this."""
         if not process_groups.is_in_a_collective(self._thread, len(self._ranks)):
             self._waiting_since = None
             return False

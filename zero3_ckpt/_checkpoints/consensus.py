@@ -77,6 +77,9 @@ class Consensus:
     def is_true_everywhere(self, condition: bool) -> bool:
         return self._minimum([int(condition)]) == [1]
 
+    def is_true_anywhere(self, condition: bool) -> bool:
+        return not self.is_true_everywhere(not condition)
+
     def is_same_everywhere(self, number: int) -> bool:
         lowest, highest = self.extremes([number])
         return lowest == highest

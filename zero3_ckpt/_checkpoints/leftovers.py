@@ -28,7 +28,7 @@ from zero3_ckpt._checkpoints.staging import (
 
 LINKED_TAG = "interrupted_save"
 _NAME = re.compile(rf"{re.escape(PREFIX)}-[0-9a-f]{{1,15}}-[0-9a-f]{{8}}({re.escape(INSIDE)})?")
-_TIME_TO_LOCK = 0.5  # In seconds.
+_TIME_TO_LOCK = 0.5  # The seconds that a running save gets between making its folder and locking it.
 
 
 class Leftover(Staging):
@@ -110,7 +110,7 @@ def linked(leftover: Leftover) -> Iterator[Path]:
 
 
 def _take_over(own: NewStaging) -> list[Leftover]:
-    """Another job or engine may be writing under another tag. Under this one, it would be replaced anyway."""
+    """The saves whose lock is free, which have been killed, and those of this tag, which would be replaced anyway."""
     paths = [path for path in _all_in(own.save_dir) if path != own.path]
     if not all(os.path.exists(path / PLAN) for path in paths):
         time.sleep(_TIME_TO_LOCK)  # A running save may only just have made its folder.
@@ -123,7 +123,7 @@ def _take_over(own: NewStaging) -> list[Leftover]:
 
 
 def _all_in(save_dir: Path) -> list[Path]:
-    """Unlike `Path.glob`, this lets another job remove what it is listing."""
+    """The staging folders of all saves. Unlike `Path.glob`, `glob` lets another job remove what it is listing."""
     beside = [save_dir / name for name in glob(f"{PREFIX}-*", root_dir=save_dir) if not name.endswith(INSIDE)]
     inside = [save_dir / name for name in glob(f"*/{PREFIX}-*{INSIDE}", root_dir=save_dir)]
     inside = [path for path in inside if _is_for_tag(path, path.parent.name)]  # The others are in copies of a tag.

@@ -17,7 +17,7 @@ from zero3_ckpt._checkpoints import checks, files, leftovers, nvme, record, unsh
 from zero3_ckpt._checkpoints.checkpoint import Checkpoint, UniversalCheckpoint
 from zero3_ckpt._checkpoints.consensus import Consensus
 from zero3_ckpt._checkpoints.layout import Layout
-from zero3_ckpt._checkpoints.shards import NewShards, is_packed_away, is_trained, write_shard
+from zero3_ckpt._checkpoints.shards import NewShards, is_packed_away, is_trained_by_another_engine, write_shard
 from zero3_ckpt._checkpoints.stamp import Stamp, count_in
 from zero3_ckpt._compat import engines, writers
 from zero3_ckpt._errors import Zero3CkptError
@@ -115,7 +115,8 @@ class Load:
         swapped = record.swapped_shards(checkpoint).keys() & self._layout.frozen.keys()
         missed = {name: parameter for parameter, name in self._engine.param_names.items() if name in swapped}
         for name, parameter in (missed | engines.trainable_outside_optimizer(self._engine)).items():
-            if name in shards and shards[name].numel() == parameter.ds_tensor.ds_numel and not is_trained(parameter):
+            is_saved = name in shards and shards[name].numel() == parameter.ds_tensor.ds_numel
+            if is_saved and not is_trained_by_another_engine(parameter):
                 write_shard(parameter, shards[name])
 
     def _name_only_own_file(self, name_files: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
@@ -133,9 +134,8 @@ class Load:
         has_part_of_model = engine.mp_world_size > 1 and self._group.size() < dist.get_world_size()
         tensor_parallel_rank = engine.mpu.get_model_parallel_rank() if has_part_of_model else None
         folder = files.Folder(Path(self._request.load_dir, tag), tensor_parallel_rank, engine.bfloat16_enabled())
-        is_plain_stage_3 = folder.is_stage_3 and not (
-            folder.is_tensor_parallel or has_part_of_model or engine.has_moe_layers
-        )
+        has_other_parallelism = folder.is_tensor_parallel or has_part_of_model or engine.has_moe_layers
+        is_plain_stage_3 = folder.is_stage_3 and not has_other_parallelism
         # A checkpoint that was converted in place is of both kinds.
         prefers_universal = engine.load_universal_checkpoint() or not folder.has_optimizer_files
         is_universal = folder.has_universal_files and prefers_universal

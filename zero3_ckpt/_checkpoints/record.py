@@ -77,5 +77,5 @@ def _with_untrained_parameters(
 
 
 def _shard_to_save(parameter: engines.Parameter, engine: engines.Engine) -> Any:
-    """A shard on NVMe is only mapped, as the host may have no room for it. Another process cannot be handed that."""
+    """A shard on NVMe stays mapped, to spare the host's memory. The asynchronous writer's process needs a copy."""
     return nvme.shard_of(parameter).to("cpu", copy=writers.is_asynchronous(engine))

@@ -54,7 +54,7 @@ class Saver:
         if writers.is_asynchronous(engine):
             return self._save_in_background(save, stock_save, options)
         result = save.write(partial(stock_save, **options))
-        if not save.consensus.is_true_everywhere(not save.is_deferred()):
+        if save.consensus.is_true_anywhere(save.is_deferred()):
             save.staging.discard()
             warnings.warn(
                 "Something has replaced torch.save, and writes the checkpoint later or elsewhere. It gets the final "
@@ -113,7 +113,7 @@ class _BackgroundSave:
         return commit(*args, **kwargs)
 
     def _clean_up(self, clean_up: Callable[[], None]) -> None:
-        """DeepSpeed's own would hide the error of the job's last save."""
+        """Raises the error of the job's last save, which DeepSpeed's `cleanup` would only log."""
         try:
             self.join()
         finally:

@@ -24,7 +24,8 @@ class NewShards:
         self.optimizer_state = OptimizerState(checkpoint, layout, self._optimizer) if loads_optimizer else None
         self._masters = [self._new_master(sub_group) for sub_group in range(len(layout.sub_groups))]
         saved = checkpoint.layout
-        left_alone = {name for name in layout.frozen if name in saved.frozen and is_trained(self._parameters[name])}
+        untrained = layout.frozen.keys() & saved.frozen.keys()
+        left_alone = {name for name in untrained if is_trained_by_another_engine(self._parameters[name])}
         names = [name for name in layout.shapes if name in saved.shapes and name not in left_alone]
         self._weights = {name: self._new_shard(name) for name in names}
 
@@ -74,8 +75,8 @@ class NewShards:
                 master.data.narrow(0, self._layout.places[name].offset, shard.numel()).copy_(shard)
 
 
-def is_trained(parameter: engines.Parameter) -> bool:
-    """An engine that shares a parameter with the one that trains it leaves it to that one's checkpoint, as on stock."""
+def is_trained_by_another_engine(parameter: engines.Parameter) -> bool:
+    """This is for a parameter that has no master here. As on stock, only that engine's checkpoint restores it."""
     return parameter.requires_grad and bool(weight_of(parameter).trained_by)
 
 

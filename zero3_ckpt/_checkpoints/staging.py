@@ -167,7 +167,7 @@ class NewStaging(Staging):
 
     def __init__(self, save_dir: Path, plan: Plan, save_id: int, rank: int, is_asynchronous: bool) -> None:
         name = f"{PREFIX}-{save_id:x}-{path_hash(plan.tag):08x}"
-        is_inside = is_asynchronous and re.fullmatch(r"\w[^/\\]*", plan.tag)  # No other tag's folder is searched.
+        is_inside = is_asynchronous and re.fullmatch(r"\w[^/\\]*", plan.tag)  # Later jobs look only one folder deep.
         path = save_dir / plan.tag / f"{name}{INSIDE}" if is_inside else save_dir / name
         self.own_part = path / str(rank)
         super().__init__(path, plan, [self.own_part])

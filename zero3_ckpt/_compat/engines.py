@@ -78,8 +78,7 @@ def trained_parameters(optimizer: Optimizer) -> list[Parameter]:
 def trainable_outside_optimizer(engine: Engine) -> dict[str, Parameter]:
     """The sharded parameters that require a gradient and have no master, by name."""
     optimizer = optimizer_of(engine)
-    sub_groups = optimizer.fp16_groups if optimizer else []
-    trained = {parameter.ds_id for sub_group in sub_groups for parameter in sub_group}
+    trained = {parameter.ds_id for parameter in trained_parameters(optimizer)} if optimizer else set()
     return {
         name: parameter
         for parameter, name in engine.param_names.items()

@@ -20,7 +20,7 @@ from slow_link import LINK, NODE_SIZE, RANKS
 from workloads import Llama
 
 import zero3_ckpt
-from zero3_ckpt.diagnostics._traffic import predict_gathers_and_reductions
+from zero3_ckpt.diagnostics._fit.traffic import predict_gathers_and_reductions
 
 WARM_UP = 3
 LEARNING_RATE = 0.1  # The updates have to stand clear of the weights' rounding.

@@ -6,15 +6,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from zero3_ckpt._engine.install import install, is_installed, uninstall
 from zero3_ckpt._errors import LateImportWarning, RankMismatchError, Zero3CkptError, Zero3CkptWarning
-from zero3_ckpt._patching.install import install, is_installed, uninstall
 from zero3_ckpt._whole_weights import whole_weights
 
 if TYPE_CHECKING:
     from zero3_ckpt.diagnostics._guard import check_ranks
-    from zero3_ckpt.diagnostics._report import Report
-    from zero3_ckpt.diagnostics._trainer import PeakCallback as PeakCallback
-    from zero3_ckpt.diagnostics._watch import watch
+    from zero3_ckpt.diagnostics._report.report import Report
+    from zero3_ckpt.diagnostics._watching.trainer import PeakCallback as PeakCallback
+    from zero3_ckpt.diagnostics._watching.watcher import watch
 
 __version__ = "0.6.0"
 
@@ -34,7 +34,12 @@ __all__ = [
     "whole_weights",
 ]
 
-_DIAGNOSTICS = {"PeakCallback": "_trainer", "Report": "_report", "check_ranks": "_guard", "watch": "_watch"}
+_DIAGNOSTICS = {
+    "PeakCallback": "_watching.trainer",
+    "Report": "_report.report",
+    "check_ranks": "_guard",
+    "watch": "_watching.watcher",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -26,7 +26,7 @@ class _DeepSpeedFinder:
 
 def _on_import(deepspeed: object) -> None:
     if is_on(AUTO, default=False):
-        from zero3_ckpt.diagnostics._activate import activate
+        from zero3_ckpt.diagnostics._command.activate import activate
 
         activate()
 

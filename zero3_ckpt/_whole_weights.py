@@ -21,7 +21,9 @@ def whole_weights() -> Iterator[None]:
         yield
         return
     from zero3_ckpt._access import whole_weights as block
+    from zero3_ckpt._engine import constructors
 
     with ExitStack() as undo:
+        constructors.WRAPPED.share(undo)
         block.begin(undo)
         yield

@@ -21,8 +21,8 @@ from tests.support.training import (
     stock_defaults,
     without_lasting_hpz,
 )
-from zero3_ckpt.diagnostics._fit import Job
-from zero3_ckpt.diagnostics._measurements import REUSE
+from zero3_ckpt.diagnostics._fit.search import Job
+from zero3_ckpt.diagnostics._report.measurements import REUSE
 
 WIDTH, LAYERS, VOCABULARY = 512, 8, 2000
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}  # The optimizer's step then does not set the peak.

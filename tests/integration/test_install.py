@@ -21,8 +21,8 @@ from tests.support.models import Keyword, Model
 from tests.support.patch_list import documented_patches
 from tests.support.ranks import on_ranks
 from tests.support.training import Meter, engine_for, stock, take_steps, train
+from zero3_ckpt import _patches
 from zero3_ckpt._compat import checkpoints
-from zero3_ckpt._patching import patches
 
 pytestmark = pytest.mark.core
 
@@ -218,7 +218,7 @@ def test_data_parallel_is_refused():
 @on_ranks
 def test_an_unexpected_error_while_attaching_names_the_release_and_leaves_the_engine_stock():
     model = leaky_on_stock()
-    engines, patch_item = [], patches.patch_item
+    engines, patch_item = [], _patches.patch_item
 
     def failing(undo, target, label, replacement):
         engines.extend([target] * (label == "engine.forward"))
@@ -227,7 +227,7 @@ def test_an_unexpected_error_while_attaching_names_the_release_and_leaves_the_en
         patch_item(undo, target, label, replacement)
 
     refusal = pytest.raises(zero3_ckpt.Zero3CkptError, match=f"DeepSpeed {deepspeed.__version__}.*takes one argument")
-    with mock.patch.object(patches, "patch_item", failing), refusal, engine_for(model):
+    with mock.patch.object(_patches, "patch_item", failing), refusal, engine_for(model):
         pass
     (engine,) = engines
     assert peak_in_blocks(engine) > 3

@@ -9,7 +9,7 @@ from tests.support.jobs import PREFETCH, ROOMY, WIDTH, Job, assert_like_plain, s
 from tests.support.models import checkpointed
 from tests.support.ranks import on_ranks, spread
 from tests.support.training import Meter
-from zero3_ckpt._patching.parameters import states_of
+from zero3_ckpt._model.parameters import states_of
 
 pytestmark = pytest.mark.core
 

@@ -12,7 +12,7 @@ import zero3_ckpt
 from tests.support import loops, models, ranks
 from tests.support.models import Model
 from tests.support.training import KEEP_NOTHING, batch, engine_for, one_backward, stock, without_lasting_hpz
-from zero3_ckpt.diagnostics._traffic import Traffic, predict_traffic
+from zero3_ckpt.diagnostics._fit.traffic import Traffic, predict_traffic
 
 BLOCK = 544  # The elements in one of the model's blocks.
 RANKS_PER_NODE = 4

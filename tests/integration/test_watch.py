@@ -25,8 +25,8 @@ from tests.support.training import (
     torch_linear,
     weights_of,
 )
-from zero3_ckpt.diagnostics import _advice
-from zero3_ckpt.diagnostics._timeline import MOST_POINTS
+from zero3_ckpt.diagnostics._report import advice
+from zero3_ckpt.diagnostics._watching.timeline import MOST_POINTS
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -239,7 +239,7 @@ def peaks_under_budgets(mode, with_order):
         report = watched(build(), steps=1)[0]
     report = dataclasses.replace(report, order=report.order if with_order else None)
     found = []
-    for budget in range(_advice.smallest_budget(report), report.model_bytes * 3 // 4, 1600):
+    for budget in range(advice.smallest_budget(report), report.model_bytes * 3 // 4, 1600):
         settings = report.suggest(budget)
         with engine_for(build(), settings) as engine:
             meter = Meter(engine.module)

@@ -17,7 +17,7 @@ import zero3_ckpt
 from tests.support.ranks import release
 from zero3_ckpt._core.gathers.gatherer import Gatherer
 from zero3_ckpt._core.gradients.reducer import Reducer
-from zero3_ckpt._patching.parameters import states_of
+from zero3_ckpt._model.parameters import states_of
 from zero3_ckpt.diagnostics import _probes
 
 LEARNING_RATE = 0.1

@@ -79,10 +79,7 @@ def test_no_model_is_walked_through_methods_that_its_class_may_override():
 def test_every_patch_is_in_the_manual():
     labels = set()
     for name, call in nodes(ast.Call):
-        if (
-            ast.unparse(call.func) in ("patch", "patch_item", "patch_decorated")
-            and name != "zero3_ckpt._patching.patches"
-        ):
+        if ast.unparse(call.func) in ("patch", "patch_item", "patch_decorated") and name != "zero3_ckpt._patches":
             label = call.args[2]
             # A label that is computed stands for several attributes of one owner.
             labels.add(label.value if isinstance(label, ast.Constant) else f"{label.values[0].value}*")

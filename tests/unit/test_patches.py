@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import torch.distributed as dist
 from torch import nn
 
-from zero3_ckpt._patching.patches import patch_item
+from zero3_ckpt._patches import patch_item
 
 
 def test_a_class_of_torchs_c_extension():

@@ -3,11 +3,13 @@
 From the user's code down to the other ranks:
 
 guard      the class that such a parameter has, which puts a lazy view in its place
+scope      tells DeepSpeed's own code, which expects empty parameters, from the user's
 views      lazy views, whose operators say whether they read or write
 weight     gathers one weight for a read, and stores a write
 casts      passes a change of dtype on to the shards
-peers      decides between an all-gather (`meetings`) and a read by one rank alone (`server`)
+peers      finds out through the channel whether the other ranks do the same
 
-`zero_init`, `engine` and `whole_weights` guard parameters, and `process` has the patches that guarded ones need.
-`unclaimed` runs a model that has no engine, and `lone_calls` one that a rank calls while it saves.
+`zero_init`, `engine` and `whole_weights` guard parameters. `process` has the patches that guarded ones need, and
+`tensors` those of torch's tensors. `unclaimed` runs a model that has no engine, and `lone_calls` one that a rank calls
+while it saves.
 """

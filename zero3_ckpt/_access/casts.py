@@ -9,7 +9,6 @@ Any other cast *passes*: it holds for reads until the weight is next gathered. T
 may to save in another dtype, inside a forward, and where DeepSpeed decides the shards' dtype.
 """
 
-import time
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -18,10 +17,9 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from zero3_ckpt._access import views
-from zero3_ckpt._access.meetings import CAST
-from zero3_ckpt._access.peers import Peers
-from zero3_ckpt._access.weight import ACCESS, WeightAccess, changing_shards
+from zero3_ckpt._access import peers, views
+from zero3_ckpt._access.weight import ACCESS, WeightAccess, channels_of
+from zero3_ckpt._channel.channel import Channel
 from zero3_ckpt._compat import engines, module_tree
 from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core.param import RECORD, ShardedParam, is_sharded, widen_for_optimizer
@@ -33,7 +31,6 @@ _FIXED_DTYPE = (
     "is quantized or on NVMe, or the new dtype is no float of 16 bits or more. Reads and saves get the new dtype until "
     "the weight is next gathered, which goes back to the old one. To compute in another dtype, change the config."
 )
-_LONGEST_WAIT = 300.0  # In seconds. The others may be waiting for this rank in a way that no one can see.
 _NOBODY_CAME = (
     "This rank cast a sharded weight, and waited five minutes for the others to do the same or to go on. So the cast "
     "holds only until the weight is next gathered. If all ranks cast, put a barrier before that. If one does, have the "
@@ -48,21 +45,27 @@ def following(weights: Iterable[WeightAccess]) -> Iterator[None]:
     before = {weight: weight.own_data() for weight in weights if _is_idle(weight) and not weight.is_lent()}
     yield
     changed = [weight for weight, data in before.items() if weight.dtype() != data.dtype]
-    by_peers: dict[Peers, dict[WeightAccess, torch.dtype]] = defaultdict(dict)
+    by_channel: dict[Channel, dict[WeightAccess, torch.dtype]] = defaultdict(dict)
     for weight in changed:
+        weight.sharded.was_cast()
         if _has_to_follow(weight):
-            by_peers[weight.peers][weight] = weight.dtype()
+            by_channel[weight.channel()][weight] = weight.dtype()
         elif weight.dtype() != weight.parameter.ds_tensor.dtype:
             warnings.warn(_FIXED_DTYPE, Zero3CkptWarning, stacklevel=1)
-    for wanted in by_peers.values():
-        if _all_ranks_cast(wanted):
+    for channel, wanted in by_channel.items():
+        first, dtype = next(iter(wanted.items()))
+        topic = f"cast {len(wanted)} weights from number {first.sharded.index} to {dtype}"
+        outcome = peers.try_to_meet(channel, topic)
+        if outcome.has_met():
             for weight in wanted:
                 views.part_from(weight, before[weight] if weight.is_whole_here() else None)
-            next(iter(wanted)).peers.all_come_to(f"{CAST} the shards")  # A rank may still be reading the old ones.
+            peers.insist(channel, "cast its shards", "None has changed.")  # A rank may still be reading the old ones.
             _cast_shards(wanted)
-        else:
-            for weight, dtype in wanted.items():
-                weight.sharded.cast_alone(dtype, before[weight])
+            continue
+        for weight, dtype in wanted.items():
+            weight.sharded.cast_alone(dtype, before[weight])
+        if outcome.has_timed_out:
+            warnings.warn(_NOBODY_CAME, Zero3CkptWarning, stacklevel=1)
 
 
 def follow_gathered(weights: Iterable[WeightAccess]) -> None:
@@ -124,19 +127,9 @@ def _has_to_follow(weight: WeightAccess) -> bool:
     return weight.dtype() != weight.parameter.ds_tensor.dtype
 
 
-def _all_ranks_cast(wanted: dict[WeightAccess, torch.dtype]) -> bool:
-    first, dtype = next(iter(wanted.items()))
-    topic = f"{CAST} {len(wanted)} weights from number {first.sharded.index} to {dtype}"
-    start = time.monotonic()
-    have_met = first.serve_uneven_ranks() and first.peers.all_come_to(topic, _LONGEST_WAIT)
-    if not have_met and time.monotonic() - start > _LONGEST_WAIT:
-        warnings.warn(_NOBODY_CAME, Zero3CkptWarning, stacklevel=1)
-    return have_met
-
-
 def _cast_shards(wanted: dict[WeightAccess, torch.dtype]) -> None:
     streams = Streams()
-    with changing_shards(wanted):
+    with peers.changing_shards(channels_of(wanted)):
         streams.synchronize()  # Other streams may still be reading the old shards.
         for weight, dtype in wanted.items():
             weight.sharded.cast_shard(dtype)

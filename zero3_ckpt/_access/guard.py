@@ -2,22 +2,21 @@
 
 [Note: guarded parameters]
 Under that class the parameter's own data is still DeepSpeed's empty tensor. But torch passes every use of it to
-`__torch_function__`, which puts a lazy view in its place. A call gives its weights their plain class back for as long
-as it runs, so its operators cost nothing more. DeepSpeed's own code expects empty parameters, and runs in
-`as_on_stock`.
+`__torch_function__`, which puts a lazy view in its place. DeepSpeed's own code expects empty parameters, and gets them.
+
+A whole weight is *lent*, and then has its plain class on every thread: while a call holds it, inside
+GatheredParameters, and if it is persistent, all through a forward or a backward. It is taken back before its data goes.
 """
 
 import functools
-import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from zero3_ckpt._access import casts, views
+from zero3_ckpt._access.scope import is_deepspeed
 from zero3_ckpt._access.views import LazyView
 from zero3_ckpt._access.weight import ACCESS, WeightAccess, warn_of_lost_write
 from zero3_ckpt._compat import engines, subclasses, torch_internals
@@ -40,30 +39,8 @@ _OF_THE_MEMORY = {"__dlpack__", "data_ptr", "numpy", "storage", "tolist", "untyp
 _NOT_DIFFERENTIABLE = {"data", "detach", "__format__", *_OF_THE_MEMORY}
 
 
-class _Mode(threading.local):
-    """Whether the calling thread is running DeepSpeed's own code."""
-
-    is_as_on_stock = False
-
-
-_mode = _Mode()
-# The weights that the user's code has used since their last step. A checkpoint may repeat that code in backward.
-recently_used: weakref.WeakSet[WeightAccess] = weakref.WeakSet()
-
-
-@contextmanager
-def as_on_stock(is_on: bool = True) -> Iterator[None]:
-    """Inside this, the calling thread sees released parameters as empty."""
-    before = _mode.is_as_on_stock
-    _mode.is_as_on_stock = is_on
-    try:
-        yield
-    finally:
-        _mode.is_as_on_stock = before
-
-
-def is_as_on_stock() -> bool:
-    return _mode.is_as_on_stock
+# The weights that have given out an address since their last step.
+addressed: weakref.WeakSet[WeightAccess] = weakref.WeakSet()
 
 
 def guard(parameter: Any, is_unpatched: bool = False) -> WeightAccess:
@@ -104,7 +81,7 @@ def _guarded_class(plain: type) -> type:
 
 def _intercepts(parameter: Any) -> bool:
     weight = vars(parameter)[ACCESS]
-    if _mode.is_as_on_stock or (weight.is_unpatched and torch_internals.in_backward()):
+    if is_deepspeed() or (weight.is_unpatched and torch_internals.in_backward()):
         return False
     return not weight.is_lent()
 
@@ -184,6 +161,7 @@ def _call_with_views(function: Any, name: str, args: Any, kwargs: dict[str, Any]
             return function(*args, **kwargs)
     if name in _OF_THE_MEMORY:
         args[0].source.weight.addressed_view = args[0]
+        addressed.add(args[0].source.weight)
         return getattr(args[0], name)(*args[1:], **kwargs)
     with subclasses.without_subclass_functions():
         result = function(*args, **kwargs)
@@ -193,7 +171,6 @@ def _call_with_views(function: Any, name: str, args: Any, kwargs: dict[str, Any]
 
 def _view_of(parameter: Any, is_differentiable: bool) -> LazyView:
     weight: WeightAccess = vars(parameter)[ACCESS]
-    recently_used.add(weight)
     with subclasses.without_subclass_functions():
         if not (is_differentiable and torch.is_grad_enabled() and parameter.requires_grad):
             return views.view_of(weight)

@@ -1,49 +1,43 @@
-"""The patches of torch and DeepSpeed that guarded parameters need. They do nothing to any other tensor."""
+"""The patches of torch's modules and of DeepSpeed that guarded parameters need. They leave other models alone."""
 
 import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from deepspeed import DeepSpeedEngine, InferenceEngine
+from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.zero.partition_parameters import GatheredParameters, Init
 from torch import Tensor, nn
 
-from zero3_ckpt._access import casts, copies, guard, positions
-from zero3_ckpt._access.guard import as_on_stock
-from zero3_ckpt._access.views import LazyView
-from zero3_ckpt._access.weight import ACCESS, WeightAccess, changing_shards, modifier_block
+from zero3_ckpt._access import casts, copies, guard, tensors
+from zero3_ckpt._access.peers import changing_shards
+from zero3_ckpt._access.scope import Code, follow_signal_handlers, is_deepspeed, scope
+from zero3_ckpt._access.weight import channels_of, modifier_block, weights_of
 from zero3_ckpt._compat import module_tree
-from zero3_ckpt._compat.torch_internals import get_data, set_data
-from zero3_ckpt._core.param import RECORD
+from zero3_ckpt._core.param import NOT_AVAILABLE, ShardedParam
 from zero3_ckpt._core.streams import Streams
-from zero3_ckpt._core.watched_shards import WatchedShard
-from zero3_ckpt._errors import Zero3CkptWarning
-from zero3_ckpt._patching import linear
-from zero3_ckpt._patching.patches import Shared, patch, patch_item
+from zero3_ckpt._errors import RankMismatchError, Zero3CkptWarning
+from zero3_ckpt._model import linear
+from zero3_ckpt._model.parameters import through_first
+from zero3_ckpt._patches import Shared, patch
 
 
 def _apply(undo: ExitStack) -> None:
     linear.TORCH_LINEAR.share(undo)
+    tensors.patch_data(undo)
     patch(undo, nn.Module, "Module.__getstate__", copies.without_engine)
     patch(undo, nn.Module, "Module._load_from_state_dict", _load_without_placeholders)
-    # torch would take over these tensors' memory without any operator, and they have none.
-    patch_item(undo, Tensor, "Tensor.data", property(get_data, _set_data))
-    patch_item(undo, nn.Parameter, "Parameter.data", property(_get_data, _set_data))
-    patch_item(undo, nn.Parameter, "Parameter.__new__", staticmethod(_with_real_values(nn.Parameter.__new__)))
     patch(undo, nn.Module, "Module._apply", _convert)
     # As on stock, Adagrad's constructor allocates nothing.
-    patch(undo, torch.optim.Adagrad, "Adagrad.__init__", run_as_on_stock)
+    patch(undo, torch.optim.Adagrad, "Adagrad.__init__", _run_as_deepspeed)
     patch(undo, Init, "Init._all_gather", _all_gather)
     patch(undo, Init, "Init._partition", _partition)
     patch(undo, GatheredParameters, "GatheredParameters.__enter__", _user_gather_begins)
     patch(undo, GatheredParameters, "GatheredParameters.__exit__", _user_gather_ends)
-    patch(undo, DeepSpeedEngine, "DeepSpeedEngine.__init__", _take_model)
     patch(undo, DeepSpeedEngine, "DeepSpeedEngine._configure_distributed_model", _configure_model)
-    patch(undo, InferenceEngine, "InferenceEngine.__init__", _take_model)
 
 
 PATCHES = Shared(_apply)
@@ -52,23 +46,22 @@ PATCHES = Shared(_apply)
 @functools.cache
 def keep_patches() -> None:
     """A guarded parameter may outlive its engine and `uninstall()`, so the patches stay from the first one on."""
-    PATCHES.share(ExitStack())
+    for_good = ExitStack()
+    PATCHES.share(for_good)
+    tensors.CONSTRUCTORS.share(for_good)
+    follow_signal_handlers(for_good)
 
 
-def run_as_on_stock(method: Callable[..., Any], _: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with as_on_stock():
+def _run_as_deepspeed(method: Callable[..., Any], _: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with scope(Code.DEEPSPEED):
         return method(*args, **kwargs)
-
-
-def weights_of(parameters: Iterable[Tensor]) -> list[WeightAccess]:
-    return [vars(parameter)[ACCESS] for parameter in parameters if ACCESS in vars(parameter)]
 
 
 def _convert(apply: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """`to`, `half` and their like come here. As on stock, moving a model leaves its shards where they are."""
-    if guard.is_as_on_stock() or torch.compiler.is_compiling():
-        return run_as_on_stock(apply, module, *args, **kwargs)
-    with casts.following(weights_of(module_tree.parameters(module))), as_on_stock():
+    if is_deepspeed() or torch.compiler.is_compiling():
+        return _run_as_deepspeed(apply, module, *args, **kwargs)
+    with casts.following(weights_of(module_tree.parameters(module))), scope(Code.DEEPSPEED):
         return apply(*args, **kwargs)
 
 
@@ -102,7 +95,13 @@ def _load_without_placeholders(
             stacklevel=1,
         )
         state_dict = {key: value for key, value in state_dict.items() if key not in placeholders}
+    weights = weights_of(module_tree.own_parameters(module))
+    for weight in weights:
+        weight.refusal = None
     load(state_dict, prefix, local_metadata, strict, missing_keys, *args, **kwargs)
+    for weight in weights:
+        if weight.refusal is not None:
+            raise RankMismatchError(weight.refusal)
     if placeholders:
         missing_keys[:] = [key for key in missing_keys if key not in placeholders]
 
@@ -111,51 +110,13 @@ def _is_placeholder(saved: Any, parameter: Tensor) -> bool:
     return isinstance(saved, Tensor) and saved.shape == (0,) and parameter.shape != (0,)
 
 
-def _real(tensor: Any) -> Any:
-    if guard.stands_for_a_weight(tensor):
-        return tensor.detach().clone()
-    if isinstance(tensor, (guard.Guarded, WatchedShard)):
-        return tensor.detach()
-    return positions.forget(tensor)
-
-
-def _get_data(parameter: nn.Parameter) -> Tensor:
-    weight = vars(parameter).get(RECORD)
-    if weight is not None and weight.unwatched_in is not None:
-        weight.before_data_is_taken()
-    return get_data(parameter)
-
-
-def _set_data(tensor: Tensor, values: Tensor) -> None:
-    if type(values) is not Tensor and not (isinstance(tensor, guard.Guarded) and guard.stands_for_a_weight(tensor)):
-        values = _real(values)
-    if type(tensor) is LazyView:
-        tensor.rebind(values)
-    set_data(tensor, values)
-
-
-def _with_real_values(new: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(new)
-    def construct(cls: type, data: Tensor | None = None, requires_grad: bool = True) -> Any:
-        return new(cls, _real(data), requires_grad)
-
-    return construct
-
-
-def _take_model(construct: Callable[..., None], _: Any, *args: Any, **kwargs: Any) -> None:
-    """An engine gets parameters as it would on stock. They are guarded again if it is patched."""
-    model = next((value for value in (*args, *kwargs.values()) if isinstance(value, nn.Module)), None)
-    for weight in weights_of(module_tree.as_deepspeed_sees(model) if model is not None else ()):
-        guard.unguard(weight.parameter)
-    with as_on_stock():
-        construct(*args, **kwargs)
-
-
 def _all_gather(
     gather: Callable[..., Any], _: Any, parameters: list[Any], async_op: bool = False, **kwargs: Any
 ) -> Any:
     """Older releases give a whole list the dtype of its first shard, which a cast may have made wrong for others."""
-    with as_on_stock():
+    for channel in channels_of(weights_of(p for p in parameters if p.ds_status is NOT_AVAILABLE)):
+        channel.progress.note_event()
+    with scope(Code.DEEPSPEED):
         if async_op:
             return gather(parameters, async_op, **kwargs)
         by_dtype = defaultdict(list)
@@ -168,34 +129,38 @@ def _all_gather(
 
 def _partition(partition: Callable[..., None], _: Any, parameters: list[Any], *args: Any, **kwargs: Any) -> None:
     """`Module.apply` under `zero.Init` stores through this alone. An engine's own stores are counted elsewhere."""
-    is_counted = kwargs.get("has_been_updated")
-    stored = [weight for weight in weights_of(parameters) if not weight.states()] if is_counted else []
+    weights = weights_of(parameters)
+    stored = [weight for weight in weights if not weight.states()] if kwargs.get("has_been_updated") else []
     casts.follow_gathered(stored)
-    with changing_shards(stored), as_on_stock():
+    for weight in weights:
+        weight.sharded.take_back()
+    with changing_shards(channels_of(stored)), scope(Code.DEEPSPEED):
         partition(parameters, *args, **kwargs)
         if stored:
             Streams().synchronize()
 
 
 def _user_gather_begins(enter: Callable[[], None], context: Any) -> None:
-    enter()
-    if context.enabled:
-        for weight in weights_of(context.params):
-            weight.user_gather_begins()
-        if context.src_rank is not None:
-            modifier_block.depth += 1
+    if not context.enabled:
+        return enter()
+    with through_first(context.params):
+        enter()
+    ShardedParam.lend(weight.sharded for weight in weights_of(context.params))
+    if context.src_rank is not None:
+        modifier_block.depth += 1
 
 
 def _user_gather_ends(leave: Callable[..., Any], context: Any, *error: Any) -> Any:
     if not context.enabled:
         return leave(*error)
-    weights = weights_of(context.params)
-    for weight in weights:
-        weight.user_gather_ends()
-    has_modifier = context.src_rank is not None
-    if has_modifier:
+    channels = []
+    if context.src_rank is not None:
         modifier_block.depth = max(0, modifier_block.depth - 1)
         modifier_block.is_alone = False
+        weights = weights_of(context.params)
         casts.follow_gathered(weights)
-    with changing_shards(weights if has_modifier else ()), as_on_stock():
+        channels = channels_of(weights)
+    for channel in channels:
+        channel.progress.note_event()
+    with changing_shards(channels), scope(Code.DEEPSPEED), through_first(context.params):
         return leave(*error)

@@ -12,9 +12,10 @@ from deepspeed.runtime.zero import partition_parameters
 from deepspeed.runtime.zero.partition_parameters import _init_external_params
 from torch import nn
 
+from zero3_ckpt._access.lone_calls import LoneCalls
 from zero3_ckpt._compat import module_tree, torch_internals
 from zero3_ckpt._core.param import AVAILABLE, NOT_AVAILABLE, is_sharded
-from zero3_ckpt._patching import build, hooks, hpz
+from zero3_ckpt._model import build, hooks, hpz
 
 _END = "_zero3_ckpt_end"  # Each module of such a runtime has the function that ends it under this name.
 
@@ -68,10 +69,11 @@ def _start_runtime(model: nn.Module) -> hooks.Hook:
     with ExitStack() as undo:
         state = build.state_without_engine(undo, model)
         state.streams.synchronize()
-        before, after = hooks.connect(undo, state)
+        before, after = hooks.connect(undo, state, LoneCalls(state))
         hpz.take_over(undo, state)
         for weight in state.weights:
-            weight.gathered_by_user = weight.parameter.ds_status is AVAILABLE and not weight.parameter.ds_persist
+            if weight.parameter.ds_status is AVAILABLE and not weight.parameter.ds_persist:
+                weight.user_gathers()
         for module in module_tree.modules(model):
             undo.enter_context(nn.Module.register_forward_pre_hook(module, before, prepend=True, with_kwargs=True))
             undo.enter_context(nn.Module.register_forward_hook(module, after, always_call=True))

@@ -99,7 +99,7 @@ class Source:
 
 
 def view_of(weight: WeightAccess) -> "LazyView":
-    weight.peers.may_be_alone = True
+    weight.channel().progress.may_be_alone = True
     by_dtype = _sources.setdefault(weight, weakref.WeakValueDictionary())
     if (source := by_dtype.get(weight.dtype())) is None:
         source = by_dtype[weight.dtype()] = Source(weight)

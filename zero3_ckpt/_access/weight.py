@@ -1,10 +1,10 @@
-"""Reads and writes one sharded parameter while no call holds it. The engine's schedule and hash see none of this."""
+"""Reads and writes one sharded parameter while no call holds it. The engine's plan sees none of this."""
 
 import mmap
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,17 +12,25 @@ import torch.distributed as dist
 from deepspeed import comm
 from torch import Tensor
 
-from zero3_ckpt._access.peers import WRITE_REMEDY, peers_of
+from zero3_ckpt._access import peers
+from zero3_ckpt._channel import shards
+from zero3_ckpt._channel.channel import Channel, channel_of, open_channel
+from zero3_ckpt._channel.link import ChannelError
 from zero3_ckpt._compat import engines
 from zero3_ckpt._compat.torch_internals import get_data, outside_modes
 from zero3_ckpt._core import bits, readback
-from zero3_ckpt._core.param import AVAILABLE, NOT_AVAILABLE, RECORD, weight_of
+from zero3_ckpt._core.context import agree
+from zero3_ckpt._core.param import AVAILABLE, RECORD, weight_of
 from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._core.streams import Streams
 from zero3_ckpt._errors import RankMismatchError, Zero3CkptError, Zero3CkptWarning
-from zero3_ckpt._patching.parameters import states_of
+from zero3_ckpt._model.parameters import states_of
 
 ACCESS = "_zero3_ckpt_access"  # The parameter's attribute that holds its `WeightAccess`.
+_WRITE_REMEDY = (
+    "No weight has changed. Make the same change on every rank, or use "
+    "`deepspeed.zero.GatheredParameters(..., modifier_rank=0)`."
+)
 
 
 class _ModifierBlock(threading.local):
@@ -42,13 +50,13 @@ class WeightAccess:
         self.parameter = parameter
         is_new = RECORD not in vars(parameter)
         self.sharded = weight_of(parameter, f"a parameter of shape {tuple(parameter.ds_shape)}" if is_new else None)
-        self.peers = peers_of(self.sharded.group)
-        self.peers.parameters[self.sharded.index] = parameter
+        self._ranks = open_channel(self.sharded.group).ranks
+        shards.served[self.sharded.index] = parameter
         self.is_unpatched = False  # Only whole_weights() guards it, and nothing counts its engine's steps.
         self.dtype_fixed_by: set[object] = set()  # The engines whose config enables bf16 or fp16.
-        self._before_user_gathers: list[type] = []  # Its class before each open GatheredParameters that has it.
         # Memory whose address the parameter has given out lasts as long as this view, which is until the next step.
         self.addressed_view: Tensor | None = None
+        self.refusal: str | None = None  # The message of the latest, which `load_state_dict` would swallow.
         self._pages: mmap.mmap | None = None
 
     @property
@@ -58,8 +66,11 @@ class WeightAccess:
     def states(self) -> Sequence[ModelState]:
         return states_of(self.parameter)
 
+    def channel(self) -> Channel:
+        return channel_of(self._ranks)
+
     def version(self) -> int:
-        return self.peers.progress.version
+        return self.channel().progress.version()
 
     @outside_modes
     def layout(self) -> Tensor:
@@ -89,25 +100,13 @@ class WeightAccess:
 
     # Who has gathered it
 
-    def user_gather_begins(self) -> None:
-        """A whole generation may run inside a GatheredParameters, so the parameter has its plain class there."""
-        self._before_user_gathers.append(self.sharded.idle_class)
-        self.sharded.set_idle_class(self.sharded.plain_class)
-
-    def user_gather_ends(self) -> None:
-        if self._before_user_gathers:  # It may have been guarded only inside the block.
-            self.sharded.set_idle_class(self._before_user_gathers.pop())
-
     def is_lent(self) -> bool:
-        """Whether a call or the user's own gather has made it an ordinary tensor, and decides what a change means."""
-        if self._before_user_gathers:
+        """Whether a pass or the user's own gather has made it an ordinary tensor, and decides what a change means."""
+        if type(self.parameter) is not self.sharded.idle_class:
             return True
-        if self.is_unpatched or self.parameter.ds_status is NOT_AVAILABLE:
-            return False
-        sharded = self.sharded
-        if sharded.holders or sharded.gathered_by_user:
-            return sharded.gather is None
-        return not self.states()
+        # `parameter.all_gather()` does so without a change of class.
+        is_gathered = self.parameter.ds_status is AVAILABLE and not self.is_unpatched
+        return is_gathered and (self.sharded.gathered_by_user or not self.states())
 
     def is_whole_here(self) -> bool:
         """Whether this rank can read it with no other's help."""
@@ -115,7 +114,12 @@ class WeightAccess:
 
     @outside_modes
     def gathered_data(self) -> Tensor | None:
-        return self.parameter.data if self.is_lent() else None
+        return self._data_if(self.is_lent())
+
+    def _data_if(self, is_whole: bool) -> Tensor | None:
+        """Another thread, or the code that a signal has interrupted, may be about to release it."""
+        data = self.parameter.data
+        return data if is_whole and data.numel() == self.sharded.size else None
 
     # Reading
 
@@ -123,17 +127,30 @@ class WeightAccess:
     def read(self, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Tensor:
         """Its values, which the caller must not change. They have the parameter's own device and dtype by default."""
         parameter = self.parameter
-        values = parameter.data if self.is_whole_here() else self._from_shards()
+        if (values := self._data_if(self.is_whole_here())) is None:
+            values = self._from_shards()
         return readback.to_device(values.to(dtype or parameter.dtype), device or parameter.device)
 
     def _from_shards(self) -> Tensor:
+        if not self.sharded.size:
+            return self.own_data().new_empty(self.parameter.ds_shape)
         if self.is_unpatched:
-            self._insist(f"read {self.name}", "Where the patch is off, all ranks have to touch the same weights.")
+            self._insist("read", "Where the patch is off, all ranks have to touch the same weights.")
         elif self.sharded.is_quantized():
-            self._insist(f"read {self.name}", "Its shards are quantized, so all ranks have to read it together.")
-        elif not self.peers.all_want(self.sharded):
-            return self._from_bytes(self.peers.fetch_alone(self.sharded))
+            self._insist("read", "Its shards are quantized, so all ranks have to read it together.")
+        elif not peers.all_read(self.channel(), self.sharded):
+            return self._fetch_alone()
         return self._all_gather()
+
+    def _fetch_alone(self) -> Tensor:
+        try:
+            rows = self.channel().fetch(self.sharded.index)
+        except ChannelError as error:
+            raise Zero3CkptError(
+                f"This rank read {self.name} alone, and could not get the other ranks' shards: {error}. Read it on "
+                "every rank, or between steps while all ranks are alive."
+            ) from error
+        return self._from_bytes(torch.frombuffer(rows, dtype=torch.uint8))
 
     def _all_gather(self) -> Tensor:
         sharded = self.sharded
@@ -196,41 +213,41 @@ class WeightAccess:
         if not self._all_ranks_write():
             yield self.read().clone()
             return
-        whole = self._begin_write()
-        try:
-            yield whole
-        except Exception:
-            self._compare_with_other_ranks(whole, has_raised=True)
-            raise
-        self._compare_with_other_ranks(whole, has_raised=False)
-        self._store(whole)
+        with self.channel().progress.no_change:
+            whole = self._begin_write()
+            try:
+                yield whole
+            except Exception:
+                self._compare_with_other_ranks(whole, has_raised=True)
+                raise
+            self._compare_with_other_ranks(whole, has_raised=False)
+            self._store(whole)
 
     def _all_ranks_write(self) -> bool:
-        topic = f"change {self.name}"
+        with self.channel().progress.no_change:
+            if self.channel().progress.is_changing:
+                raise Zero3CkptError(
+                    f"Your code changed {self.name} inside the optimizer's step, as a hook may. ZeRO-3 is rewriting "
+                    "its shards there. Make the change after engine.step() has returned."
+                )
         if not modifier_block.depth:
-            self.serve_uneven_ranks()
-            self._insist(topic, f"No weight has changed. {WRITE_REMEDY}")
+            self._insist("change", _WRITE_REMEDY)
             return True
         # Loaders let rank 0 initialise a whole model here, and count on that to miss what they have not gathered.
-        modifier_block.is_alone = modifier_block.is_alone or not self.peers.all_come_to(self._numbered(topic))
-        if modifier_block.is_alone:
+        if modifier_block.is_alone or not peers.try_to_meet(self.channel(), self._topic("change")).has_met():
+            modifier_block.is_alone = True
             warn_of_lost_write("One rank changed a weight inside a GatheredParameters that does not list it.")
         return not modifier_block.is_alone
 
-    def serve_uneven_ranks(self) -> bool:
-        """Call this before waiting for all ranks. With uneven ranks, another may still need this one for its calls.
+    def _insist(self, verb: str, remedy: str) -> None:
+        try:
+            peers.insist(self.channel(), self._topic(verb), remedy)
+        except RankMismatchError as error:
+            self.refusal = str(error)
+            raise
 
-        Returns False if one is known to have gone past this point.
-        """
-        states = self.states()
-        return states[0].collectives.loop_ended() if states else True
-
-    def _insist(self, topic: str, remedy: str) -> None:
-        if not self.peers.all_come_to(self._numbered(topic)):
-            raise RankMismatchError(f"This rank began to {topic}, and another rank did not. {remedy}")
-
-    def _numbered(self, topic: str) -> str:
-        return f"{topic} (number {self.sharded.index})"
+    def _topic(self, verb: str) -> str:
+        return f"{verb} {self.name} (number {self.sharded.index})"
 
     @outside_modes
     def _begin_write(self) -> Tensor:
@@ -247,9 +264,7 @@ class WeightAccess:
         if sharded.ranks == 1 or not sharded.size:
             return
         checksum = bits.hash_of(whole.reshape(-1)) % 2**62
-        extremes = whole.new_tensor([checksum, -checksum, has_raised], dtype=torch.int64)
-        dist.all_reduce(extremes, dist.ReduceOp.MAX, sharded.group)
-        highest, lowest_negated, any_has_raised = readback.to_python(extremes)
+        highest, lowest_negated, any_has_raised = agree(sharded.group, checksum, -checksum, has_raised)
         if any_has_raised and not has_raised:
             raise Zero3CkptError(f"A change to {self.name} raised on another rank, so it keeps its values.")
         if highest != -lowest_negated and not any_has_raised:
@@ -262,19 +277,18 @@ class WeightAccess:
             warn_of_lost_write(f"Your code changed {self.name}, whose shards are quantized.")
             return
         streams = Streams()
-        with self.peers.progress.changing_shards():
+        with self.channel().progress.changing_shards():
             streams.synchronize()  # Other streams may still be reading the shard or the gathered copy.
             sharded.overwrite(whole)
             streams.synchronize()
 
 
-@contextmanager
-def changing_shards(weights: Iterable[WeightAccess]) -> Iterator[None]:
-    """Surrounds something that all ranks do. A rank that then reads alone waits until the others have finished it."""
-    with ExitStack() as stack:
-        for peers in dict.fromkeys(weight.peers for weight in weights):
-            stack.enter_context(peers.progress.changing_shards())
-        yield
+def weights_of(parameters: Iterable[Tensor]) -> list[WeightAccess]:
+    return [vars(parameter)[ACCESS] for parameter in parameters if ACCESS in vars(parameter)]
+
+
+def channels_of(weights: Iterable[WeightAccess]) -> list[Channel]:
+    return list(dict.fromkeys(weight.channel() for weight in weights))
 
 
 def warn_of_lost_write(cause: str) -> None:

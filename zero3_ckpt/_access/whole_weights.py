@@ -12,10 +12,11 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from zero3_ckpt._access import guard, process
+from zero3_ckpt._access.scope import Code, is_deepspeed, scope
 from zero3_ckpt._compat import engines
 from zero3_ckpt._core.param import is_sharded
-from zero3_ckpt._patching.parameters import states_of
-from zero3_ckpt._patching.patches import patch
+from zero3_ckpt._model.parameters import states_of
+from zero3_ckpt._patches import patch
 
 
 class _AllSharded:
@@ -44,7 +45,8 @@ def begin(undo: ExitStack) -> None:
         call.leaves_reads_lazy = True
     if unguarded := [parameter for parameter in parameters if not guard.is_guarded(parameter)]:
         _guard_unpatched(undo, unguarded)
-    undo.enter_context(guard.as_on_stock(False))
+    if is_deepspeed():
+        undo.enter_context(scope(Code.USER))
 
 
 def _guard_unpatched(undo: ExitStack, parameters: list[Any]) -> None:
@@ -61,7 +63,7 @@ def _guard_unpatched(undo: ExitStack, parameters: list[Any]) -> None:
     def before_call(module: nn.Module, _: Any) -> None:
         calls.append(ExitStack())
         if engines.has_stock_hooks(module):
-            calls[-1].enter_context(guard.as_on_stock())
+            calls[-1].enter_context(scope(Code.DEEPSPEED))
 
     def after_call(*_: Any) -> None:
         if calls:
@@ -72,5 +74,5 @@ def _guard_unpatched(undo: ExitStack, parameters: list[Any]) -> None:
 
 
 def _run_stock_engine(method: Callable[..., Any], engine: DeepSpeedEngine, *args: Any, **kwargs: Any) -> Any:
-    with guard.as_on_stock(engines.has_stock_hooks(engine.module)):
+    with scope(Code.DEEPSPEED if engines.has_stock_hooks(engine.module) else Code.USER):
         return method(*args, **kwargs)

@@ -10,12 +10,14 @@ from deepspeed.runtime.zero import partition_parameters
 from deepspeed.runtime.zero.partition_parameters import Init, get_all_subclasses
 from torch import Tensor, nn
 
-from zero3_ckpt._access import casts, guard, positions, process, unclaimed
-from zero3_ckpt._access.weight import changing_shards
+from zero3_ckpt._access import casts, guard, positions, process, tensors, unclaimed
+from zero3_ckpt._access.peers import changing_shards
+from zero3_ckpt._access.scope import Code, is_deepspeed, scope
+from zero3_ckpt._access.weight import channels_of
 from zero3_ckpt._compat import module_tree
 from zero3_ckpt._core.param import is_sharded
 from zero3_ckpt._core.streams import Streams
-from zero3_ckpt._patching.patches import patch, patch_item
+from zero3_ckpt._patches import patch, patch_item
 
 
 class _Block:
@@ -26,7 +28,7 @@ class _Block:
 
 
 def install(undo: ExitStack) -> None:
-    process.PATCHES.share(undo)
+    tensors.CONSTRUCTORS.share(undo)
     patch(undo, Init, "Init.patch_init_and_builtins", _block_begins)
     patch(undo, Init, "Init.unpatch_init_and_builtins", _block_ends)
     patch(undo, Init, "Init._post_init_method", _module_built)
@@ -46,9 +48,10 @@ def _block_begins(begin: Callable[[], None], init: Any) -> None:
 
     with torch.device("meta"):
         torch.empty(0)  # torch lists its constructors on the first such use, and must not find DeepSpeed's there.
-    begin()
     if _is_plain(init):
         process.keep_patches()
+    begin()
+    if _is_plain(init):
         # A deep copy runs no constructor, so DeepSpeed would leave it whole.
         patch(_Block.undo, nn.Module, "Module.__setstate__", shard_copy)
         _watch_loaders(_Block.undo)
@@ -65,7 +68,7 @@ def _module_built(shard: Callable[[nn.Module], None], init: Any, module: nn.Modu
     if _is_loading_on_meta():
         return
     with casts.through_sharding(module):
-        with guard.as_on_stock():
+        with scope(Code.DEEPSPEED):
             shard(module)
         if _is_plain(init):
             _guard_new([*module_tree.own_parameters(module), *module_tree.listed_by(module)])
@@ -76,14 +79,14 @@ def _shard_existing_module(construct: Callable[..., None], init: Any, *args: Any
     """An engine that does this guards its parameters later, if it is patched."""
     construct(*args, **kwargs)
     module = kwargs.get("module", args[0] if args else None)
-    if module is not None and _is_plain(init) and not guard.is_as_on_stock():
+    if module is not None and _is_plain(init) and not is_deepspeed():
         process.keep_patches()
         _guard_new(module_tree.as_deepspeed_sees(module))
 
 
 def _guard_new(parameters: Iterable[Tensor]) -> None:
     if weights := [guard.guard(parameter) for parameter in parameters if is_sharded(parameter)]:
-        with changing_shards(weights):
+        with changing_shards(channels_of(weights)):
             Streams().synchronize()  # Another rank's read is served from another stream.
 
 

@@ -2,17 +2,16 @@
 
 import copy
 import itertools
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from zero3_ckpt._channel.channel import open_channel
 from zero3_ckpt._compat import engines, process_groups
-from zero3_ckpt._core import readback
+from zero3_ckpt._core.context import agree
 from zero3_ckpt._errors import Zero3CkptError
 
 _NO_NUMBER = torch.iinfo(torch.int64).max
@@ -104,28 +103,21 @@ class Consensus:
         return failures[0]
 
     def _minimum(self, numbers: list[int]) -> list[int]:
-        values = torch.tensor(numbers, dtype=torch.int64, device=self._device)
-        dist.all_reduce(values, op=dist.ReduceOp.MIN, group=self._group)
-        return readback.to_python(values)
+        return [-number for number in agree(self._group, *(-number for number in numbers))]
 
 
-class StoreConsensus(Consensus):
-    """Has `all_or_none` through the rendezvous store, since a thread beside training must start no collective."""
+class BackgroundConsensus(Consensus):
+    """Has `all_or_none` through the channel, since a thread beside training must start no collective."""
 
     def __init__(self, engine: engines.Engine, outcome: str, save_id: int) -> None:
         super().__init__(engine, outcome, is_save=True)
-        self._size = self._group.size()
-        self._store = process_groups.store_with_own_connection(f"zero3_ckpt/save/{save_id}")
-        self._timeout = timedelta(seconds=process_groups.timeout())
-        self._rounds = itertools.count()
+        self._channel = open_channel(self._group)
+        self._topics = (f"save {save_id}, round {number}" for number in itertools.count())
+        self._timeout = process_groups.timeout()
 
     def _first_failure(self, own: _Failure | None) -> _Failure | None:
-        number = next(self._rounds)
-        failure, verdict = f"{number}/failure", f"{number}/verdict"
-        if own is not None:
-            self._store.compare_set(failure, "", json.dumps(own))
-        if self._store.add(f"{number}/ranks", 1) == self._size:
-            self._store.set(verdict, self._store.compare_set(failure, "", "null").decode())
-        self._store.wait([verdict], self._timeout)
-        fields = json.loads(self._store.get(verdict))
-        return _Failure(*fields) if fields else None
+        failures = self._channel.exchange(next(self._topics), own, self._timeout)
+        for rank in self._channel.ranks:
+            if (failure := failures.get(rank, (rank, "It does not answer.", None))) is not None:
+                return _Failure(*failure)
+        return None

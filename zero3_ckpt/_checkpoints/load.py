@@ -21,9 +21,10 @@ from zero3_ckpt._checkpoints.shards import NewShards, is_packed_away, is_trained
 from zero3_ckpt._checkpoints.stamp import Stamp, count_in
 from zero3_ckpt._compat import engines, writers
 from zero3_ckpt._errors import Zero3CkptError
-from zero3_ckpt._patching.patches import patch
+from zero3_ckpt._patches import patch
 
 Result = tuple[str | None, dict[str, Any] | None]  # The path of the model file, and the client's state.
+_left_to_stock: dict[engines.Engine, "Load"] = {}  # The loads that DeepSpeed is carrying out now.
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,12 @@ def load_checkpoint(engine: engines.Engine, stock_load: Callable[..., Result], /
     return path, client_state
 
 
+def module_loaded(engine: engines.Engine, checkpoint: dict[str, Any]) -> None:
+    """Call this after `engine.load_module_state_dict`."""
+    if engine in _left_to_stock:
+        _left_to_stock[engine].restore_untrained(checkpoint)
+
+
 class Load:
     """One call of `load_checkpoint` on one rank. It decides who loads the checkpoint, and orders the steps."""
 
@@ -91,7 +98,8 @@ class Load:
 
     def _let_stock_load(self, stock_load: Callable[..., Result], tag: str | None) -> Result:
         with ExitStack() as undo, unsharded.buffers_restored_on_error(self._engine.module):
-            patch(undo, self._engine, "engine.load_module_state_dict", self._load_module)
+            _left_to_stock[self._engine] = self
+            undo.callback(_left_to_stock.pop, self._engine)
             patch(undo, self._engine, "engine._get_mp_rank_zero_checkpoint_names", self._name_only_own_file)
             if writers.has_fast_writer(self._engine):
                 patch(undo, self._engine.checkpoint_engine, "checkpoint_engine.load", writers.load_whole_pickle)
@@ -108,9 +116,8 @@ class Load:
             nvme.load_state_dict(optimizer, states)
         optimizer.checkpoint_event_epilogue()
 
-    def _load_module(self, load: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    def restore_untrained(self, checkpoint: dict[str, Any]) -> None:
         """Of the parameters that have no master, DeepSpeed restores only those that are frozen and in memory."""
-        load(checkpoint, *args, **kwargs)
         _, shards = record.untrained_tables(checkpoint)
         swapped = record.swapped_shards(checkpoint).keys() & self._layout.frozen.keys()
         missed = {name: parameter for parameter, name in self._engine.param_names.items() if name in swapped}

@@ -18,7 +18,7 @@ from zero3_ckpt._checkpoints.consensus import Consensus
 from zero3_ckpt._checkpoints.staging import NewStaging, Plan, path_hash, publish
 from zero3_ckpt._compat import engines, writers
 from zero3_ckpt._errors import Zero3CkptError
-from zero3_ckpt._patching.patches import patch
+from zero3_ckpt._patches import patch
 
 NOT_SAVED = (
     "The checkpoint was not saved, and the earlier ones are as they were. See that the folder can be written, and "

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 
 from zero3_ckpt._checkpoints import checksums, record
-from zero3_ckpt._checkpoints.consensus import StoreConsensus
+from zero3_ckpt._checkpoints.consensus import BackgroundConsensus
 from zero3_ckpt._checkpoints.save import NOT_SAVED, Save
 from zero3_ckpt._compat import engines, writers
 from zero3_ckpt._errors import Zero3CkptWarning
-from zero3_ckpt._patching.patches import patch
+from zero3_ckpt._patches import patch
 
 
 class Saver:
@@ -28,6 +28,7 @@ class Saver:
     def __init__(self, engine: engines.Engine) -> None:
         self._engine = engine
         self._background: _BackgroundSave | None = None
+        self._needs_copies = False
 
     def save(
         self,
@@ -66,6 +67,10 @@ class Saver:
         save.finish(save.consensus)
         return result
 
+    def state_to_save(self, module_state: Any) -> Any:
+        """Takes what `engine.module_state_dict` has returned."""
+        return copy.deepcopy(module_state) if self._needs_copies else module_state
+
     def wait(self) -> None:
         """Returns once the last save has been published, or raises its error."""
         background, self._background = self._background, None
@@ -76,9 +81,11 @@ class Saver:
         """The next step waits for the writer. Buffers and the client's tensors may change sooner, and are copied."""
         engine = self._engine
         options["client_state"] = _copy_on_host(options["client_state"])
-        with ExitStack() as undo:
-            patch(undo, engine, "engine.module_state_dict", _copied)
+        self._needs_copies = True
+        try:
             result = save.write(partial(stock_save, **options))
+        finally:
+            self._needs_copies = False
         self._background = _BackgroundSave(engine, save)
         return result
 
@@ -90,7 +97,7 @@ class _BackgroundSave:
         self._engine = engine
         self._writer = engine.checkpoint_engine
         self._save = save
-        self._consensus = StoreConsensus(engine, NOT_SAVED, save.staging.save_id)
+        self._consensus = BackgroundConsensus(engine, NOT_SAVED, save.staging.save_id)
         self._error: Exception | None = None
         # The engine's own undo would close too soon: `destroy` waits for the writer last.
         self._undo = ExitStack()
@@ -130,10 +137,6 @@ class _BackgroundSave:
         writers.wait_for(self._writer)
         for path in self._save.paths:
             checksums.check_archive(path)  # A tensor that changed while it was written spoils its checksum.
-
-
-def _copied(make_state_dict: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return copy.deepcopy(make_state_dict(*args, **kwargs))
 
 
 def _copy_on_host(client_state: dict[str, Any]) -> dict[str, Any]:

@@ -1,15 +1,16 @@
-"""Tells listeners of each collective that goes through torch.distributed, before it is issued."""
+"""The private parts of torch.distributed. Only uneven ranks listen to its collectives, which takes patches."""
 
 import sys
 import traceback
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
+from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
 
-from zero3_ckpt._patching.patches import Shared, patch
+from zero3_ckpt._patches import Shared, patch
 
 # Every collective of torch.distributed ends in one of these, however it was imported. Releases differ in their names.
 _METHODS = (
@@ -49,57 +50,70 @@ def _wrap(undo: ExitStack) -> None:
 _WRAPPED = Shared(_wrap)
 
 
-def groups_that_include(ranks: tuple[int, ...]) -> list[dist.ProcessGroup]:
-    """Only groups whose backends count their collectives are listed."""
-    known = dist.distributed_c10d._world.pg_group_ranks
-    return [
-        group
-        for group, members in list(known.items())
-        if isinstance(group, dist.ProcessGroup) and members.keys() >= set(ranks) and _counts_collectives(group)
-    ]
+def collectives_started(ranks: tuple[int, ...]) -> int:
+    """The sum over the groups that include these ranks. Some backends count sends too, and some nothing."""
+    known = list(dist.distributed_c10d._world.pg_group_ranks.items())
+    return sum(_sequence_number(group) for group, members in known if members.keys() >= set(ranks))
 
 
-def collectives_started(group: dist.ProcessGroup) -> int:
-    return group._get_sequence_number_for_group()  # type: ignore[attr-defined]
-
-
-def _counts_collectives(group: dist.ProcessGroup) -> bool:
+def _sequence_number(group: Any) -> int:
     try:
-        collectives_started(group)
-    except RuntimeError:
-        return False
-    return True
+        return group._get_sequence_number_for_group()
+    except (RuntimeError, AttributeError):
+        return 0
 
 
-def shared_store(prefix: str) -> dist.Store:
-    """A part of the rendezvous store."""
-    return dist.PrefixStore(prefix, _innermost_store())
+def is_alive(group: dist.ProcessGroup) -> bool:
+    return group in dist.distributed_c10d._world.pg_group_ranks
 
 
-def store_with_own_connection(prefix: str) -> dist.Store:
-    """The same keys as `shared_store`. A TCP store's client serves one thread at a time, even while that waits."""
-    store = _innermost_store()
-    if isinstance(store, dist.TCPStore):
-        store = dist.TCPStore(store.host, store.port)
-    return dist.PrefixStore(prefix, store)
+def running_collective(thread: int, ranks: tuple[int, ...]) -> Hashable:
+    """Identifies the collective that another thread is inside of, if it has all these ranks. Otherwise this is None."""
+    innermost = sys._current_frames().get(thread)
+    calls = [] if innermost is None else _calls_of_c10d(innermost)
+    # A function for objects may be unpickling, after its collectives have ended.
+    if not calls or any(word in calls[0].f_code.co_name for word in ("send", "recv", "object")):
+        return None
+    group: Any = calls[0].f_locals.get("group", calls[0]) or dist.group.WORLD
+    members = dist.distributed_c10d._world.pg_group_ranks.get(group, {})
+    return (id(calls[0]), _sequence_number(group)) if members.keys() >= set(ranks) else None
 
 
-def _innermost_store() -> dist.Store:
+def _calls_of_c10d(innermost: FrameType) -> list[FrameType]:
+    frames = [frame for frame, _ in traceback.walk_stack(innermost)]
+    return [frame for frame in frames if frame.f_code.co_filename == dist.distributed_c10d.__file__]
+
+
+def before_destruction(undo: ExitStack, listener: Callable[[], None]) -> None:
+    """Calls `listener` when `destroy_process_group` is about to end all groups, however that was imported."""
+
+    def tell_listener() -> None:
+        calls = [call for call in _calls_of_c10d(sys._getframe()) if call.f_code.co_name == "destroy_process_group"]
+        if calls and calls[0].f_locals["group"] in (None, dist.group.WORLD):
+            listener()
+
+    def shut_down(original: Callable[..., None], group: dist.ProcessGroup) -> None:
+        tell_listener()
+        original()
+
+    def shut_down_backend(original: Callable[..., None], group: dist.ProcessGroup) -> None:
+        tell_listener()
+        original(group)
+
+    if hasattr(dist.ProcessGroup, "shutdown"):  # From torch 2.7.
+        patch(undo, dist.ProcessGroup, "ProcessGroup.shutdown", shut_down)
+    else:
+        patch(undo, dist.distributed_c10d, "distributed_c10d._shutdown_backend", shut_down_backend)
+
+
+def store_client(prefix: str) -> dist.Store:
+    """A part of the rendezvous store. Unlike torch's own object, this does not keep a TCP store's server alive."""
     store = dist.distributed_c10d._get_default_store()
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return store
-
-
-def is_in_a_collective(thread: int, size: int) -> bool:
-    """Whether that thread is inside a function of torch.distributed for at least `size` ranks."""
-    innermost = sys._current_frames().get(thread)
-    stack = [] if innermost is None else [frame for frame, _ in traceback.walk_stack(innermost)]
-    calls = [frame for frame in stack if frame.f_code.co_filename == dist.distributed_c10d.__file__]
-    if not calls or any("send" in call.f_code.co_name or "recv" in call.f_code.co_name for call in calls):
-        return False
-    group = calls[-1].f_locals.get("group")
-    return not isinstance(group, dist.ProcessGroup) or group.size() >= size
+    if isinstance(store, dist.TCPStore):
+        store = dist.TCPStore(store.host, store.port)
+    return dist.PrefixStore(prefix, store)
 
 
 def timeout() -> float:

@@ -10,7 +10,7 @@ from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 
 from zero3_ckpt._compat import engines, module_tree, torch_internals
 from zero3_ckpt._compat.engines import REDUCE_BUCKET, Engine, Offload, Optimizer, Parameter
-from zero3_ckpt._patching.patches import patch
+from zero3_ckpt._patches import patch
 
 
 def needs_whole_gradients(optimizer: Optimizer) -> bool:

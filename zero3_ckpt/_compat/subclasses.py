@@ -10,6 +10,8 @@ from torch.utils import _pytree
 Operator = Any
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+with_all_functions = torch._C._EnableTorchFunction
+has_function_mode = torch._C._is_torch_function_mode_enabled
 
 
 def map_instances(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
@@ -19,7 +21,10 @@ def map_instances(kind: type, function: Callable[[Any], Any], value: Any) -> Any
 
 def tensor_without_data(cls: type, layout: Tensor, device: torch.device) -> Any:
     make: Any = Tensor._make_wrapper_subclass
-    return make(cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=device)
+    tensor = make(cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=device)
+    # Code that asks for the address in C++, as `to_dlpack` does, would otherwise get null and crash the process.
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
 
 
 def as_parameter(cls: Any, values: Tensor, requires_grad: bool) -> Any:

@@ -207,10 +207,6 @@ def script_as_operator(function: Callable[..., Any], operator: str) -> None:
     torch.jit._builtins._register_builtin(function, operator)
 
 
-def rendezvous_store() -> torch.distributed.Store:
-    return torch.distributed.distributed_c10d._get_default_store()
-
-
 def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     """The hooks that run before and after the module, by handle id."""
     return module._forward_pre_hooks, module._forward_hooks

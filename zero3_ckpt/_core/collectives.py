@@ -1,15 +1,13 @@
 """The points at which one model's training needs the other ranks."""
 
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
-from zero3_ckpt._compat import process_groups
 from zero3_ckpt._core.gathers.gatherer import Gatherer
 from zero3_ckpt._core.gradients.reducer import Reducer
 from zero3_ckpt._core.observers import Observer
 from zero3_ckpt._core.param import ShardedParam, missing
+from zero3_ckpt._core.ranks.log import Collective
 from zero3_ckpt._core.self_check.checker import SelfCheck
 
 
@@ -28,7 +26,7 @@ class Collectives:
         self.self_check = self_check
         self.observers: list[Observer] = []
         self._log = gatherer.rank_check.log
-        self._watchdog = gatherer.rank_check.watchdog
+        self._failure_watch = gatherer.rank_check.failure_watch
         self._collectives_before_call = 0
         self._gathers_before_call = 0
 
@@ -55,11 +53,11 @@ class Collectives:
     def before_user_gather(self, weights: list[ShardedParam]) -> None:
         """The user's code is about to gather these missing weights through DeepSpeed."""
 
-    def loop_ended(self) -> bool:
-        """The user's code is done with something that ranks may take different numbers of calls for.
+    def loop_ended(self) -> None:
+        """The user's code is done with something that ranks may take different numbers of calls for."""
 
-        Returns False if another rank is known to have gone past this point.
-        """
+    def before_meeting(self) -> bool:
+        """This rank is about to wait for all others. Returns False if one is known to have gone past this point."""
         return True
 
     # The model's outermost forward
@@ -78,13 +76,12 @@ class Collectives:
         """A forward may raise on one rank after its last gather, as when the loss runs out of memory.
 
         A loop then tells all ranks to skip the batch, in a collective of its own, while the others still wait for this
-        rank in `forward_ended`. So if such a collective comes next, this rank catches up first.
+        rank in `forward_ended`. So if that is where they are, this rank catches up.
         """
-        self._watchdog.note_failure()
-        if self._watchdog.is_in_doubt:
-            self._watchdog.while_in_doubt.close()
-            listener = partial(self._before_user_collective, threading.get_ident())
-            process_groups.listen(self._watchdog.while_in_doubt, listener)
+        self._failure_watch.note_failure()
+        has_communicated = self._log.length != self._collectives_before_call
+        if has_communicated and self._failure_watch.others_go_on_to(Collective.CALL_CHECK):
+            self.forward_ended(is_evaluation=False)
 
     def returning_to_user(self, is_training: bool) -> None:
         """A forward or a backward has released its weights, and the user's code is about to go on."""
@@ -99,7 +96,7 @@ class Collectives:
         self.gatherer.streams.end_reduction()
 
     def backward_failed(self) -> None:
-        self._watchdog.note_failure()
+        self._failure_watch.note_failure()
 
     def abandon(self) -> None:
         """The running forward or backward is given up."""
@@ -108,12 +105,3 @@ class Collectives:
     def stepping(self) -> Iterator[None]:
         """Surrounds the optimizer's step."""
         yield
-
-    def explain(self, error: BaseException) -> None:
-        """Raises a clearer error, if this one comes of another rank's failure."""
-        self._watchdog.explain(error)
-
-    def _before_user_collective(self, thread: int, group: int, ranks: list[int], name: str) -> None:
-        if threading.get_ident() == thread and set(ranks).issuperset(self.gatherer.rank_check.ranks):
-            self._watchdog.while_in_doubt.close()
-            self.forward_ended(is_evaluation=False)

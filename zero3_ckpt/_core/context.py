@@ -1,30 +1,23 @@
 """What all engines on one set of ranks share."""
 
+import weakref
 from contextlib import ExitStack
-from typing import Any, Protocol
+from typing import Any
 
 import torch.distributed as dist
 
 from zero3_ckpt._core.gathers.prefetcher import Prefetcher
 from zero3_ckpt._core.gradients.reducer import Reducer
 from zero3_ckpt._core.ranks.log import CollectiveLog
-from zero3_ckpt._core.ranks.rank_check import RankCheck
-from zero3_ckpt._core.ranks.watchdog import Watchdog
+from zero3_ckpt._core.ranks.rank_check import FailureWatch, RankCheck
 from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._errors import Zero3CkptError
 
 
-class Negotiator(Protocol):
-    """What agrees on each collective where ranks call different modules. `_uneven/` has the only one."""
-
-    def set_timeout(self, seconds: float) -> None:
-        """Sets how long a rank waits for the others."""
-
-
 class CommContext:
-    """Owns the log of collectives, the watchdog and the list of engines of one set of ranks.
+    """Owns the log of collectives and the list of engines of one set of ranks.
 
-    It lasts as long as the process, because ranks may destroy their engines at different times.
+    It lasts as long as the default process group, because ranks may destroy their engines at different times.
     """
 
     _by_ranks: dict[tuple[int, ...], "CommContext"] = {}
@@ -33,30 +26,29 @@ class CommContext:
         self.ranks = ranks
         self.states: list[ModelState] = []
         self.prefetchers: list[Prefetcher] = []
-        self.negotiator: Negotiator | None = None
         self.log = CollectiveLog()
-        self._watchdog = Watchdog(ranks, self.log)
+        self.failure_watch = FailureWatch()
+        self._world = weakref.ref(dist.group.WORLD)  # A destroyed group has to free its store's port.
 
     @classmethod
     def of(cls, group: Any) -> "CommContext":
         ranks = tuple(dist.get_process_group_ranks(group))
-        if ranks not in cls._by_ranks:
+        if ranks not in cls._by_ranks or not cls._by_ranks[ranks].is_current():
             cls._by_ranks[ranks] = cls(ranks)
         return cls._by_ranks[ranks]
 
+    def is_current(self) -> bool:
+        return dist.is_initialized() and self._world() is dist.group.WORLD
+
     def new_rank_check(self, group: Any) -> RankCheck:
         """`group` is any process group of these ranks."""
-        return RankCheck(group, self.log, self._watchdog)
+        return RankCheck(group, self.log, self.failure_watch)
 
     def add_engine(self, undo: ExitStack, state: ModelState) -> None:
         self.states.append(state)
         undo.callback(self.states.remove, state)
         self.prefetchers.append(state.prefetcher)
         undo.callback(self.prefetchers.remove, state.prefetcher)
-        # Torch's fake backend has no other ranks to ask.
-        has_other_ranks = len(self.ranks) > 1 and dist.get_backend(state.gatherer.rank_check.group) != "fake"
-        if has_other_ranks and state.collectives.ranks_call_alike:
-            self._watchdog.thread.share(undo)
 
     def check_before_step(self, stepping: ModelState, reducer: Reducer) -> bool:
         """Raises on every rank unless all have done the same, and every engine's weights and gradients were right.
@@ -90,3 +82,8 @@ class CommContext:
         for state in self.states:
             if not state.is_busy():
                 state.prefetcher.before_update(updated, ends_cycle=state is stepping or state.step is None)
+
+
+def agree(group: Any, *values: int) -> list[int]:
+    """The maximum of each value over the group. Whatever ranks have to agree on outside the core goes through here."""
+    return CommContext.of(group).new_rank_check(group).agree(*values)

@@ -1,7 +1,8 @@
 """The one object that changes a sharded parameter's `.data` and `ds_status`, and writes edits back to its shard."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -16,6 +17,7 @@ from zero3_ckpt._compat.torch_internals import get_data, outside_modes, set_data
 from zero3_ckpt._core import bits, masters, readback, watched_shards
 from zero3_ckpt._core.gradients.step_state import StepState
 from zero3_ckpt._core.sized import size_of as size_of
+from zero3_ckpt._core.weight_records import CheckRecord, EditRecord, HpzRecord
 
 AVAILABLE = ZeroParamStatus.AVAILABLE
 IN_FLIGHT = ZeroParamStatus.INFLIGHT
@@ -43,6 +45,7 @@ class ShardedParam:
     cached      NOT_AVAILABLE   empty       `hide`, which keeps the whole data here. See [Note: the cache].
 
     DeepSpeed changes the same two attributes, as in GatheredParameters. So the state is always read from them.
+    Other code reads this object's fields, but only its own methods assign them.
     """
 
     def __init__(self, parameter: Any, name: str) -> None:
@@ -74,9 +77,10 @@ class ShardedParam:
         self.trained_by: dict[StepState, Any] = {}  # DeepSpeed's optimizer of each engine that trains it.
         self.times_stepped = 0  # How many optimizer steps have changed it.
 
-        # The parameter's class while a call holds it, and at other times. See [Note: guarded parameters].
+        # The parameter's class while it is lent, and at other times. See [Note: guarded parameters].
         self.plain_class = type(parameter)
         self.idle_class = type(parameter)
+        self.running_passes = 0  # If it is persistent, the forwards and backwards that it is lent to.
 
         # These describe the present gathered copy.
         self.gather: PendingGather | None = None
@@ -85,22 +89,17 @@ class ShardedParam:
         # It holds the exact values of a shard in memory, which the patch gathers itself.
         self.is_plain = _is_in_memory(parameter) and self.is_exact()
         self.made_on: tuple[Any, Any] | None = None  # The stream that wrote it, and an event that follows the write.
-        self.checksums: Tensor | None = None  # What the self-check expects of it and of the shard.
-
-        # These serve hpZ. See [Note: secondary shards].
-        self.secondary: Tensor | None = None  # It has a row for each node, with the shard of this rank's peer there.
-        self.is_secondary_checked = False  # This pass has compared it with the shards, and no gather has followed.
-
-        # These follow edits. See [Note: edits in forward].
         self.version: int = parameter._version  # As of the last change in place that the patch knows of.
-        self.is_edited: bool | None = None  # Whether a forward changes it. None until a first call has shown that.
-        # A running call that does not follow its values has it put its checksum here if `.data` is taken.
-        self.unwatched_in: dict[ShardedParam, Tensor] | None = None
-        self.has_unstored_edit = False  # It is persistent, and its gathered copy is newer than its shard.
-        self.slice_before_edits: Tensor | None = None  # If it is persistent, this rank's part as it was gathered.
+
+        self.edits = EditRecord()
+        self.hpz = HpzRecord()
+        self.check = CheckRecord()
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
+
+    def rename(self, name: str) -> None:
+        self.name = name
 
     # The layout of its shard
 
@@ -147,12 +146,13 @@ class ShardedParam:
         if not is_exact or self.cast_to is not None or self.before_lone_cast is not None:
             self._take_back_passing_cast()
             is_exact = self.is_exact()
-        self.checksums = None
-        self.slice_before_edits = None
-        self.is_secondary_checked = False
+        self.check.checksums = None
+        self.edits.slice_before = None
+        self.hpz.is_checked = False
         self.is_plain = _is_in_memory(parameter) and is_exact
 
     def to_in_flight(self, gather: PendingGather) -> None:
+        assert self.gather is None, f"{self.name} is in flight already"
         self.gather = gather
         self.parameter.ds_status = IN_FLIGHT
 
@@ -164,6 +164,7 @@ class ShardedParam:
     def to_sharded(self) -> None:
         """Drops the gathered copy, whoever holds it. This is DeepSpeed's `partition` without its logging and probes."""
         parameter = self.parameter
+        parameter.__class__ = self.idle_class
         set_data(parameter, parameter.new_empty(0))
         parameter.ds_status = NOT_AVAILABLE
         self.gather = None
@@ -171,12 +172,13 @@ class ShardedParam:
             self.drop_cached()
         self.made_on = None
         self.version = parameter._version
-        self.has_unstored_edit = False
 
     def hide(self) -> None:
         """Keeps the gathered copy for a later call, and makes the parameter look released."""
         parameter = self.parameter
+        assert parameter.ds_status is AVAILABLE, f"{self.name} is not gathered"
         self.cached = get_data(parameter)
+        parameter.__class__ = self.idle_class
         set_data(parameter, parameter.new_empty(0))
         parameter.ds_status = NOT_AVAILABLE
         watched_shards.watch(parameter.ds_tensor)
@@ -207,24 +209,23 @@ class ShardedParam:
     def partitioned_in_deepspeed(self, was_stored: bool) -> None:
         """Call this after DeepSpeed's own `partition` has dropped the gathered copy."""
         self.made_on = None
-        self.has_unstored_edit = False
         if was_stored:
-            self.version = self.parameter._version
+            self.accept_version()
 
     @contextmanager
     def put_aside(self) -> Iterator[None]:
         """Lets a gathered weight take part in another all-gather, and then gives it its present copy back."""
         parameter = self.parameter
+        assert parameter.ds_status is AVAILABLE, f"{self.name} is not gathered"
         data = get_data(parameter)
-        described_by = ("made_on", "version", "checksums", "slice_before_edits")
-        description = {name: getattr(self, name) for name in described_by}
+        description = self.made_on, self.version, self.check.checksums, self.edits.slice_before
         parameter.ds_status = NOT_AVAILABLE
         self.version = parameter._version
         try:
             yield
         finally:
             self.to_gathered(data)
-            vars(self).update(description)
+            self.made_on, self.version, self.check.checksums, self.edits.slice_before = description
 
     @contextmanager
     def with_its_shape(self) -> Iterator[None]:
@@ -241,6 +242,61 @@ class ShardedParam:
     def set_idle_class(self, idle_class: type) -> None:
         self.idle_class = idle_class
         self.parameter.__class__ = idle_class
+
+    # Its class, which is plain only while its data is whole. See [Note: guarded parameters].
+
+    @staticmethod
+    def lend(weights: Iterable["ShardedParam"]) -> None:
+        for weight in weights:
+            if weight.parameter.ds_status is AVAILABLE:
+                weight.parameter.__class__ = weight.plain_class
+
+    def take_back(self) -> None:
+        self.parameter.__class__ = self.idle_class
+
+    @staticmethod
+    def pass_begins(persistent: Iterable["ShardedParam"]) -> None:
+        for weight in persistent:
+            weight.running_passes += 1
+            if weight.edits.slice_before is None:
+                weight._keep_slice()
+            weight.parameter.__class__ = weight.plain_class
+
+    @staticmethod
+    def pass_ended(persistent: Iterable["ShardedParam"]) -> None:
+        for weight in persistent:
+            weight.running_passes -= 1
+            if not (weight.running_passes or weight.gathered_by_user):
+                weight.parameter.__class__ = weight.idle_class
+
+    # What others have done to it
+
+    def user_gathers(self) -> None:
+        self.gathered_by_user = True
+
+    def user_gather_ended(self) -> None:
+        self.gathered_by_user = False
+        if not (self.holders or self.running_passes):
+            self.take_back()
+
+    @staticmethod
+    def written_on(weights: Iterable["ShardedParam"], stream: Any, event: Any) -> None:
+        made_on = (stream, event)
+        for weight in weights:
+            weight.made_on = made_on
+
+    @staticmethod
+    @outside_modes
+    def stepped(weights: Collection["ShardedParam"]) -> None:
+        """DeepSpeed writes to the shards, which autograd cannot see. Now it refuses a graph with the old values."""
+        for weight in weights:
+            weight.version += 1
+            weight.times_stepped += 1
+        torch.autograd.graph.increment_version(map(attrgetter("parameter"), weights))
+
+    def accept_version(self) -> None:
+        """Any change in place so far has been stored, or is not meant to be."""
+        self.version = self.parameter._version
 
     # Changes of dtype. See [Note: casts].
 
@@ -283,10 +339,20 @@ class ShardedParam:
         if is_widened:
             self.update_masters_from_shard()  # The rounded values are now the exact ones, as in plain PyTorch.
         self.drop_cached()
-        self.secondary = None
-        self.checksums = None
-        if self.slice_before_edits is not None:
-            self.slice_before_edits = self.slice_before_edits.to(dtype)
+        self.hpz.secondary = None
+        self.check.checksums = None
+        self.was_cast()
+
+    @outside_modes
+    def was_cast(self) -> None:
+        """The rounding of a cast is no edit."""
+        if self.edits.slice_before is not None:
+            self.edits.slice_before = self.edits.slice_before.to(self.parameter.dtype)
+
+    def widen_until_restored(self) -> None:
+        dtype = self.parameter.dtype
+        self.cast_shard(torch.float32)
+        self.cast_to = dtype
 
     def forget_cast(self) -> None:
         self.dtype_before_casts = self.parameter.ds_tensor.dtype
@@ -326,16 +392,17 @@ class ShardedParam:
     @outside_modes
     def before_data_is_taken(self) -> None:
         """A write through `.data` leaves no trace, so the running call compares checksums as a first call does."""
-        if self.unwatched_in is not None and self.parameter.ds_status is AVAILABLE:
-            self.unwatched_in[self] = bits.checksum(self.parameter.reshape(-1))
-            self.is_edited = None
-        self.unwatched_in = None
+        if self.edits.unwatched_in is not None and self.parameter.ds_status is AVAILABLE:
+            self.edits.unwatched_in[self] = bits.checksum(self.parameter.reshape(-1))
+            self.edits.is_edited = None
+        self.edits.unwatched_in = None
 
     @outside_modes
     def overwrite(self, values: Tensor) -> None:
-        """Stores new values of the whole weight, which must not be in flight. It stays gathered or released."""
+        """Stores new values of the whole weight. It stays gathered or released."""
+        assert self.gather is None, f"{self.name} is in flight"
         self.drop_cached()
-        self.secondary = None
+        self.hpz.secondary = None
         if self.parameter.ds_status is AVAILABLE:
             get_data(self.parameter).copy_(values)
             self.write_back()
@@ -350,8 +417,9 @@ class ShardedParam:
     def write_back(self) -> None:
         """Makes any change to the gathered copy last, in this rank's shard and master copy. It stays gathered."""
         parameter = self.parameter
+        assert parameter.ds_status is AVAILABLE, f"{self.name} is not gathered"
         self.update_masters()
-        data = get_data(parameter)
+        data, present_class = get_data(parameter), type(parameter)
         holders = set(self.holders)
         self.holders.clear()  # DeepSpeed refuses to partition a weight that is held.
         try:
@@ -359,20 +427,25 @@ class ShardedParam:
         finally:
             self.holders.update(holders)
             self.to_gathered(data)
+            parameter.__class__ = present_class
             self.version = parameter._version
-            self.has_unstored_edit = False
-            self.checksums = None
-            self.slice_before_edits = None
+            self.check.checksums = None
+            self._keep_slice()
+
+    @outside_modes
+    def _keep_slice(self) -> None:
+        """A persistent weight stays gathered for long, and only these values will tell what has been edited in it."""
+        self.edits.slice_before = self.own_slice().clone() if self.parameter.ds_persist else None
 
     @outside_modes
     def write_back_edited_elements(self) -> None:
         """Like `write_back`, for a copy that has stayed gathered for long, so that its shard may be newer in places."""
-        if self.slice_before_edits is None:
+        if self.edits.slice_before is None:
             self.write_back()
             return
         data = get_data(self.parameter)
         values = self.own_slice().clone()
-        is_edited = bits.as_integers(values) != bits.as_integers(self.slice_before_edits[: self.own_size])
+        is_edited = bits.as_integers(values) != bits.as_integers(self.edits.slice_before[: self.own_size])
         stored = self.own_shard().to(data.device)
         merged = torch.where(is_edited, bits.as_integers(values), bits.as_integers(stored))
         self.to_gathered(data.clone(memory_format=torch.contiguous_format))
@@ -381,7 +454,7 @@ class ShardedParam:
             self.write_back()
         finally:
             self.to_gathered(data)
-        self.slice_before_edits = values
+        self.edits.slice_before = values
 
     @staticmethod
     def copy_to_shards(slices: Mapping["ShardedParam", Tensor], only_if: Tensor) -> None:
@@ -453,40 +526,22 @@ def weight_of(parameter: Any, name: str | None = None) -> ShardedParam:
     if RECORD not in attributes:
         attributes[RECORD] = ShardedParam(parameter, name or "a parameter")
     elif name is not None:
-        attributes[RECORD].name = name
+        attributes[RECORD].rename(name)
     return attributes[RECORD]
 
 
 def widen_for_optimizer(parameter: Any) -> None:
     """Casts it to float32 until `restore_cast`, whether it is sharded already or is about to be."""
-    dtype = parameter.dtype
     if not is_sharded(parameter):
-        vars(parameter)[_OWN_DTYPE] = dtype
+        vars(parameter)[_OWN_DTYPE] = parameter.dtype
         set_data(parameter, get_data(parameter).float())
     elif (weight := weight_of(parameter)).can_be_cast():
-        weight.cast_shard(torch.float32)
-        weight.cast_to = dtype
+        weight.widen_until_restored()
 
 
 def weights_in(model: nn.Module) -> list[ShardedParam]:
     names = module_tree.as_deepspeed_sees(model)
     return [weight_of(parameter, name) for parameter, name in names.items() if is_sharded(parameter)]
-
-
-def give_plain_class(weights: Iterable[ShardedParam]) -> None:
-    """See [Note: guarded parameters]."""
-    for weight in weights:
-        weight.parameter.__class__ = weight.plain_class
-
-
-def give_idle_class(weights: Iterable[ShardedParam]) -> None:
-    for weight in weights:
-        weight.parameter.__class__ = weight.idle_class
-
-
-def set_idle_classes(weights: Iterable[ShardedParam], classes: Iterable[type]) -> None:
-    for weight, idle_class in zip(weights, classes, strict=True):
-        weight.idle_class = weight.parameter.__class__ = idle_class
 
 
 def missing(weights: Iterable[ShardedParam]) -> list[ShardedParam]:

@@ -82,7 +82,8 @@ class ParamGroups:
     def expire_user_gathers(self) -> None:
         """Stock frees a weight after its module's next use. Here one that is never partitioned lasts until backward."""
         for weight in self.weights:
-            weight.gathered_by_user = False
+            if weight.gathered_by_user:
+                weight.user_gather_ended()
 
     def _make(self, module: Any) -> ParamGroup:
         parameters = own_parameters(module)

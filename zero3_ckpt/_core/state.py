@@ -35,7 +35,7 @@ _clock = itertools.count()
 class ModelState:
     """Owns everything that follows one model: its parameter groups, its prefetcher, and its calls in both directions.
 
-    The hooks and wrappers in `_patching/` call it: `enter` and `leave` for each module, `read` for a parameter.
+    The hooks in `_model/` call it: `enter` and `leave` for each module, `read` for a parameter.
     """
 
     def __init__(
@@ -120,7 +120,7 @@ class ModelState:
             if group.weights:
                 self.forward.hold_group(group)
         elif external := [weight for weight in group.weights if weight not in block.readable]:
-            self.forward.hold(self.groups.to_hold(external), external)
+            self.forward.hold(self.groups.to_hold(external))
 
     def leave(self, module: nn.Module, output: Any) -> Any:
         """Returns what the module's caller is to get, or None to leave the output as it is."""
@@ -153,16 +153,17 @@ class ModelState:
         if weight.parameter.ds_persist:
             if weight.parameter.ds_status is not AVAILABLE:
                 self.collectives.gather_exactly(dict.fromkeys([*self.groups.persistent(), weight]))
+                ShardedParam.lend(self.groups.persistent())
         elif self.forward.is_held(weight):
             return
         elif weight.gathered_by_user:
             self.forward.note_gathered_by_user([weight])
         elif torch_internals.in_backward():
-            self.forward.hold([weight], [weight])
+            self.forward.hold([weight])
         elif not self.forward.try_to_hold_in_tail(weight):
             # As on stock, it becomes the reader's for good, since the reader may keep a reference to it.
             register_external_parameter(self.running[-1].module, weight.parameter)
-            self.forward.hold([weight], [weight])
+            self.forward.hold([weight])
 
     def record_operation(self, start: int, weights: list[ShardedParam], outputs: list[torch.Tensor]) -> None:
         self.forward.record_operation(start, self.groups.to_hold(weights), outputs)
@@ -248,7 +249,7 @@ class ModelState:
         self.streams.wait_for_shards()
         for weight in weights:
             weight.prepare_for_gather()
-            weight.gathered_by_user = True
+            weight.user_gathers()
         self.forward.note_gathered_by_user([weight for weight in weights if not weight.parameter.ds_persist])
         if absent and not (self.running or torch_internals.in_backward()):
             self.collectives.loop_ended()
@@ -257,12 +258,12 @@ class ModelState:
         """Writes back what forwards have changed in persistent weights. Call this before their copies may go."""
         persistent = [weight for weight in weights if weight.parameter.ds_persist and not weight.gathered_by_user]
         if persistent:
-            for state in self._siblings:  # Another engine's calls may have edited a weight that it shares.
-                state.edits.read_checks()
             self.edits.store_persistent(persistent)
 
     def release_all(self) -> bool:
         """Returns False where DeepSpeed has to partition, since there is more to do than to drop the data."""
+        for state in self._siblings:  # Another engine's calls may have edited a weight that it shares.
+            state.edits.read_checks()
         self.store_edits(self.weights)
         self.groups.expire_user_gathers()
         if not self._is_updating:  # DeepSpeed releases all before an update, which leaves frozen weights as they are.

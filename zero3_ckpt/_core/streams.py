@@ -109,9 +109,7 @@ class Streams:
 
     def weights_written(self, weights: Sequence[ShardedParam]) -> None:
         if self.exist:
-            made_on = (self.current(), self.event())
-            for weight in weights:
-                weight.made_on = made_on
+            ShardedParam.written_on(weights, self.current(), self.event())
 
     def use(self, weights: Sequence[ShardedParam], stream: Stream = None) -> None:
         """Makes gathered weights safe to read on a stream, by default the current one."""

@@ -13,10 +13,10 @@ from zero3_ckpt._optimizer.update import Update
 __all__ = ["attach", "record_given_groups"]
 
 
-def attach(undo: ExitStack, engine: Engine, reducer: Reducer, collectives: Collectives) -> Update:
-    """Patches an engine that has an optimizer, until `undo` is closed. The caller runs each step through the result."""
+def attach(undo: ExitStack, engine: Engine, reducer: Reducer, collectives: Collectives) -> tuple[Update, GroupLayout]:
+    """Patches an engine that has an optimizer, until `undo` is closed. Its steps and loads go through the results."""
     shape_probe.warn_if_shapes_matter(engine)
-    GroupLayout(undo, engine)
+    layout = GroupLayout(undo, engine)
     clipping.include(undo, GradientShards(engine, reducer, collectives))
     direct_backward.divide_at_the_loss(undo, engine)
-    return Update(undo, engine, reducer)
+    return Update(undo, engine, reducer), layout

@@ -18,7 +18,7 @@ from zero3_ckpt._core import readback
 from zero3_ckpt._core.param import ShardedParam, is_sharded, weight_of
 from zero3_ckpt._optimizer import norms
 from zero3_ckpt._optimizer.gradient_shards import GradientShards
-from zero3_ckpt._patching.patches import Shared, patch_decorated
+from zero3_ckpt._patches import Shared, patch_decorated
 
 Parameters = Tensor | Iterable[Tensor]
 _EPSILON = 1e-6  # torch adds this to the norm before it divides.

@@ -5,18 +5,21 @@ them, such as a loss on features that a hook took. A backward that passes no eng
 is one through engines that accumulate over different numbers of steps.
 """
 
+import inspect
+import sys
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
-from deepspeed import DeepSpeedEngine
+from deepspeed.runtime import engine as engine_module
 from deepspeed.runtime.base_optimizer import ZeROOptimizer
 from torch import Tensor
 
 from zero3_ckpt._compat import engines, releases, torch_internals
 from zero3_ckpt._core.calls.tensors import find_tensors
-from zero3_ckpt._patching.patches import Shared, patch
+from zero3_ckpt._patches import Shared, patch
 
 _MARK = "zero3_ckpt.engine_output"  # The key in the metadata of each node that made an engine's output.
 
@@ -31,7 +34,6 @@ class _Mark(NamedTuple):
 class _Running:
     """Counts the backwards in this process whose loss has been divided. Their hooks may run on any thread."""
 
-    engine_backwards = 0
     divided_backwards = 0
 
 
@@ -53,45 +55,37 @@ def divide_at_the_loss(undo: ExitStack, engine: engines.Engine) -> None:
 
 
 def _patch(undo: ExitStack) -> None:
-    patch(undo, DeepSpeedEngine, "DeepSpeedEngine.forward", _engine_forward)
-    patch(undo, DeepSpeedEngine, "DeepSpeedEngine.backward", _engine_backward)
-    patch(undo, DeepSpeedEngine, "DeepSpeedEngine._backward_prologue_per_tensor", _divide_output_gradient)
+    patch(undo, engine_module, "deepspeed.register_output_backward_hooks", _mark_outputs)
     patch(undo, torch.autograd, "autograd.backward", _backward)
 
 
 _PATCHES = Shared(_patch)
 
 
-def _engine_forward(forward: Callable[..., Any], engine: engines.Engine, /, *args: Any, **kwargs: Any) -> Any:
-    outputs = forward(*args, **kwargs)
-    _mark(outputs, engine)
-    return outputs
-
-
-@torch.compiler.disable
-def _mark(outputs: Any, engine: engines.Engine) -> None:
-    if isinstance(engine.optimizer, ZeROOptimizer):
+def _mark_outputs(register: Callable[..., Any], outputs: Any, preprocess_per_tensor_fn: Any, **options: Any) -> Any:
+    """Every engine's forward ends here, and hands over its method that divides an output's gradient."""
+    engine = getattr(inspect.unwrap(preprocess_per_tensor_fn, stop=inspect.ismethod), "__self__", None)
+    if engine is not None and isinstance(engine.optimizer, ZeROOptimizer):
         mark = _Mark(engine.gradient_accumulation_steps(), hasattr(engine, "_zero3_ckpt"))
         for output in find_tensors(outputs, objects_deep=0):  # DeepSpeed too looks only into containers.
             node: torch_internals.Node = output.grad_fn
             if node is not None:
                 node.metadata[_MARK] = mark
 
+    def divide(gradient: Any) -> Any:
+        return gradient if _Running.divided_backwards else preprocess_per_tensor_fn(gradient)
 
-def _engine_backward(backward: Callable[..., Any], engine: engines.Engine, /, *args: Any, **kwargs: Any) -> Any:
-    _Running.engine_backwards += 1
-    try:
-        return backward(*args, **kwargs)
-    finally:
-        _Running.engine_backwards -= 1
+    return register(outputs, preprocess_per_tensor_fn=divide, **options)
 
 
-def _divide_output_gradient(divide: Callable[[Any], Any], engine: engines.Engine, gradient: Any) -> Any:
-    return gradient if _Running.divided_backwards else divide(gradient)
+def _is_called_by_an_engine() -> bool:
+    """`engine.backward` has divided its loss already."""
+    callers = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())]
+    return any(code.co_filename == engine_module.__file__ and code.co_name == "backward" for code in callers)
 
 
 def _backward(backward: Callable[..., None], tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
-    if _Running.engine_backwards or torch_internals.in_backward():
+    if torch_internals.in_backward() or _is_called_by_an_engine():
         return backward(tensors, grad_tensors, *args, **kwargs)
     roots = list(tensors) if isinstance(tensors, tuple | list) else [tensors]
     steps = _accumulation_steps_behind(roots)

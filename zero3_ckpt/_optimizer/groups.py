@@ -5,15 +5,15 @@ skip a wholly frozen group when they number the others, and so train those with 
 right here. Checkpoints keep DeepSpeed's own layout, so that stock DeepSpeed can load them.
 """
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from deepspeed import DeepSpeedEngine
 
 from zero3_ckpt._compat.engines import Engine, Parameter, torch_optimizers
-from zero3_ckpt._patching.patches import patch
+from zero3_ckpt._patches import patch
 
 _RECORD = "_zero3_ckpt_given_groups"  # The engine's attribute that holds its `GivenGroups`.
 
@@ -65,9 +65,8 @@ class GroupLayout:
             return
         self._to_user_layout()
         undo.callback(self._to_stock_layout)
-        patch(undo, engine, "engine.load_checkpoint", self._in_stock_layout)
-        patch(undo, optimizer, "optimizer.state_dict", self._in_stock_layout)
-        patch(undo, optimizer, "optimizer.load_state_dict", self._in_stock_layout)
+        patch(undo, optimizer, "optimizer.state_dict", self._run_in_stock_layout)
+        patch(undo, optimizer, "optimizer.load_state_dict", self._run_in_stock_layout)
 
     def _find_user_indices(self, given: GivenGroups) -> dict[int, int]:
         count = len(given.members) + len(self._empty)
@@ -77,14 +76,17 @@ class GroupLayout:
         }
         return {sub_group: index_of[id(members[0])] for sub_group, members in enumerate(self._optimizer.fp16_groups)}
 
-    def _in_stock_layout(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._is_stock_layout:
+    @contextmanager
+    def as_on_stock(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            if not self._is_stock_layout:
+                self._to_stock_layout()
+                undo.callback(self._to_user_layout)
+            yield
+
+    def _run_in_stock_layout(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self.as_on_stock():
             return method(*args, **kwargs)
-        self._to_stock_layout()
-        try:
-            return method(*args, **kwargs)
-        finally:
-            self._to_user_layout()
 
     def _to_user_layout(self) -> None:
         for inner in torch_optimizers(self._optimizer):

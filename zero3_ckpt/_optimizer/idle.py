@@ -6,14 +6,13 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from zero3_ckpt._compat import engines
-from zero3_ckpt._core import readback
+from zero3_ckpt._core.context import agree
 from zero3_ckpt._core.gradients.reducer import Reducer
 from zero3_ckpt._core.param import ShardedParam, weight_of
 from zero3_ckpt._optimizer.partial_steps import BEHIND, Member, PartialStep
-from zero3_ckpt._patching.patches import patch, patch_item
+from zero3_ckpt._patches import patch, patch_item
 
 
 class IdleParameters:
@@ -25,15 +24,14 @@ class IdleParameters:
         names = {id(parameter): name for parameter, name in engine.param_names.items()}  # Checkpoints use these.
         self._sub_groups = [_members_of(sub_group, names) for sub_group in optimizer.fp16_groups]
         self._trained = [member.weight for members in self._sub_groups for member in members]
+        self._idle: set[ShardedParam] | None = None  # This is None unless the running step leaves some out.
         patch(undo, optimizer, "optimizer.set_fp32_grad_for_param", self._set_gradient)
         patch(undo, optimizer, "optimizer.set_local_grad_for_param", self._set_gradient)
 
     def find(self) -> set[ShardedParam]:
         """Every rank has to call this if any rank lacks a gradient."""
         computed = [weight in self._reducer.computed for weight in self._trained]
-        on_any_rank = torch.tensor(computed, dtype=torch.uint8, device=engines.device())
-        dist.all_reduce(on_any_rank, dist.ReduceOp.MAX, self._optimizer.dp_process_group)
-        has_gradient = readback.to_python(on_any_rank)
+        has_gradient = agree(self._optimizer.dp_process_group, *computed)
         return {weight for weight, has_one in zip(self._trained, has_gradient, strict=True) if not has_one}
 
     def is_any_behind(self) -> bool:
@@ -43,7 +41,8 @@ class IdleParameters:
     def leave_out(self, undo: ExitStack, idle: set[ShardedParam]) -> None:
         """Changes DeepSpeed's step until `undo` is closed. Other steps pay nothing for this."""
         optimizer = self._optimizer
-        patch(undo, optimizer, "optimizer._optimizer_step", partial(self._step_sub_group, idle))
+        self._idle = idle
+        undo.callback(setattr, self, "_idle", None)
         if hasattr(optimizer, "_can_copy_back_from_cpu_adam"):
             # That shortcut uploads the weights from inside the optimizer, which it expects to step the whole master.
             patch(undo, optimizer, "optimizer._can_copy_back_from_cpu_adam", lambda can_copy_back, sub_group: False)
@@ -56,9 +55,11 @@ class IdleParameters:
         if param.requires_grad:
             self._reducer.computed.add(weight_of(param))
 
-    def _step_sub_group(
-        self, idle: set[ShardedParam], step: Callable[..., None], sub_group: int, **options: Any
-    ) -> None:
+    def step_sub_group(self, step: Callable[..., None], sub_group: int, **options: Any) -> None:
+        """`step` is DeepSpeed's `_optimizer_step`."""
+        if (idle := self._idle) is None:
+            step(sub_group, **options)
+            return
         optimizer = self._optimizer
         members = self._sub_groups[sub_group]
         group_index = optimizer.sub_group_to_group_id[sub_group]

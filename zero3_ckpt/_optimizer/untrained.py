@@ -9,14 +9,11 @@ from contextlib import ExitStack
 from operator import attrgetter
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
 from zero3_ckpt._compat import engines, module_tree
-from zero3_ckpt._core import readback
+from zero3_ckpt._core.context import agree
 from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._optimizer.groups import given_groups
-from zero3_ckpt._patching.patches import patch
+from zero3_ckpt._patches import patch
 
 _requires_grad = attrgetter("requires_grad")
 
@@ -52,9 +49,7 @@ class UntrainedParameters:
     def _check_unfrozen(self) -> None:
         """Code that toggles whole models may unfreeze a parameter that no loss reaches, which does no harm."""
         has_gradient = [parameter.requires_grad and parameter.grad is not None for parameter in self._frozen_at_start]
-        on_any_rank = torch.tensor(has_gradient, dtype=torch.uint8, device=engines.device())
-        dist.all_reduce(on_any_rank, dist.ReduceOp.MAX, engines.process_group(self._engine))
-        flags = readback.to_python(on_any_rank)
+        flags = agree(engines.process_group(self._engine), *has_gradient)
         if any(flags):
             name = self._name_of(self._frozen_at_start[flags.index(1)])
             raise Zero3CkptError(

@@ -2,18 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from operator import attrgetter
 from typing import Any
-
-import torch
 
 from zero3_ckpt._compat import engines
 from zero3_ckpt._core.gradients.reducer import Reducer
 from zero3_ckpt._core.param import ShardedParam
 from zero3_ckpt._optimizer.idle import IdleParameters
 from zero3_ckpt._optimizer.untrained import UntrainedParameters
-
-_parameter_of = attrgetter("parameter")
 
 
 class Update:
@@ -24,6 +19,7 @@ class Update:
         self._reducer = reducer
         self._untrained = UntrainedParameters(undo, engine)
         self._idle = IdleParameters(undo, engine, reducer)
+        self.step_sub_group = self._idle.step_sub_group
         self._trained = list(reducer.dtypes)
 
     def check(self) -> None:
@@ -41,13 +37,5 @@ class Update:
             result = step()
         self._reducer.shards_cleared()  # With offload, DeepSpeed's step does not call zero_grad().
         if not self._optimizer.overflow:
-            _count_as_changed([weight for weight in self._trained if weight not in idle] if idle else self._trained)
+            ShardedParam.stepped([weight for weight in self._trained if weight not in idle] if idle else self._trained)
         return result
-
-
-def _count_as_changed(weights: list[ShardedParam]) -> None:
-    """DeepSpeed writes to the shards, which autograd cannot see. Now it refuses a graph that saved the old values."""
-    for weight in weights:
-        weight.version += 1
-        weight.times_stepped += 1
-    torch.autograd.graph.increment_version(map(_parameter_of, weights))

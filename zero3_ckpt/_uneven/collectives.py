@@ -20,8 +20,8 @@ class NegotiatedCollectives(Collectives):
 
     def __init__(
         self,
-        undo: ExitStack,
         negotiation: Negotiation,
+        undo: ExitStack,
         weights: list[ShardedParam],
         sizes: Sizes,
         gatherer: Gatherer,
@@ -55,8 +55,11 @@ class NegotiatedCollectives(Collectives):
         """DeepSpeed would gather what this rank lacks, and another rank may lack something else."""
         self.gather_exactly(weights)
 
-    def loop_ended(self) -> bool:
+    def loop_ended(self) -> None:
         self._negotiation.serve_until(Point.LOOP_ENDED)
+
+    def before_meeting(self) -> bool:
+        self._negotiation.serve_until(Point.MEETING)
         return not self._negotiation.is_any_rank_further
 
     def forward_ended(self, is_evaluation: bool) -> None:

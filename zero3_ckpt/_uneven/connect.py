@@ -2,21 +2,24 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
+from zero3_ckpt._channel.channel import open_channel
 from zero3_ckpt._compat import engines
-from zero3_ckpt._core.context import CommContext
 from zero3_ckpt._core.hpz.nodes import can_take_over
 from zero3_ckpt._core.param import weights_in
 from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._errors import Zero3CkptError
-from zero3_ckpt._patching.patches import patch
+from zero3_ckpt._patches import patch
 from zero3_ckpt._switches import UNEVEN_RANKS
 from zero3_ckpt._uneven.collectives import NegotiatedCollectives
 from zero3_ckpt._uneven.negotiation import Negotiation
 
+_negotiations: dict[tuple[int, ...], Negotiation] = {}
 
-def connect(engine: engines.Engine) -> Negotiation:
+
+def connect(engine: engines.Engine) -> Callable[..., NegotiatedCollectives]:
     """Raises, with the engine untouched, unless it can train uneven ranks and all ranks have asked for that."""
     parameter = engines.first_sharded(engine.module)
     has_hpz = parameter.ds_zero_param_process_group is not None
@@ -27,11 +30,15 @@ def connect(engine: engines.Engine) -> Negotiation:
             "autocast by DeepSpeed or sharded over some of the ranks. What a rank has at hand there depends on the "
             "modules that it called. Offload to the CPU, or remove zero_hpz_partition_size."
         )
-    context = CommContext.of(engines.process_group(engine))
-    negotiation = context.negotiator
-    if not isinstance(negotiation, Negotiation) or negotiation.failure is not None:
-        negotiation = context.negotiator = Negotiation(list(context.ranks))
-    return negotiation
+    channel = open_channel(engines.process_group(engine))
+    known = _negotiations.get(channel.ranks)
+    if known is None or known.channel is not channel or known.failure is not None:
+        _negotiations[channel.ranks] = Negotiation(channel)
+    return partial(NegotiatedCollectives, _negotiations[channel.ranks])
+
+
+def set_timeout(ranks: tuple[int, ...], seconds: float) -> None:
+    _negotiations[ranks].set_timeout(seconds)
 
 
 def serve_after_generation(undo: ExitStack, state: ModelState) -> None:

@@ -11,23 +11,23 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from zero3_ckpt._core.ranks.roll_call import RollCall
+from zero3_ckpt._compat import process_groups
 from zero3_ckpt._errors import Zero3CkptError
 
 
 class HostGroup:
     """Owns one gloo group of the ranks' hosts, over which a `Negotiation` holds its rounds."""
 
-    def __init__(self, roll_call: RollCall, seconds: float) -> None:
-        """Every operation on the group fails after this many seconds."""
-        store = dist.PrefixStore(f"group/{seconds}", roll_call.store)
-        self._size = len(roll_call.ranks)
-        self._index = roll_call.ranks.index(roll_call.rank)
+    def __init__(self, name: str, ranks: tuple[int, ...], seconds: float) -> None:
+        """No earlier attempt of the job may have used the name. Every operation fails after this many seconds."""
+        store = process_groups.store_client(f"zero3_ckpt/{name}/{seconds}")
+        self._size = len(ranks)
+        self._index = ranks.index(dist.get_rank())
         try:
-            self._group = connect_gloo(store, self._index, self._size, seconds)
+            self._group = _connect_gloo(store, self._index, self._size, seconds)
         except RuntimeError as error:
             raise Zero3CkptError(
-                f"Uneven ranks need a gloo group, and rank {roll_call.rank} could not connect it ({error}). On every "
+                f"Uneven ranks need a gloo group, and rank {dist.get_rank()} could not connect it ({error}). On every "
                 "node, set GLOO_SOCKET_IFNAME to the network interface that leads to the other nodes."
             ) from error
 
@@ -50,7 +50,7 @@ class HostGroup:
         return bits
 
 
-def connect_gloo(store: dist.Store, index: int, size: int, seconds: float) -> Any:
+def _connect_gloo(store: dist.Store, index: int, size: int, seconds: float) -> Any:
     """Returns a group that torch does not list, so that `destroy_process_group()` leaves it alone."""
     gloo: Any = dist.ProcessGroupGloo
     options: Any = timedelta(seconds=seconds)

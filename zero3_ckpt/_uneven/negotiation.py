@@ -13,10 +13,8 @@ After each round, the ranks that go on are those with requests, or else those wh
 those at the earliest point.
 """
 
-import atexit
 import itertools
-import os
-import sys
+import secrets
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -24,12 +22,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from enum import IntEnum
 from typing import NoReturn
 
-import torch.distributed as dist
-
+from zero3_ckpt._channel.channel import Channel
+from zero3_ckpt._channel.ending import is_failing
 from zero3_ckpt._compat import process_groups
 from zero3_ckpt._core.param import ShardedParam
-from zero3_ckpt._core.ranks.roll_call import RollCall
-from zero3_ckpt._errors import RankMismatchError
+from zero3_ckpt._errors import RankMismatchError, abbreviate
 from zero3_ckpt._switches import UNEVEN_RANKS
 from zero3_ckpt._uneven.host_group import HostGroup
 from zero3_ckpt._uneven.participant import Participant
@@ -38,7 +35,7 @@ from zero3_ckpt._uneven.participant import Participant
 TIMEOUT_WITHIN_A_CALL = 60.0
 TIMEOUT_BETWEEN_CALLS = 1800.0
 _SETUP_TIMEOUT = 20.0
-_ROLL_CALL_TIMEOUT = 5.0
+_FAILURE_TIMEOUT = 5.0
 
 
 class Point(IntEnum):
@@ -48,11 +45,12 @@ class Point(IntEnum):
     CALL_ENDED = 1  # An engine call without gradients has returned.
     LOOP_ENDED = 2  # `generate()` has returned, or the user's code has gathered parameters.
     TRAINING_CALL_ENDED = 3
-    BACKWARD_BEGINS = 4  # No rank passes this or a later point while another is at a barrier.
-    BACKWARD_ENDED = 5
-    STEP = 6
-    EXIT = 7
-    BARRIER = 8
+    MEETING = 4  # It is about to wait for all ranks through the channel, as a write and a save do.
+    BACKWARD_BEGINS = 5  # No rank passes this or a later point while another is at a barrier.
+    BACKWARD_ENDED = 6
+    STEP = 7
+    EXIT = 8
+    BARRIER = 9
 
 
 _DOING = {
@@ -60,6 +58,7 @@ _DOING = {
     Point.CALL_ENDED: "has finished a call without gradients",
     Point.LOOP_ENDED: "has finished generating or gathering",
     Point.TRAINING_CALL_ENDED: "has finished a forward",
+    Point.MEETING: "is about to change, save or load weights",
     Point.BACKWARD_BEGINS: "is about to start a backward",
     Point.BACKWARD_ENDED: "has finished a backward",
     Point.STEP: "is about to take an optimizer step",
@@ -77,21 +76,25 @@ _HAS_ENGINE = 1 << len(Point)
 _HEADER = len(Point) + 1
 _FIELD = 64
 _SIZE_BITS = 32  # A field has the size of the barrier's group in its lower bits, and that group's number above them.
-_serial = itertools.count()
+_setups: Counter[Channel] = Counter()
 
 
 class Negotiation:
     """Owns the rounds of one set of ranks. All engines share them, because ranks may be in different engines."""
 
-    def __init__(self, ranks: list[int]) -> None:
-        self._roll_call = RollCall(f"uneven/{next(_serial)}", ranks)
-        if others := self._ranks_that_disagree("setup", True, _SETUP_TIMEOUT):
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        ranks = channel.ranks
+        _setups[channel] += 1
+        names = channel.exchange(f"uneven ranks {_setups[channel]}", secrets.token_hex(8), _SETUP_TIMEOUT)
+        if others := [rank for rank in ranks if rank not in names]:
             raise RankMismatchError(
-                f"{UNEVEN_RANKS}=1 is set on rank {self._roll_call.rank}, but rank {others} "
-                "runs without it or without the patch. Set it on every rank."
+                f"{UNEVEN_RANKS}=1 is set on rank {channel.rank}, but rank {abbreviate(others)} runs without it. "
+                "Set it on every rank."
             )
+        self._name = names[ranks[0]]
         self._ranks = set(ranks)
-        self._index = ranks.index(self._roll_call.rank)
+        self._index = ranks.index(channel.rank)
         self._first_slot = _HEADER + _FIELD * len(ranks)
         self._timeout_changes = itertools.count()
         self._groups: dict[float, HostGroup] = {}
@@ -107,10 +110,11 @@ class Negotiation:
 
     def set_timeout(self, seconds: float) -> None:
         """Replaces both limits. Every rank has to call this, with the same value."""
-        topic = f"timeout/{next(self._timeout_changes)}"
-        if others := self._ranks_that_disagree(topic, seconds, max(seconds, _SETUP_TIMEOUT)):
+        topic = f"{self._name}, timeout {next(self._timeout_changes)}"
+        timeouts = self.channel.exchange(topic, seconds, max(seconds, _SETUP_TIMEOUT))
+        if others := [rank for rank in self.channel.ranks if timeouts.get(rank) != seconds]:
             raise RankMismatchError(
-                f"Rank {others} has not set a rank timeout of {seconds:g} s. Set the same on every rank."
+                f"Rank {abbreviate(others)} has not set a rank timeout of {seconds:g} s. Set the same on every rank."
             )
         self._use_timeouts(seconds, seconds)
 
@@ -118,17 +122,9 @@ class Negotiation:
         """Each timeout has a group of its own, because older torch ignores that of a single gloo operation."""
         for seconds in (within_a_call, between_calls):
             if seconds not in self._groups:
-                self._groups[seconds] = HostGroup(self._roll_call, seconds)
+                self._groups[seconds] = HostGroup(self._name, self.channel.ranks, seconds)
         self._timeout_within_a_call = within_a_call
         self._timeout_between_calls = between_calls
-
-    def _ranks_that_disagree(self, topic: str, value: object, timeout: float) -> str:
-        """Names the ranks that post another value, or none in time. The result is empty if all agree."""
-        values = self._roll_call.take(topic, value, timeout)
-        others = [str(rank) for rank in self._roll_call.ranks if values.get(rank) != value]
-        if others:
-            self._roll_call.say_goodbye(list(values))
-        return ", ".join(others)
 
     def join(self, undo: ExitStack, participant: Participant) -> None:
         """It leaves when `undo` is closed. Slots are never reused, because ranks may leave at different times."""
@@ -140,7 +136,9 @@ class Negotiation:
         if self._listening is None:  # It ends in the first round in which no rank has an engine.
             self._listening = ExitStack()
             process_groups.listen(self._listening, self._wait_at_barrier)
-            self._listening.callback(atexit.unregister, atexit.register(self._serve_at_exit, os.getpid()))
+            process_groups.before_destruction(self._listening, self._serve_to_the_end)
+            self.channel.before_end.append(self._serve_to_the_end)
+            self._listening.callback(self.channel.before_end.remove, self._serve_to_the_end)
 
         def leave() -> None:
             for slot in self._slots_of.pop(participant).values():
@@ -178,11 +176,12 @@ class Negotiation:
             while self._listening is not None and not self._round(Point.BARRIER, field, [collective]):
                 pass
 
-    def _serve_at_exit(self, process: int) -> None:
-        """The others may have more batches to evaluate. A rank that has crashed should not keep the job alive."""
-        if os.getpid() == process and self._slots_of and dist.is_initialized() and not hasattr(sys, "last_value"):
+    def _serve_to_the_end(self) -> None:
+        """The others may have more batches to evaluate, which needs this rank's process group."""
+        if self._slots_of and not is_failing():  # A rank that has failed must not keep the job alive.
             with suppress(RuntimeError):
                 self.serve_until(Point.EXIT)
+        self._stop("This rank has destroyed its process group, or come to the end of its program.")
 
     def _round(self, point: Point, bits: int = 0, details: Sequence[str] = ()) -> bool:
         """Returns whether this rank may go on."""
@@ -193,13 +192,17 @@ class Negotiation:
         if self._slots_of:
             bits |= _HAS_ENGINE
         timeout = self._timeout_between_calls if self._is_between_calls else self._timeout_within_a_call
+        progress = self.channel.progress
         try:
+            progress.round = object()
             union = self._groups[timeout].bitwise_or(bits, length=self._first_slot + 2 * len(self._slots))
         except RuntimeError:
             if not self._slots_of or point is Point.EXIT:
                 self._stop("The other ranks have ended.")
                 return True
             self._fail(point, details, "Some ranks have stopped taking part")
+        finally:
+            progress.round = None
         if not union & _HAS_ENGINE:
             self._stop(None)
             return True
@@ -253,13 +256,9 @@ class Negotiation:
 
     def _fail(self, point: Point, details: Sequence[str], cause: str) -> NoReturn:
         note = f"{_DOING[point]} {', '.join(details)}".strip()
-        try:
-            notes = self._roll_call.take("failure", note, _ROLL_CALL_TIMEOUT)
-            self._roll_call.say_goodbye(list(notes))
-        except dist.DistError:
-            notes = {0: "has exited, or cannot be reached", self._roll_call.rank: note}
+        notes = self.channel.exchange(f"{self._name}, failure", note, _FAILURE_TIMEOUT)
         absent = "does not answer: it has died, is slow, or cannot be reached"
-        lines = [f"  rank {rank} {notes.get(rank, absent)}" for rank in self._roll_call.ranks]
+        lines = [f"  rank {rank} {notes.get(rank, absent)}" for rank in self.channel.ranks]
         self._stop("\n".join([f"{cause}. No weight has changed since the last step.", *lines, _ADVICE]))
         raise RankMismatchError(self.failure)
 

@@ -52,7 +52,7 @@ def main() -> int:
     arguments = parser.parse_args()
     try:
         if arguments.action == "run":
-            from zero3_ckpt.diagnostics._run import run
+            from zero3_ckpt.diagnostics._command.run import run
 
             command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
             if not command:
@@ -62,10 +62,10 @@ def main() -> int:
             rank_timeout = arguments.rank_timeout or (60.0 if arguments.check_ranks else None)
             run(command, arguments.watch, rank_timeout, arguments.uneven_ranks)
         if arguments.action == "check":
-            from zero3_ckpt.diagnostics._check import check
+            from zero3_ckpt.diagnostics._command.check import check
 
             return check()
-        from zero3_ckpt.diagnostics._show import show
+        from zero3_ckpt.diagnostics._command.show import show
 
         job_options = (arguments.config, arguments.write, arguments.ranks, arguments.ranks_per_node)
         if arguments.device_memory is None and any(job_options):

@@ -1,18 +1,17 @@
 """The rank guard, with which ranks compare notes before every collective."""
 
-import atexit
 import itertools
 import math
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from zero3_ckpt._channel.channel import open_channel
 from zero3_ckpt._compat import engines, module_tree
-from zero3_ckpt._core.ranks.roll_call import RollCall
+from zero3_ckpt._engine.patched import PatchedEngine
 from zero3_ckpt._errors import UNEVEN_RANKS_REMEDY, RankMismatchError, Zero3CkptError, abbreviate
-from zero3_ckpt._patching.engine import PatchedEngine
+from zero3_ckpt._uneven import connect as uneven
 from zero3_ckpt.diagnostics import _probes
 
 LEAF_ADVICE = (
@@ -20,7 +19,6 @@ LEAF_ADVICE = (
     "make it a leaf module: deepspeed.utils.set_z3_leaf_modules(model, [ItsClass]) before deepspeed.initialize."
 )
 SETUP_ADVICE = "Start every rank the same way: with the patch, the guard and the same ZERO3_CKPT variables."
-_GAVE_UP = "gave up"
 _serial = itertools.count()
 
 
@@ -48,8 +46,7 @@ def check_ranks(engine: Any, timeout: float = 60.0) -> None:
     patched = PatchedEngine.of(engine)
     if patched is not None and patched.options.uneven_ranks:
         # These ranks may differ, and already agree on each collective.
-        assert patched.context.negotiator is not None
-        patched.context.negotiator.set_timeout(timeout)
+        uneven.set_timeout(patched.context.ranks, timeout)
         return
     setup = "stock" if patched is None else "patched"
     if patched is not None and not patched.options.eager_reduce:
@@ -58,8 +55,8 @@ def check_ranks(engine: Any, timeout: float = 60.0) -> None:
     guard.agree("start an engine that is", [setup], SETUP_ADVICE)
     undo = ExitStack()
     _probes.before_collectives(undo, engine, torch.compiler.disable(guard.announce))
-    atexit.register(guard.leave)
-    undo.callback(atexit.unregister, guard.leave)
+    guard.channel.before_end.append(guard.leave)
+    undo.callback(guard.channel.before_end.remove, guard.leave)
     undo.callback(guard.leave)
     _probes.when_destroyed(undo, offload)
     vars(engine)["_zero3_ckpt_guard"] = guard
@@ -74,10 +71,9 @@ class _Guard:
         self._names.update(
             {id(item): name or "the root module" for name, item in module_tree.named_modules(engine.module)}
         )
-        ranks = dist.get_process_group_ranks(engines.process_group(engine))
-        self._roll_call = RollCall(f"guard/{next(_serial)}", ranks)
-        self._rank = dist.get_rank()
-        self._round = 0
+        self.channel = open_channel(engines.process_group(engine))
+        serial = next(_serial)
+        self._topics = (f"guard {serial}, round {number}" for number in itertools.count())
         self._failure: str | None = None
 
     def announce(self, action: str, subjects: list[Any]) -> None:
@@ -85,42 +81,25 @@ class _Guard:
 
     def agree(self, action: str, names: list[str], advice: str) -> None:
         if self._failure is None:  # once ranks have diverged, no step may follow
-            try:
-                self._failure = self._compare([action, names], advice)
-            except dist.DistError as error:
-                mine = _describe({self._rank: [action, names]})
-                self._failure = (
-                    f"Ranks have diverged: rank 0 has exited or cannot be reached ({error}).\n{mine}\n{advice}"
-                )
+            self._failure = self._compare([action, names], advice)
         if self._failure is not None:
             raise RankMismatchError(f"{self._failure}\n{UNEVEN_RANKS_REMEDY}")
 
     def leave(self) -> None:
         """Spares the others the wait, should they go on."""
         if self._failure is None:
-            with suppress(dist.DistError):
-                self._roll_call.post(self._round + 1, ["finish", []])
+            self.channel.post(next(self._topics), ["finish", []])
 
     def _compare(self, mine: list[Any], advice: str) -> str | None:
-        self._round += 1
-        ranks = self._roll_call.ranks
-        notes = self._roll_call.take(self._round, mine, self.timeout)
-        if len(notes) == len(ranks) and all(note == mine for note in notes.values()):
-            self._roll_call.withdraw(self._round - 1)  # Every rank that is here has read it.
+        notes = self.channel.exchange(next(self._topics), mine, self.timeout)
+        absent = [rank for rank in self.channel.ranks if rank not in notes]
+        if not absent and all(note == mine for note in notes.values()):
             return None
-        if given_up := [note[1] for note in notes.values() if note[0] == _GAVE_UP]:
-            return f"{given_up[0]}\nThis rank has come too late:\n{_describe({self._rank: mine})}"
         lines = ["Ranks have diverged, and no weight has changed since they agreed.", _describe(notes)]
-        if absent := [rank for rank in ranks if rank not in notes]:
-            lines += [
-                f"  rank {rank} has gone on without the others: not here after {self.timeout:g} s" for rank in absent
-            ]
-            lines.append("If a rank is only slow, raise the guard's timeout.")
-        failure = "\n".join([*lines, advice])
+        lines += [f"  rank {rank} has gone on without the others, or cannot be reached" for rank in absent]
         if absent:
-            self._roll_call.post(self._round, [_GAVE_UP, failure])
-        self._roll_call.say_goodbye(list(notes))
-        return failure
+            lines.append(f"If a rank is only slow, raise the guard's timeout of {self.timeout:g} s.")
+        return "\n".join([*lines, advice])
 
 
 def _describe(notes: dict[int, list[Any]]) -> str:

@@ -14,9 +14,9 @@ from zero3_ckpt._compat import engines, module_tree, torch_internals
 from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core.observers import Observer
 from zero3_ckpt._core.param import AVAILABLE, NOT_AVAILABLE, RECORD, ShardedParam, is_sharded, weight_of
+from zero3_ckpt._engine.patched import PatchedEngine
 from zero3_ckpt._errors import Zero3CkptError
-from zero3_ckpt._patching.engine import PatchedEngine
-from zero3_ckpt._patching.patches import patch, patch_item
+from zero3_ckpt._patches import patch, patch_item
 
 Announce = Callable[[str, list[Any]], None]  # It gets what is about to happen, and to which modules or parameters.
 Parameter = Any  # An nn.Parameter with DeepSpeed's attributes.
@@ -84,7 +84,7 @@ def _cached(parameter: Parameter) -> torch.Tensor | None:
 def hpz_shards(parameters: Collection[Parameter]) -> list[torch.Tensor]:
     """The secondary shards that hpZ holds at present, whether DeepSpeed or the patch has made them."""
     shards = [parameter.ds_secondary_tensor for parameter in parameters]
-    shards += [weight_of(parameter).secondary for parameter in parameters if RECORD in vars(parameter)]
+    shards += [weight_of(parameter).hpz.secondary for parameter in parameters if RECORD in vars(parameter)]
     return [shard for shard in shards if shard is not None]
 
 

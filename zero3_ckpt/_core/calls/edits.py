@@ -8,16 +8,17 @@ changed there is stored after each call from then on, and autograd keeps what it
 An edit may also start later. So the device compares this rank's slice of a trained weight before and after each call,
 and copies it back to the shard if it has changed, which needs no wait. The step reads those results, and brings the
 master copies up to date. Where nothing could be copied back, as with offloaded shards or a rebuilt cast, the step
-raises instead. A persistent weight's slice is compared in the same way, except in the calls of a generation.
+raises instead.
 
 Other weights are treated as in their first call, but only if the call's code takes their `.data`. That covers calls
 without gradients, and frozen weights. A frozen shard must not be copied over, because the forward may have written to
 it since the gather, as a momentum encoder's does, and no step would restore it.
 
-A persistent weight is stored only when its gathered copy is about to go. So values that a loop puts there for
-validation, and takes out again, never reach the shards.
+No call follows a persistent weight. Its slice is compared, and stored, only when its gathered copy is about to go. So
+values that a loop puts there for validation, and takes out again, never reach the shards.
 """
 
+import itertools
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -75,30 +76,26 @@ class Edits:
         self._missed: ShardedParam | None = None
 
     @outside_modes
-    def before_call(self, weights: Sequence[ShardedParam], has_backward: bool, is_token: bool) -> Snapshot:
+    def before_call(self, weights: Sequence[ShardedParam], has_backward: bool) -> Snapshot:
         snapshot = Snapshot()
         for weight in weights:
             parameter = weight.parameter
-            if parameter.ds_status is not AVAILABLE or not weight.size:
+            if parameter.ds_persist or parameter.ds_status is not AVAILABLE or not weight.size:
                 continue
             snapshot.addresses[weight] = parameter.data_ptr()
             if weight.gathered_by_user:
                 continue  # The user's own context decides whether a change lasts.
             if parameter._version != weight.version:
-                self._note_edit(weight)  # It was changed between calls, while it stayed gathered.
-            if parameter.ds_persist:
-                is_watched = has_backward or not is_token
-            else:
-                is_watched = has_backward and bool(weight.trained_by)
-            if weight.is_edited is None:
+                self._store(weight)  # It was changed between calls, while it stayed gathered.
+            if weight.edits.is_edited is None:
                 snapshot.checksums[weight] = bits.checksum(parameter.reshape(-1))
-            elif weight.is_edited:
+            elif weight.edits.is_edited:
                 continue  # It is stored after every call.
-            elif weight.own_size and is_watched:
+            elif weight.own_size and has_backward and weight.trained_by:
                 self._watch_slice(weight, snapshot)
             else:
-                snapshot.unwatched[weight] = weight.unwatched_in
-                weight.unwatched_in = snapshot.checksums
+                snapshot.unwatched[weight] = weight.edits.unwatched_in
+                weight.edits.unwatched_in = snapshot.checksums
         if snapshot.compared:
             snapshot.compared_before = bits.snapshot(list(snapshot.compared.values()))
         return snapshot
@@ -106,17 +103,18 @@ class Edits:
     @outside_modes
     def after_call(self, snapshot: Snapshot) -> None:
         for weight, outer_checksums in snapshot.unwatched.items():
-            weight.unwatched_in = outer_checksums
+            weight.edits.unwatched_in = outer_checksums
         for weight, address in snapshot.addresses.items():
             parameter = weight.parameter
             if weight.gathered_by_user or parameter.ds_status is not AVAILABLE:
                 continue
             if parameter._version != weight.version or parameter.data_ptr() != address:
-                weight.is_edited = True
-            elif weight in snapshot.checksums and not weight.is_edited:  # An inner call may have seen no change.
-                weight.is_edited = not readback.equal(snapshot.checksums[weight], bits.checksum(parameter.reshape(-1)))
-            if weight.is_edited:
-                self._note_edit(weight)
+                weight.edits.is_edited = True
+            elif weight in snapshot.checksums and not weight.edits.is_edited:  # An inner call may have seen no change.
+                checksum = bits.checksum(parameter.reshape(-1))
+                weight.edits.is_edited = not readback.equal(snapshot.checksums[weight], checksum)
+            if weight.edits.is_edited:
+                self._store(weight)
                 snapshot.copied_back.pop(weight, None)
         if snapshot.compared_before is None:
             return
@@ -157,11 +155,27 @@ class Edits:
         self._missed = None
         return missed
 
+    @outside_modes
     def store_persistent(self, weights: Iterable[ShardedParam]) -> None:
-        """Call this after `read_checks`, and before the gathered copies of these persistent weights may be dropped."""
+        """Call this before the gathered copies of these persistent weights may be dropped. It waits for the device."""
+        compared, slices, slices_before = [], [], []
         for weight in weights:
-            parameter = weight.parameter
-            if parameter.ds_status is AVAILABLE and (weight.has_unstored_edit or parameter._version != weight.version):
+            parameter, before = weight.parameter, weight.edits.slice_before
+            if before is None or parameter.ds_status is not AVAILABLE or parameter.dtype != before.dtype:
+                continue  # No pass has had this copy, or it has a cast that cannot last.
+            weight.accept_version()
+            if parameter.shape != parameter.ds_shape:
+                self._store(weight)
+            elif weight.own_size:
+                compared.append(weight)
+                slices.append(weight.own_slice())
+                slices_before.append(before[: weight.own_size])
+        if not compared:
+            return
+        self._streams.synchronize()
+        if readback.to_python(bits.differ(bits.snapshot(slices), bits.snapshot(slices_before))):
+            changes = readback.to_python(torch.stack(list(map(bits.differ, slices, slices_before))))
+            for weight in itertools.compress(compared, changes):
                 self._store(weight)
 
     def _watch_slice(self, weight: ShardedParam, snapshot: Snapshot) -> None:
@@ -169,28 +183,19 @@ class Edits:
         values = weight.own_slice()
         snapshot.compared[weight] = values
         # On a lone rank the weight is its own shard, so only the master has to catch up.
-        if _is_at_hand(weight) and weight.ranks > 1 and not weight.parameter.ds_persist:
+        if _is_at_hand(weight) and weight.ranks > 1:
             snapshot.copied_back[weight] = values
 
     def _catch_up(self, weights: list[ShardedParam]) -> None:
         """One of these has changed. Their next call will show which."""
         for weight in weights:
-            if weight.is_edited:
+            if weight.edits.is_edited:
                 continue
-            weight.is_edited = None
-            if weight.parameter.ds_persist and weight.parameter.ds_status is AVAILABLE:
-                self._note_edit(weight)
-            elif _is_at_hand(weight):
+            weight.edits.is_edited = None
+            if _is_at_hand(weight):
                 weight.update_masters_from_shard()
             else:
                 self._missed = self._missed or weight
-
-    def _note_edit(self, weight: ShardedParam) -> None:
-        if weight.parameter.ds_persist:
-            weight.has_unstored_edit = True
-            weight.version = weight.parameter._version
-        else:
-            self._store(weight)
 
     def _store(self, weight: ShardedParam) -> None:
         parameter = weight.parameter
@@ -198,8 +203,7 @@ class Edits:
             weight.write_back_edited_elements()
             self._streams.shards_written()
             return
-        weight.version = parameter._version
-        weight.has_unstored_edit = False
+        weight.accept_version()
         if parameter.dtype == parameter.ds_tensor.dtype or not parameter.ds_tensor.is_floating_point():
             warnings.warn(
                 f"A forward changes {weight.name}, whose gathered copy is rounded or reshaped, so the change cannot "

@@ -17,7 +17,7 @@ from zero3_ckpt._core.calls.tails import Tails
 from zero3_ckpt._core.calls.tensors import find_side_results, find_tensors, with_aliases
 from zero3_ckpt._core.gathers.prefetcher import Prefetcher
 from zero3_ckpt._core.gradients.grad_sync import GradSync
-from zero3_ckpt._core.param import ShardedParam, give_idle_class, give_plain_class, is_sharded
+from zero3_ckpt._core.param import ShardedParam, is_sharded
 from zero3_ckpt._core.param_group import ParamGroup, Part
 from zero3_ckpt._core.streams import Streams
 
@@ -57,7 +57,7 @@ class ForwardCalls:
     def hold_group(self, group: ParamGroup) -> None:
         call = self._running[-1]
         call.group = group
-        self.hold(group.held, list(group.weights))
+        self.hold(group.held)
         call.readable = group.weights
         call.parts = group.parts
         if group.parts:
@@ -73,11 +73,8 @@ class ForwardCalls:
         if self._streams.current() != block.stream:
             self._streams.use(block.weights)
 
-    def hold(self, weights: Sequence[ShardedParam], watched: Sequence[ShardedParam]) -> None:
-        """Gathers weights for the running call. They count from its start, however late it asks for them.
-
-        `watched` has the weights whose edits are to be followed, which may include persistent ones.
-        """
+    def hold(self, weights: Sequence[ShardedParam]) -> None:
+        """Gathers weights for the running call. They count from its start, however late it asks for them."""
         call = self._running[-1]
         backward = self._backward
         task = backward.current_task()
@@ -88,8 +85,6 @@ class ForwardCalls:
             # Each thread numbers nodes from its own counter, so here a number cannot tell an input from a result.
             call.input_nodes = graph.exits(_side_results(call), 0) if torch.is_grad_enabled() else ()
         call.weights = [*call.weights, *weights]
-        call.lent = [*call.lent, *watched]
-        give_plain_class(watched)
         if task is not None and call.recomputed:
             if weights:
                 backward.hold_for_recomputation(task, weights)
@@ -100,7 +95,7 @@ class ForwardCalls:
         elif self._grad_sync is not None and has_backward:
             self._grad_sync.call_began(weights)
         self._prefetcher.acquire(call, weights)
-        snapshot = self._edits.before_call(watched, has_backward, self._prefetcher.is_generating())
+        snapshot = self._edits.before_call(weights, has_backward)
         call.snapshots = [*call.snapshots, snapshot]
 
     def needs_no_part_hooks(self) -> bool:
@@ -166,7 +161,7 @@ class ForwardCalls:
             tail.is_tail = True
             tail.handled_error = reader.handled_error
             tail.last_child = reader.last_child
-        self.hold(weights, weights)
+        self.hold(weights)
 
     # Its end
 
@@ -204,8 +199,6 @@ class ForwardCalls:
             call.forget_forward()
             if call.weights and not call.recomputed:
                 self._prefetcher.release(call, call.weights)
-            if call.lent:
-                give_idle_class(call.lent)
 
     def record_operation(self, start: int, weights: list[ShardedParam], outputs: list[Tensor]) -> None:
         """Has backward treat one operation of the user's code on these weights as a call."""

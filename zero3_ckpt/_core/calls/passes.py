@@ -8,6 +8,7 @@ from zero3_ckpt._core.collectives import Collectives
 from zero3_ckpt._core.gathers.prefetcher import Prefetcher
 from zero3_ckpt._core.gathers.record import BACKWARD
 from zero3_ckpt._core.gradients.step import Step
+from zero3_ckpt._core.param import ShardedParam
 from zero3_ckpt._core.param_group import ParamGroups
 
 
@@ -27,6 +28,7 @@ class Passes:
         self._collectives = collectives
         self._step = step
         self._thread = thread
+        self._lent: list[ShardedParam] = []  # The persistent weights, while a pass runs.
 
     def forward_began(self, module: nn.Module) -> None:
         self._prefetcher.begin(module)
@@ -35,11 +37,13 @@ class Passes:
 
     def forward_ended(self, is_evaluation: bool) -> None:
         """An evaluation is a forward that no backward of this engine will follow."""
+        self._take_back_persistent()
         self._prefetcher.pause()
         self._collectives.returning_to_user(is_training=torch.is_grad_enabled())
         self._collectives.forward_ended(is_evaluation)
 
     def forward_failed(self) -> None:
+        self._take_back_persistent()
         self._prefetcher.pause_after_failure()
         self._collectives.forward_failed()
 
@@ -65,6 +69,7 @@ class Passes:
             self._step.task_ended(inside_forward)
 
     def _release_after_backward(self, has_raised: bool) -> None:
+        self._take_back_persistent()
         if self._step is not None:
             self._step.grad_sync.forget_calls()
         if has_raised:
@@ -74,5 +79,13 @@ class Passes:
             self._collectives.returning_to_user(is_training=True)
 
     def _gather_persistent(self) -> None:
-        """They are missing at first, and after GatheredParameters."""
-        self._collectives.gather_exactly(self._groups.persistent())
+        """They are missing at first, and after GatheredParameters. Any code in the pass may use them as they are."""
+        persistent = self._groups.persistent()
+        self._collectives.gather_exactly(persistent)
+        self._take_back_persistent()  # An interruption may have skipped the end of the last pass.
+        ShardedParam.pass_begins(persistent)
+        self._lent = persistent
+
+    def _take_back_persistent(self) -> None:
+        lent, self._lent = self._lent, []
+        ShardedParam.pass_ended(lent)

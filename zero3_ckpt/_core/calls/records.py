@@ -47,7 +47,6 @@ class Call:
     last_child: nn.Module | None = None  # The latest that has returned, of those that held weights.
     tail_start: int | None = None  # See [Note: tails].
     is_tail: bool = False
-    lent: Sequence[ShardedParam] = ()  # Those that have their plain class for it. See [Note: guarded parameters].
     direct_calls: DirectCalls | None = None  # These skip the hooks of its parts.
     leaves_reads_lazy: bool = False  # Its code is inside whole_weights(), so it holds no weight that it reads.
 

@@ -60,7 +60,7 @@ def replace(call: Call, exits: list[Node], backward: BackwardCalls, edits: Edits
     """Replaces what the call's nodes saved of its weights."""
     if not torch_internals.CAN_INSPECT_SAVED_TENSORS or torch_internals.in_func_transform():
         return
-    weights = [weight for weight in call.weights if not (weight.parameter.ds_persist or weight.is_edited)]
+    weights = [weight for weight in call.weights if not (weight.parameter.ds_persist or weight.edits.is_edited)]
     # The user's GatheredParameters has ended by the time of backward, so a node has to ask for these itself.
     of_user = {id(w.parameter): w for w in call.gathered_by_user if w not in weights and not w.parameter.ds_persist}
     if not (weights or of_user):

@@ -102,9 +102,9 @@ class DeepSpeedAllGather:
 
 
 def keep_own_slices(weights: list[ShardedParam], own_row: Tensor, sizes: list[int]) -> None:
-    """A persistent weight stays gathered for long, and only these values will tell what has been edited in it."""
+    """Keeps what will tell the edits in these persistent weights, with one copy for all."""
     for weight, own in zip(weights, own_row.clone().split_with_sizes(sizes), strict=True):
-        weight.slice_before_edits = own
+        weight.edits.slice_before = own
 
 
 def reads_device(weights: list[ShardedParam]) -> bool:

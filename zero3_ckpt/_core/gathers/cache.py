@@ -150,11 +150,9 @@ class Cache:
         if self.is_settled and not self._meets_other_ranks(is_stale, has_written):
             return None
 
-        rank_check = self._gatherer.rank_check
-        rank_check.note(Collective.CACHE_CHECK)
         which = hash(frozenset(weight.index for weight in kept)) % 2**62  # One rank alone may have dropped some.
-        is_stale_anywhere, highest, lowest_negated, share_negated, any_follows_share = rank_check.highest(
-            is_stale, which, -which, -self._own_share(), not self._evaluates_whole()
+        is_stale_anywhere, highest, lowest_negated, share_negated, any_follows_share = self._gatherer.rank_check.agree(
+            is_stale, which, -which, -self._own_share(), not self._evaluates_whole(), logged_as=Collective.CACHE_CHECK
         )
         if is_stale_anywhere or highest != -lowest_negated:
             self._gatherer.free_even_if_held(kept)

@@ -116,12 +116,15 @@ class Prefetcher:
         if use:
             self._gather_for(use)
         self._gatherer.wait(weights)
+        ShardedParam.lend(weights)
         if self._starting is None:
             self._gatherer.observer.acquired(use)
 
     def release(self, holder: object, weights: Collection[ShardedParam]) -> None:
         for weight in weights:
             weight.holders.discard(holder)
+            if not (weight.holders or weight.running_passes or weight.gathered_by_user):
+                weight.take_back()
         self._free_unwanted(weights)
         if self._starting is None:
             self._gatherer.observer.released(weights)

@@ -19,7 +19,7 @@ _managed: list["Step"] = []
 class Step:
     """Owns what one engine does with its gradients when a backward begins, ends or raises, and up to the step.
 
-    `BackwardCalls` reports autograd's runs, and the wrappers in `_patching/engine.py` report the rest.
+    `BackwardCalls` reports autograd's runs, and the wrappers in `_engine/training.py` report the rest.
     """
 
     def __init__(self, engine: engines.Engine, grad_sync: GradSync, collectives: Collectives) -> None:

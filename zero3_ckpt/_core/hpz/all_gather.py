@@ -25,7 +25,7 @@ class TwoLevelAllGather:
         self._weights = weights
         self._streams = streams
         self._nodes = nodes
-        self._fetched = [weight for weight in weights if weight.secondary is None]
+        self._fetched = [weight for weight in weights if weight.hpz.secondary is None]
         self._done: Any = None  # This is an event, or the collective's handle where there are no streams.
         first = weights[0]
         if first.has_shard_on_device() or get_accelerator().is_pinned(first.parameter.ds_tensor):
@@ -65,7 +65,7 @@ class TwoLevelAllGather:
         self._from_peers = shard.new_empty((nodes.count, _shard_sizes(self._fetched)), device=device)
         for weight in self._fetched:
             if not weight.parameter.ds_persist:  # A persistent weight is gathered again only after it has changed.
-                weight.secondary = _new_secondary(weight, nodes)
+                weight.hpz.secondary = _new_secondary(weight, nodes)
 
     def _send(self) -> None:
         nodes = self._nodes
@@ -73,7 +73,7 @@ class TwoLevelAllGather:
         if self._tables.numel():
             table = self._tables[nodes.position]
             fetched = self._fetch_from_peers()
-            secondaries = [fetched.get(weight, weight.secondary) for weight in self._weights]
+            secondaries = [fetched.get(weight, weight.hpz.secondary) for weight in self._weights]
             torch.cat([_uploaded(secondary, table) for secondary in secondaries], dim=1, out=table)
             # `PlainAllGather` says why this is synchronous on a GPU.
             self._done = comm.allgather_fn(
@@ -95,8 +95,8 @@ class TwoLevelAllGather:
         parts = rows.split_with_sizes([weight.shard_size for weight in weights], dim=1)
         fetched = dict(zip(weights, parts, strict=True))
         for weight, values in fetched.items():
-            if weight.secondary is not None:
-                weight.secondary.copy_(values, non_blocking=True)
+            if weight.hpz.secondary is not None:
+                weight.hpz.secondary.copy_(values, non_blocking=True)
         return fetched
 
 

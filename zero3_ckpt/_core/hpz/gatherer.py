@@ -66,10 +66,10 @@ class TwoLevelGatherer(Gatherer):
 
     @outside_modes
     def start(self, weights: list[ShardedParam], are_prepared: bool = False) -> None:
-        reused = [weight for weight in weights if weight.secondary is not None]
+        reused = [weight for weight in weights if weight.hpz.secondary is not None]
         if reused and self._checks_each_gather:
             self._drop_stale(reused)
-        elif not all([weight.is_secondary_checked for weight in reused]):
+        elif not all([weight.hpz.is_checked for weight in reused]):
             self._check_ahead(reused)
         elif reused and self._is_wary():
             self._drop_stale(reused)
@@ -89,7 +89,7 @@ class TwoLevelGatherer(Gatherer):
         if self._checked:
             self._wary_passes -= 1
         for weight in self._checked:
-            weight.is_secondary_checked = False
+            weight.hpz.is_checked = False
         self._checked = []
         super().wait_for_all()
 
@@ -97,7 +97,7 @@ class TwoLevelGatherer(Gatherer):
         """Every rank has to drop the same ones."""
         self.streams.synchronize()  # Any stream may have read them last.
         for weight in weights:
-            weight.secondary = None
+            weight.hpz.secondary = None
 
     def _plain_all_gather(self, batch: list[ShardedParam]) -> AllGather:
         if batch[0].ranks != self._nodes.count * self._nodes.size:
@@ -115,11 +115,11 @@ class TwoLevelGatherer(Gatherer):
         """Checks these, and every other weight that no call can edit without gathering it first."""
         unchecked = dict.fromkeys(wanted)
         for weight in missing(self._weights):
-            if weight.secondary is not None and weight.cached is None and not weight.is_secondary_checked:
+            if weight.hpz.secondary is not None and weight.cached is None and not weight.hpz.is_checked:
                 unchecked[weight] = None
         self._drop_stale(list(unchecked))
         for weight in unchecked:
-            weight.is_secondary_checked = True
+            weight.hpz.is_checked = True
         self._checked.extend(unchecked)
 
     def _drop_stale(self, weights: list[ShardedParam]) -> None:
@@ -134,11 +134,11 @@ class TwoLevelGatherer(Gatherer):
         if not all([alike[0].has_shard_on_device() for alike in by_kind.values()]):
             self.streams.synchronize()  # The host is about to read what a stream may still be downloading.
         batches = [batch for alike in by_kind.values() for batch in in_batches(alike, self._batch_size)]
-        (is_any_stale,) = self.rank_check.highest(max(self._have_changed(batches)))
+        (is_any_stale,) = self.rank_check.agree(max(self._have_changed(batches)))
         if not is_any_stale:
             return
         # Only now is it worth a comparison for each weight, so that the others need not cross between nodes again.
-        is_stale = self.rank_check.highest(*self._have_changed([[weight] for weight in weights]))
+        is_stale = self.rank_check.agree(*self._have_changed([[weight] for weight in weights]))
         self.drop_secondaries([weight for weight, is_so in zip(weights, is_stale, strict=True) if is_so])
         self._become_wary()
 
@@ -150,7 +150,7 @@ class TwoLevelGatherer(Gatherer):
 
     def _differs(self, batch: list[ShardedParam]) -> Tensor:
         shards = torch.cat([weight.parameter.ds_tensor for weight in batch])
-        copies = [weight.secondary[self._nodes.index] for weight in batch if weight.secondary is not None]
+        copies = [weight.hpz.secondary[self._nodes.index] for weight in batch if weight.hpz.secondary is not None]
         if {(copy.device, copy.dtype) for copy in copies} != {(shards.device, shards.dtype)}:
             return torch.tensor(True)  # The user's code has moved or cast a shard.
         return bits.differ(shards, torch.cat(copies))

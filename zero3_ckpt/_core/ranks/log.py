@@ -23,6 +23,7 @@ class Collective(IntEnum):
     CACHE_CHECK = 5
     CALL_CHECK = 6
     NORM = 7
+    AGREEMENT = 8
 
 
 class Entry(NamedTuple):
@@ -37,7 +38,7 @@ class Entry(NamedTuple):
 class CollectiveLog:
     """What all engines on one set of ranks have done, so that a policy's step also covers its reference's gathers.
 
-    A `CommContext` owns it. `RankCheck` writes it, and the `Watchdog` reads it.
+    A `CommContext` owns it. `RankCheck` writes it, and the channel's thread reads it.
     """
 
     def __init__(self) -> None:
@@ -52,5 +53,8 @@ class CollectiveLog:
         self.length += 1
         if collective is Collective.ALL_GATHER:
             self.gathers += 1
-        self.hash = hash((self.hash, int(collective), *map(attrgetter("index"), weights))) % MODULUS
+        self.hash = self.hash_after(collective, weights)
         self.recent.append(Entry(self.length, self.hash, collective, weights[0].name if weights else ""))
+
+    def hash_after(self, collective: Collective, weights: Sequence[ShardedParam]) -> int:
+        return hash((self.hash, int(collective), *map(attrgetter("index"), weights))) % MODULUS

@@ -15,20 +15,38 @@ from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core import readback
 from zero3_ckpt._core.param import ShardedParam
 from zero3_ckpt._core.ranks.log import Collective, CollectiveLog
-from zero3_ckpt._core.ranks.watchdog import Watchdog
 from zero3_ckpt._errors import UNEVEN_RANKS_REMEDY, RankMismatchError, Zero3CkptError
 
 _SINCE_THE_LAST_STEP = "gathered, reduced, clipped or discarded different things since the last step"
 
 
+class FailureWatch:
+    """Follows up a forward or backward that has raised, and may have done so on this rank alone.
+
+    This one has no other ranks to ask. `_channel/` has a subclass that does.
+    """
+
+    is_in_doubt = False
+
+    def note_failure(self) -> None:
+        """This only takes a note, because the program may well end here."""
+
+    def others_go_on_to(self, collective: Collective) -> bool:
+        """Whether this is the other ranks' next collective."""
+        return False
+
+    def ask_other_ranks(self) -> None:
+        """Raises unless the collective that this rank has just logged is theirs too."""
+
+
 class RankCheck:
     """Notes one model's collectives in the log of its ranks, and compares that log with the other ranks'."""
 
-    def __init__(self, group: Any, log: CollectiveLog, watchdog: Watchdog) -> None:
+    def __init__(self, group: Any, log: CollectiveLog, failure_watch: FailureWatch) -> None:
         self.group = group
         self.ranks = tuple(dist.get_process_group_ranks(group))
         self.log = log
-        self.watchdog = watchdog
+        self.failure_watch = failure_watch
         self._earlier_failures = len(log.failures)
 
     def has_failed(self) -> bool:
@@ -38,11 +56,15 @@ class RankCheck:
     def note(self, collective: Collective, weights: Sequence[ShardedParam] = ()) -> None:
         """Call this just before each collective."""
         self.log.append(collective, weights)
-        if self.watchdog.is_in_doubt and collective is not Collective.DISCARD:
-            self.watchdog.ask_other_ranks()
+        if self.failure_watch.is_in_doubt and collective is not Collective.DISCARD:
+            self.failure_watch.ask_other_ranks()
 
-    def highest(self, *values: int) -> list[int]:
+    def agree(self, *values: int, logged_as: Collective = Collective.AGREEMENT) -> list[int]:
         """The maximum of each value over the ranks. The host waits for it."""
+        self.note(logged_as)
+        return self._highest(*values)
+
+    def _highest(self, *values: int) -> list[int]:
         if len(self.ranks) == 1:
             return list(values)
         extremes = torch.tensor(values, dtype=torch.int64, device=get_accelerator().current_device_name())
@@ -57,7 +79,7 @@ class RankCheck:
             raise kind(message)
         self.note(Collective.STEP)
         values = (log.hash, -log.hash, log.length, fault, int(lacks_a_gradient))
-        highest, lowest_negated, log.length, fault, any_lacks_one = self.highest(*values)
+        highest, lowest_negated, log.length, fault, any_lacks_one = self._highest(*values)
         log.recent.clear()
         log.hash = 0
         if highest != -lowest_negated:
@@ -69,7 +91,7 @@ class RankCheck:
         """This sends as many values as `compare`, so all raise if one rank takes a norm while the others step."""
         log = self.log
         self.note(Collective.NORM)
-        highest, lowest_negated, *_ = self.highest(log.hash, -log.hash, log.length, 0, 0)
+        highest, lowest_negated, *_ = self._highest(log.hash, -log.hash, log.length, 0, 0)
         if highest != -lowest_negated:
             self._fail_with_mismatch(_SINCE_THE_LAST_STEP, "gradients")
 

@@ -99,7 +99,7 @@ class SelfCheck:
     def _verify_weights(self) -> None:
         if self._is_verified:
             return
-        (fault,) = self._rank_check.highest(readback.to_python(self.weights.exchange()))
+        (fault,) = self._rank_check.agree(readback.to_python(self.weights.exchange()))
         if fault:
             self._fail(self.weights.describe(fault))
         self._is_verified = True
@@ -111,7 +111,7 @@ class SelfCheck:
         if self.gradients is None or not self.gradients.is_on:
             return True
         own_fault, is_finite = self.gradients.verify()
-        (fault,) = self._rank_check.highest(own_fault)
+        (fault,) = self._rank_check.agree(own_fault)
         if fault:
             self._fail(self.gradients.describe(fault))
         if self.gradients.imprecise is not None:

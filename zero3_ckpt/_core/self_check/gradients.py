@@ -122,7 +122,7 @@ class GradientCheck(GradientObserver):
         self._changed_in_place = None
         fault = 0
         is_finite = True
-        most, fewest_negated = self._rank_check.highest(len(backwards), -len(backwards))
+        most, fewest_negated = self._rank_check.agree(len(backwards), -len(backwards))
         if backwards and most == -fewest_negated:
             self._streams.wait_for_checks(backwards)
             sketches = torch.stack(backwards)

@@ -61,7 +61,7 @@ class WeightCheck(WeightObserver):
     def turn(self, is_on: bool) -> None:
         if self.is_on and not is_on:
             for weight in self._weights:
-                weight.checksums = None
+                weight.check.checksums = None
         self.is_on = is_on
 
     def gathered(self, weights: Collection[ShardedParam]) -> None:
@@ -69,17 +69,17 @@ class WeightCheck(WeightObserver):
             return
         for weight in weights:
             if weight in self._places:
-                weight.checksums = self._checksums(weight, has_shard=True)
+                weight.check.checksums = self._checksums(weight, has_shard=True)
                 if weight not in self.on_fewer_ranks:
-                    self._gathers.append((self._places[weight], weight.checksums))
+                    self._gathers.append((self._places[weight], weight.check.checksums))
 
     def acquired(self, weights: Collection[ShardedParam]) -> None:
         if not self.is_on:
             return
         for weight in weights:
             # Another call that holds the weight may be editing it.
-            if self._is_followed(weight) and len(weight.holders) == 1 and weight.checksums is not None:
-                self._reads.append((self._places[weight], self._checksums(weight), weight.checksums))
+            if self._is_followed(weight) and len(weight.holders) == 1 and weight.check.checksums is not None:
+                self._reads.append((self._places[weight], self._checksums(weight), weight.check.checksums))
         if len(self._reads) > _MOST_UNFOLDED:
             self._fold()
 
@@ -88,12 +88,12 @@ class WeightCheck(WeightObserver):
             return
         for weight in weights:
             if not weight.holders:
-                weight.checksums = self._checksums(weight) if self._is_followed(weight) else None
+                weight.check.checksums = self._checksums(weight) if self._is_followed(weight) else None
 
     def used_alone(self, weights: Collection[ShardedParam]) -> None:
         if self.is_on:
             for weight in weights:
-                weight.checksums = None  # The call may have edited it.
+                weight.check.checksums = None  # The call may have edited it.
 
     @torch_internals.outside_modes
     def exchange(self) -> Tensor:
@@ -135,9 +135,9 @@ class WeightCheck(WeightObserver):
             of_shard = of_copy if weight.rank == 0 else torch.zeros_like(of_copy)
         elif has_shard or not weight.is_on_nvme():
             of_shard = self._projector.checksum(weight, parameter.ds_tensor[: weight.own_size], weight.own_start, dtype)
-        elif weight.checksums is not None:
-            self._streams.wait_for_checks([weight.checksums])
-            of_shard = weight.checksums[1]
+        elif weight.check.checksums is not None:
+            self._streams.wait_for_checks([weight.check.checksums])
+            of_shard = weight.check.checksums[1]
         else:
             of_shard = torch.zeros_like(of_copy)
         self._streams.check_written()

@@ -1,0 +1,96 @@
+"""The few ways in which torch takes a tensor's memory without any operator. A sharded weight has none to take."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import wrapt
+from deepspeed.runtime.zero import partition_parameters
+from torch import Tensor, nn
+
+from zero3_ckpt._access import guard, positions
+from zero3_ckpt._access.views import LazyView
+from zero3_ckpt._compat import subclasses, torch_internals
+from zero3_ckpt._compat.torch_internals import get_data, set_data
+from zero3_ckpt._core.param import RECORD
+from zero3_ckpt._core.watched_shards import WatchedShard
+from zero3_ckpt._patches import Shared, patch, patch_item
+
+
+def patch_data(undo: ExitStack) -> None:
+    patch_item(undo, Tensor, "Tensor.data", property(get_data, _set_data))
+    patch_item(undo, nn.Parameter, "Parameter.data", property(_get_data, _set_data))
+    patch_item(undo, nn.Parameter, "Parameter.__new__", staticmethod(_with_real_values(nn.Parameter.__new__)))
+
+
+def _patch_constructors(undo: ExitStack) -> None:
+    # `zero.Init` has its own function in torch while it is open, and then puts this one there.
+    tensor = _Constructor(partition_parameters._orig_torch_tensor)
+    patch_item(undo, partition_parameters, "partition_parameters._orig_torch_tensor", tensor)
+    if torch.tensor == tensor:
+        patch_item(undo, torch, "torch.tensor", tensor)
+    patch_item(undo, torch, "torch.as_tensor", _Constructor(torch.as_tensor))
+    patch_item(undo, torch, "torch.asarray", _Constructor(torch.asarray))
+    patch(undo, torch.utils.dlpack, "torch.to_dlpack", lambda export, data, **options: export(_real(data), **options))
+    torch_internals.script_as_operator(tensor, "aten::tensor")
+    torch_internals.script_as_operator(torch.as_tensor, "aten::as_tensor")
+
+
+# A program may look these up before it has a sharded parameter, so they are in place from `install()` on.
+CONSTRUCTORS = Shared(_patch_constructors)
+
+
+class _Constructor(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
+    """Gives one of torch's functions a weight's values. It equals that function, so tables of functions find it."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if subclasses.has_function_mode():  # A mode may compare what it is given with `torch.tensor` itself.
+            return torch.overrides.handle_torch_function(self, (), *args, **kwargs)
+        data = args[0] if args else None
+        if isinstance(data, (list, tuple)) and data and guard.stands_for_a_weight(data[0]):
+            args = (list(map(_real, data)), *args[1:])
+        result = self.__wrapped__(*args, **kwargs)
+        if isinstance(data, guard.Guarded) and result is not data and guard.stands_for_a_weight(data):
+            return self.__wrapped__(data.clone(), *args[1:], **kwargs)
+        return result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__wrapped__.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any = None) -> "_Constructor":
+        return self
+
+    __copy__ = __deepcopy__
+
+
+def _real(tensor: Any) -> Any:
+    if guard.stands_for_a_weight(tensor):
+        return tensor.detach().clone()
+    if isinstance(tensor, (guard.Guarded, WatchedShard)):
+        return tensor.detach()
+    return positions.forget(tensor)
+
+
+def _get_data(parameter: nn.Parameter) -> Tensor:
+    weight = vars(parameter).get(RECORD)
+    if weight is not None and weight.edits.unwatched_in is not None:
+        weight.before_data_is_taken()
+    return get_data(parameter)
+
+
+def _set_data(tensor: Tensor, values: Tensor) -> None:
+    if type(values) is not Tensor and not (isinstance(tensor, guard.Guarded) and guard.stands_for_a_weight(tensor)):
+        values = _real(values)
+    if type(tensor) is LazyView:
+        tensor.rebind(values)
+    set_data(tensor, values)
+
+
+def _with_real_values(new: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(new)
+    def construct(cls: type, data: Tensor | None = None, requires_grad: bool = True) -> Any:
+        return new(cls, _real(data), requires_grad)
+
+    return construct

@@ -1,0 +1,236 @@
+"""One rank's end of the channel, and the thread that keeps it. See [Note: the channel]."""
+
+import asyncio
+import concurrent.futures
+import math
+import multiprocessing.util
+import os
+import socket
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+
+from zero3_ckpt._channel import network, shards
+from zero3_ckpt._channel.ending import Ending
+from zero3_ckpt._channel.hub import Hub
+from zero3_ckpt._channel.link import Ask, ChannelError, Link
+from zero3_ckpt._channel.meetings import Kind, Outcome, Whereabouts
+from zero3_ckpt._channel.progress import Progress
+from zero3_ckpt._channel.watchdog import Watchdog, explain_long_waits
+from zero3_ckpt._compat import engines
+from zero3_ckpt._compat.torch_internals import outside_modes
+from zero3_ckpt._core.context import CommContext, agree
+from zero3_ckpt._errors import RankMismatchError, Zero3CkptError, Zero3CkptWarning
+
+# In seconds. A rank that is writing a large file may hold Python's lock for minutes.
+LONGEST_STALL = 360.0
+_SHORT_STALL = 5.0
+_channels: dict[tuple[int, ...], "Channel"] = {}
+
+
+def open_channel(group: dist.ProcessGroup) -> "Channel":
+    """The first call for a set of ranks needs all of them."""
+    context = CommContext.of(group)
+    if context.ranks not in _channels or _channels[context.ranks].context is not context:
+        for channel in _channels.values():
+            if not channel.context.is_current():
+                channel.close()
+        _channels[context.ranks] = Channel(group, context)
+    return _channels[context.ranks]
+
+
+def channel_of(ranks: tuple[int, ...]) -> "Channel":
+    """The latest that was opened for these ranks."""
+    return _channels[ranks]
+
+
+def explain(error: BaseException) -> None:
+    """Raises a clearer error if this rank's collective broke because another rank had given up."""
+    is_from_elsewhere = isinstance(error, RuntimeError) and not isinstance(error, Zero3CkptError)
+    for channel in _channels.values():
+        version, explanation = channel.explanation
+        if version == channel.progress.version() and is_from_elsewhere:
+            raise RankMismatchError(explanation) from error
+
+
+class Channel:
+    """Any thread of the rank may call this.
+
+    It outlasts the process group, because a rank may read a weight after the others have destroyed theirs. It ends with
+    the process, or when a channel is opened in a later process group.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, context: CommContext) -> None:
+        self.context = context
+        self.ranks = context.ranks
+        self.rank = dist.get_rank()
+        self.progress = Progress(self.ranks, context.log)
+        # The fake backend, which simulations use, has no other ranks to ask.
+        self.has_others = len(self.ranks) > 1 and dist.get_backend(group) != "fake"
+        self.explanation = (-1, "")  # Why another rank has given up, and at which version of the shards.
+        self.before_end: list[Callable[[], None]] = []  # These run when the program has finished without failing.
+        self._process = os.getpid()
+        self._server = shards.ShardServer(self.rank, self.ranks, self.progress)
+        self._watchdog = Watchdog(self.rank, context.log, self.survey, len(self.ranks))
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._closing = ExitStack()
+        self._ask_hub: Ask
+        if self.has_others:
+            self._connect(group)
+
+    def meet(self, kind: Kind, topic: str, timeout: float, details: object = "", note: Any = None) -> Outcome:
+        """Waits for the ranks that name the same topic and details. See [Note: meetings]."""
+        if not self.has_others:
+            return Outcome(notes=[(note, list(self.ranks))])
+        # Only a caller that is about to give up anyway may do so without hearing the hub's decision.
+        stall = _SHORT_STALL if kind is Kind.EXCHANGE else LONGEST_STALL
+        question = ("meet", kind, topic, str(details), self.progress.position(), note, timeout)
+        try:
+            return Outcome(*self._ask(question, timeout + stall))
+        except ChannelError as error:
+            return Outcome(str(error), has_lost_contact=True, notes=[(note, [self.rank])])
+
+    def exchange(self, topic: str, note: Any, timeout: float) -> dict[int, Any]:
+        """Returns the notes of the ranks that give theirs in time. No topic may be used twice."""
+        outcome = self.meet(Kind.EXCHANGE, topic, timeout, note=note)
+        return {rank: note for note, ranks in outcome.notes for rank in ranks}
+
+    def post(self, topic: str, note: Any) -> None:
+        """Like `exchange`, for a rank that does not stay for the others' notes."""
+        with suppress(ChannelError):
+            self._start(("meet", Kind.EXCHANGE, topic, "", self.progress.position(), note, math.inf))
+
+    def survey(self, *question: Any) -> dict[int, Any]:
+        """Asks every rank's thread, and returns the answers that come soon. Raises ChannelError without a hub."""
+        return {rank: answer for answer, ranks in self._ask(("survey", *question), _SHORT_STALL) for rank in ranks}
+
+    def fetch(self, index: int) -> bytearray:
+        """Returns the bytes of all shards of a parameter, or raises ChannelError. See [Note: reading alone]."""
+        with self.progress.no_change:
+            if self.progress.is_changing:
+                raise ChannelError("this thread is in the middle of a step, a write or a load")
+            rows = self._ask(("fetch", index, self.progress.version()), LONGEST_STALL)
+        return rows if isinstance(rows, bytearray) else bytearray(rows)
+
+    def close(self) -> None:
+        self._closing.close()
+
+    def _ask(self, question: tuple[Any, ...], timeout: float) -> Any:
+        answer = self._start(question)
+        try:
+            return answer.result(None if timeout == math.inf else timeout)
+        except concurrent.futures.TimeoutError:
+            raise ChannelError(f"some rank has not answered for {timeout:.0f} s") from None
+        except concurrent.futures.CancelledError:
+            raise ChannelError("this rank has closed its connection") from None
+        finally:
+            answer.cancel()  # After an interruption, the hub must not take this rank for present.
+
+    def _start(self, question: tuple[Any, ...]) -> concurrent.futures.Future[Any]:
+        if os.getpid() != self._process:
+            raise ChannelError("a forked process, such as a data loader's worker, is no rank, and needs a copy")
+        if self._loop is None:
+            raise ChannelError("this rank has no connection to the others")
+
+        async def ask() -> Any:
+            return await self._ask_hub(*question)
+
+        return asyncio.run_coroutine_threadsafe(ask(), self._loop)
+
+    async def _answer(self, question: str, *arguments: Any) -> Any:
+        progress = self.progress
+        match question:
+            case "shard":
+                return await self._server.shard(*arguments)
+            case "whereabouts":
+                has_weights = len(shards.served) > 0
+                return Whereabouts(progress.position(), progress.latest_call, progress.seconds_blocked(), has_weights)
+            case "hash":
+                return self._watchdog.hash_at(*arguments)
+            case "latest entry":
+                return self._watchdog.latest_entry()
+            case "explain":
+                self.explanation = (progress.version(), arguments[0])
+            case "say":
+                print(f"zero3_ckpt: {arguments[0]}", file=sys.stderr, flush=True)
+        return None
+
+    # Its start and its end
+
+    @outside_modes
+    def _connect(self, group: dist.ProcessGroup) -> None:
+        invitations: list[Any] = [None]
+        if self.rank == self.ranks[0]:
+            listener, invitations[0] = network.listen()
+            self._start_thread(partial(self._be_hub, listener, invitations[0]))
+        dist.broadcast_object_list(invitations, self.ranks[0], group, engines.device())  # type: ignore[arg-type]
+        if self.rank != self.ranks[0] and (connection := network.connect(invitations[0], self.rank)) is not None:
+            self._start_thread(partial(self._follow_hub, connection))
+        if agree(group, int(self._loop is None)) != [0]:
+            self.close()
+            warnings.warn(
+                f"Some rank cannot connect to rank {self.ranks[0]} at port {invitations[0].port} of "
+                f"{', '.join(invitations[0].hosts)}. Training and checkpoints work, but using a weight outside its "
+                "module's call will raise. Let the nodes reach each other at any port, as NCCL and gloo need too.",
+                Zero3CkptWarning,
+                stacklevel=1,
+            )
+            return
+        self.context.failure_watch = self._watchdog
+        # Unlike atexit, this also runs in a rank that multiprocessing has forked, and not in that rank's children.
+        at_exit = multiprocessing.util.Finalize(None, self._end, (Ending(),), exitpriority=0)
+        self._closing.callback(at_exit.cancel)
+
+    def _start_thread(self, start: Callable[[], Coroutine[Any, Any, Any]]) -> None:
+        started: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+        async def run() -> None:
+            stopping = asyncio.Event()
+            running = await start()
+            started.set_result((asyncio.get_running_loop(), stopping))
+            await stopping.wait()
+            running.cancel()
+
+        thread = threading.Thread(target=asyncio.run, args=(run(),), name="zero3_ckpt channel", daemon=True)
+        thread.start()
+        loop, stopping = started.result(LONGEST_STALL)
+        self._loop = loop
+        # A thread that is inside torch when the interpreter ends would abort the process.
+        self._closing.callback(thread.join, _SHORT_STALL)
+        self._closing.callback(loop.call_soon_threadsafe, stopping.set)
+        self._closing.callback(setattr, self, "_loop", None)
+
+    async def _be_hub(self, listener: socket.socket, invitation: network.Invitation) -> asyncio.Task[None]:
+        hub = Hub(self.ranks, self._answer)
+        self._ask_hub = partial(hub.answer, self.rank)
+
+        async def welcome(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            with suppress(asyncio.CancelledError):  # asyncio would log it as an error of this callback.
+                if (rank := await network.admit(reader, writer, invitation)) is not None:
+                    await hub.serve(rank, reader, writer)
+
+        server = await asyncio.start_server(welcome, sock=listener, backlog=len(self.ranks))
+        watching = asyncio.create_task(explain_long_waits(hub, self.ranks, self.context.log))
+        watching.add_done_callback(lambda _: server.close())
+        return watching
+
+    async def _follow_hub(self, connection: socket.socket) -> asyncio.Task[None]:
+        link = Link(*await asyncio.open_connection(sock=connection), self.ranks[0], self._answer)
+        self._ask_hub = link.ask
+        return asyncio.create_task(link.run())
+
+    def _end(self, ending: Ending) -> None:
+        """A rank that has failed leaves at once, so that its launcher stops the job."""
+        with self._closing:
+            if not ending.is_failure():
+                for finish in list(self.before_end):
+                    finish()
+                self._watchdog.has_finished = True
+                if shards.served:
+                    self.meet(Kind.END, "end its program", math.inf)

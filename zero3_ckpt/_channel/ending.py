@@ -1,0 +1,53 @@
+"""Tells an exit handler whether the program has failed. Python does not give it the exit code."""
+
+import functools
+import gc
+import sys
+import traceback
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+_exit_codes: list[Any] = []
+
+
+class Ending:
+    """Make this while the program runs, and ask it in the handler."""
+
+    def __init__(self) -> None:
+        _note_exit_code()
+        # This frame catches whatever ends a process that multiprocessing has started, and keeps the exit code.
+        bootstrap = BaseProcess._bootstrap.__code__  # type: ignore[attr-defined]
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is bootstrap]
+        self._bootstrap = frames[0] if frames else None
+
+    def is_failure(self) -> bool:
+        if is_failing():  # Up to Python 3.12.3, such a process runs its handlers while the error is on its way up.
+            return True
+        if self._bootstrap is not None:
+            return self._bootstrap.f_locals.get("exitcode", 0) != 0
+        return hasattr(sys, "last_value") or any(code not in (None, 0) for code in _exit_codes)
+
+
+def is_failing() -> bool:
+    """Whether the caller runs in an `except` or `finally` block, for anything but a successful exit."""
+    error = sys.exc_info()[1]
+    return error.code not in (None, 0) if isinstance(error, SystemExit) else error is not None
+
+
+@functools.cache
+def _note_exit_code() -> None:
+    """The interpreter reads `SystemExit.code` just before it runs the handlers, when no Python frame is left.
+
+    Wrapping `sys.exit` would miss `exit()` and `raise SystemExit`, and would also count an exit that is caught.
+    """
+    slot = vars(SystemExit)["code"]
+
+    def read(error: SystemExit) -> Any:
+        code = slot.__get__(error)
+        if sys._getframe().f_back is None:
+            _exit_codes.append(code)
+        return code
+
+    (attributes,) = gc.get_referents(vars(SystemExit))  # A built-in class shows only a read-only view of these.
+    attributes["code"] = property(read, slot.__set__, slot.__delete__)
+    getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()

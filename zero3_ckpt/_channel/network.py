@@ -1,0 +1,75 @@
+"""Connects a rank to the hub. Only a process that has been told the hub's secret is let in."""
+
+import asyncio
+import os
+import secrets
+import socket
+import struct
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+
+LONGEST_SILENCE = 300  # A connection over a broken link ends after this many seconds.
+_HANDSHAKE_TIMEOUT = 20.0
+_SECRET_LENGTH = 16
+_GREETING = struct.Struct(f"!{_SECRET_LENGTH}sI")  # The first half of the secret, and the caller's rank.
+
+
+class Invitation(NamedTuple):
+    """What the first rank tells the others."""
+
+    hosts: list[str]  # The likeliest comes first.
+    port: int
+    secret: bytes  # The caller shows its first half, and the hub the second.
+
+
+def listen() -> tuple[socket.socket, Invitation]:
+    has_ipv6 = socket.has_dualstack_ipv6()
+    listener = socket.create_server(
+        ("", 0), family=socket.AF_INET6 if has_ipv6 else socket.AF_INET, dualstack_ipv6=has_ipv6
+    )
+    return listener, Invitation(_own_hosts(), listener.getsockname()[1], secrets.token_bytes(2 * _SECRET_LENGTH))
+
+
+def connect(invitation: Invitation, rank: int) -> socket.socket | None:
+    for host in invitation.hosts:
+        with suppress(OSError), socket.create_connection((host, invitation.port), _HANDSHAKE_TIMEOUT) as connection:
+            connection.sendall(_GREETING.pack(invitation.secret, rank))
+            if connection.recv(_SECRET_LENGTH) == invitation.secret[_SECRET_LENGTH:]:
+                _set_options(connection)
+                return connection.dup()
+    return None
+
+
+async def admit(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, invitation: Invitation) -> int | None:
+    """Returns the caller's rank, or None for a stranger."""
+    with suppress(OSError, EOFError, asyncio.TimeoutError):
+        shown, rank = _GREETING.unpack(await asyncio.wait_for(reader.readexactly(_GREETING.size), _HANDSHAKE_TIMEOUT))
+        if secrets.compare_digest(shown, invitation.secret[:_SECRET_LENGTH]):
+            _set_options(writer.get_extra_info("socket"))
+            writer.write(invitation.secret[_SECRET_LENGTH:])
+            return rank
+    writer.close()
+    return None
+
+
+def _own_hosts() -> list[str]:
+    """The backend has reached this node at one of them."""
+    by_interface = {
+        interface: [entry.address for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6)]
+        for interface, entries in psutil.net_if_addrs().items()
+    }
+    hosts = by_interface.get(os.environ.get("GLOO_SOCKET_IFNAME", ""), []) + [os.environ.get("MASTER_ADDR", "")]
+    hosts += [address for addresses in by_interface.values() for address in addresses]
+    return [host for host in dict.fromkeys(hosts) if host]
+
+
+def _set_options(connection: socket.socket) -> None:
+    """The connection may be idle for days. Probes keep routers from forgetting it, and show when it is broken."""
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Only Linux has all of these.
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, LONGEST_SILENCE // 5)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, LONGEST_SILENCE // 5)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * LONGEST_SILENCE)

@@ -1,0 +1,64 @@
+"""How far this rank has got, in terms that other ranks can compare with their own."""
+
+import threading
+import time
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
+from zero3_ckpt._channel.meetings import Position
+from zero3_ckpt._compat import process_groups
+from zero3_ckpt._core.ranks.log import CollectiveLog
+
+
+class Progress:
+    """Counts the patch's own events that need all ranks of one channel. The channel's thread only reads it."""
+
+    def __init__(self, ranks: tuple[int, ...], log: CollectiveLog) -> None:
+        self._ranks = ranks
+        self._log = log
+        self._other_events = 0
+        self._latest_change = (0, log.length)  # The version, and the count of events when it was reached.
+        self._collectives_before = process_groups.collectives_started(ranks)
+        self._blocked: tuple[Hashable, float] = (None, 0.0)  # What the model's thread was last seen in, and since when.
+        self.model_thread = threading.get_ident()
+        self.round: object = None  # With uneven ranks, this stands for the round that the model's thread waits in.
+        self.latest_call: Position | None = None  # Where its latest call of a model began.
+        self.may_be_alone = False  # Its code has used a weight outside every call, as saving does.
+        # A thread that saves in the background holds this while it reads, so that a step cannot tear the weight.
+        self.no_change = threading.RLock()
+        self.is_changing = False
+
+    def version(self) -> int:
+        """It counts changes to the shards. Each needs all ranks, so none has a later one than a rank that reads."""
+        return self._latest_change[0]
+
+    def position(self) -> Position:
+        """The version, and the events since. A rank with a higher one has begun something that this one has not."""
+        version, events_before = self._latest_change
+        return [version, self._log.length + self._other_events - events_before]
+
+    def note_event(self) -> None:
+        """Call this before something that needs all ranks and is not in the log of collectives."""
+        self._other_events += 1
+
+    @contextmanager
+    def changing_shards(self) -> Iterator[None]:
+        with self.no_change:
+            was_changing, self.is_changing = self.is_changing, True
+            try:
+                yield  # A step that raises has changed nothing, and the other ranks may not have begun it.
+            finally:
+                self.is_changing = was_changing
+            self._latest_change = (self.version() + 1, self._log.length + self._other_events)
+            self._collectives_before = process_groups.collectives_started(self._ranks)
+
+    def collectives_since_change(self) -> int:
+        """Sends and other threads move this too. So it may keep a read from being an all-gather, and nothing more."""
+        return process_groups.collectives_started(self._ranks) - self._collectives_before
+
+    def seconds_blocked(self) -> float | None:
+        """How long the model's thread has been seen inside one collective of all these ranks, if it is in one."""
+        collective = self.round or process_groups.running_collective(self.model_thread, self._ranks)
+        if collective != self._blocked[0]:
+            self._blocked = (collective, time.monotonic())
+        return None if collective is None else time.monotonic() - self._blocked[1]

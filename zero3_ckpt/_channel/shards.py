@@ -1,0 +1,74 @@
+"""Sends this rank's shards to a rank that reads a weight alone.
+
+[Note: reading alone]
+The hub asks every rank's thread for its shard, whatever that rank's program is doing. So a lone read uses none of the
+program's groups, streams or pinned memory. The hub holds one weight at a time, and other ranks one shard.
+"""
+
+import asyncio
+import time
+import weakref
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from deepspeed.accelerator import get_accelerator
+from torch import Tensor
+
+from zero3_ckpt._channel.link import ChannelError
+from zero3_ckpt._channel.progress import Progress
+from zero3_ckpt._compat.torch_internals import outside_modes
+from zero3_ckpt._core.param import weight_of
+
+_LONGEST_CHANGE = 300.0  # In seconds. A step on NVMe may end much later on one rank than on another.
+# torch has a pool of 32 streams for each priority, and hands each stream out again and again. NCCL draws from the pools
+# of 0 and -3, and programs from those of 0 and -1. So nothing that waits for a collective shares a stream of this one.
+_STREAM_PRIORITY = -2
+# The parameters that other ranks may read, by their `ds_id`. They outlive the process group that they were sharded in.
+served: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+class ShardServer:
+    """Copies this rank's shards to the host, on the channel's thread."""
+
+    def __init__(self, rank: int, ranks: tuple[int, ...], progress: Progress) -> None:
+        self._rank = rank
+        self._place = (ranks.index(rank), len(ranks))
+        self._progress = progress
+        self._stream: Any = None
+
+    async def shard(self, index: int, version: int) -> memoryview:
+        """The shard's bytes, once this rank has finished the step or write that the reader has."""
+        deadline = time.monotonic() + _LONGEST_CHANGE
+        while self._progress.version() < version:
+            if time.monotonic() > deadline:
+                raise ChannelError(f"rank {self._rank} has not finished the last change to its shards")
+            await asyncio.sleep(0.002)
+        if (shard := self._on_host(served.get(index))) is None:
+            raise ChannelError(f"rank {self._rank} has dropped its shard")
+        return shard.numpy().data
+
+    @outside_modes
+    def _on_host(self, parameter: Any) -> Tensor | None:
+        if parameter is None or (weight_of(parameter).rank, weight_of(parameter).ranks) != self._place:
+            return None
+        shard = parameter.ds_tensor
+        if shard.final_location == "nvme":
+            # The swapper belongs to the program's thread. Its file is up to date between changes.
+            path = parameter.nvme_swapper.id_to_path[parameter.ds_id]
+            return torch.from_file(path, size=shard.ds_numel * shard.itemsize, dtype=torch.uint8, device="cpu")
+        if shard.numel() != shard.ds_numel:
+            return None
+        with self._own_stream(shard):
+            # NumPy would forbid DeepSpeed to resize the memory of the shard itself.
+            return shard.detach().view(torch.uint8).to("cpu", copy=True)
+
+    def _own_stream(self, shard: Tensor) -> Any:
+        """The program's stream may be stuck behind a collective that waits for the reader."""
+        accelerator = get_accelerator()
+        if accelerator.is_synchronized_device() or not accelerator.on_accelerator(shard):
+            return nullcontext()
+        if self._stream is None:
+            accelerator.set_device(shard.device.index)
+            self._stream = accelerator.Stream(priority=_STREAM_PRIORITY)
+        return accelerator.stream(self._stream)

@@ -1,0 +1,34 @@
+"""Wraps the constructors of DeepSpeed's engines, which is how each new one is found."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from deepspeed import DeepSpeedEngine, InferenceEngine
+
+from zero3_ckpt._access.engine import building_an_engine
+from zero3_ckpt._patches import Shared, patch
+
+_callbacks: list[Callable[[Any], None]] = []
+
+
+def on_new_engine(undo: ExitStack, callback: Callable[[Any], None], first: bool = False) -> None:
+    """Passes each training engine to the callback once it is built, until `undo` is closed."""
+    WRAPPED.share(undo)
+    _callbacks.insert(0 if first else len(_callbacks), callback)
+    undo.callback(_callbacks.remove, callback)
+
+
+def _construct(construct: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
+    with building_an_engine(*args, *kwargs.values()):
+        construct(*args, **kwargs)
+    for callback in list(_callbacks) if isinstance(engine, DeepSpeedEngine) else ():
+        callback(engine)
+
+
+def _wrap(undo: ExitStack) -> None:
+    patch(undo, DeepSpeedEngine, "DeepSpeedEngine.__init__", _construct)
+    patch(undo, InferenceEngine, "InferenceEngine.__init__", _construct)
+
+
+WRAPPED = Shared(_wrap)

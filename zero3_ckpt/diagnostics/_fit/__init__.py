@@ -1,0 +1,1 @@
+"""Finds the settings with which a reported job fits a device."""

@@ -1,0 +1,1 @@
+"""Measures a running engine, and makes its report."""

@@ -74,7 +74,7 @@ def test_what_start_up_imports(installed, value, expected):
 
 @pytest.mark.parametrize("first", ["zero3_ckpt.install()", *slow("import zero3_ckpt.patch", "zero3_ckpt.check_ranks")])
 def test_a_script_that_uses_the_package_itself_is_patched_once(installed, first):
-    callbacks = "zero3_ckpt._engine.install._callbacks"
+    callbacks = "zero3_ckpt._engine.constructors._callbacks"
     source = f"import zero3_ckpt\n{first}\nprint([callback.__name__ for callback in {callbacks}])"
     assert "['attach', 'observe']" in installed("python", "-c", source, ZERO3_CKPT_AUTO="1")[1]
 

@@ -15,7 +15,7 @@ from torch import nn
 from tests.support import training
 from tests.support.jobs import OFFLOAD, ROOMY, WIDTH, Job, assert_like_plain, our_warnings, stack, weights
 from tests.support.ranks import on_ranks, spread
-from zero3_ckpt._access import casts
+from zero3_ckpt._access import peers
 from zero3_ckpt._access.weight import WeightAccess
 
 pytestmark = pytest.mark.core
@@ -359,7 +359,7 @@ def test_a_rank_that_casts_alone_stops_waiting_and_says_so(tmp_path):
     def program(job):
         job.engine(model := stack())
         if dist.get_rank() == 0:
-            with mock.patch.object(casts, "_LONGEST_WAIT", 0.2), pytest.warns(match="waited five minutes"):
+            with mock.patch.object(peers, "_LONGEST_OPTIONAL_WAIT", 0.2), pytest.warns(match="waited five minutes"):
                 torch.save(model.half().state_dict(), tmp_path / "weights")
             (tmp_path / "done").touch()
         while not (tmp_path / "done").exists():

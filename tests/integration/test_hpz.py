@@ -12,15 +12,23 @@ from deepspeed.runtime.zero import partition_parameters
 from deepspeed.utils import groups
 from torch import nn
 
-from tests.integration import test_invisible_cache as cache
-from tests.integration import test_streams as streams
-from tests.integration.test_features import assert_quantized_like_stock
-from tests.integration.test_options import on_nvme
-from tests.integration.test_own_collectives import contrastive_loss
-from tests.support import models, ranks
+from tests.support import models, ranks, shard_writes, stream_patterns
 from tests.support.faults import checked_steps
-from tests.support.jobs import OFFLOAD, PREFETCH, ROOMY, WIDTH, Job, assert_like_plain, own_part, stack, weights
+from tests.support.jobs import (
+    OFFLOAD,
+    PREFETCH,
+    ROOMY,
+    WIDTH,
+    Job,
+    assert_like_plain,
+    on_nvme,
+    own_part,
+    stack,
+    weights,
+)
 from tests.support.models import Model
+from tests.support.paths import contrastive_loss
+from tests.support.quantization import assert_quantized_like_stock
 from tests.support.ranks import slow
 from tests.support.training import device, train, uneven_ranks
 
@@ -133,10 +141,10 @@ def test_a_frozen_weight_crosses_once_and_a_trained_one_once_a_step(setting):
 def test_a_change_makes_only_its_own_weights_cross_again():
     def program(job):
         engine = job.engine(stack(4).requires_grad_(False))
-        cache.evaluate(job, engine)
-        cache.on_the_last_rank_alone(job, engine.module[2][0].weight)
+        shard_writes.evaluate(job, engine)
+        shard_writes.on_the_last_rank_alone(job, engine.module[2][0].weight)
         with between_nodes() as counts:
-            cache.evaluate(job, engine)
+            shard_writes.evaluate(job, engine)
         assert counts["gathered"] == WIDTH * WIDTH // 4
 
     Job(False, SETTINGS["prefetch"]).run(program)
@@ -147,7 +155,7 @@ def with_a_modifier(job, parameter):
         parameter.data.mul_(1.2)
 
 
-WRITES = [cache.on_the_last_rank_alone, cache.through_the_shards_data, with_a_modifier]
+WRITES = [shard_writes.on_the_last_rank_alone, shard_writes.through_the_shards_data, with_a_modifier]
 
 
 @pytest.mark.parametrize("write", [WRITES[0], *slow(*WRITES[1:])])
@@ -197,7 +205,7 @@ def test_a_write_in_a_forward_that_begins_late_is_not_undone():
             engine = job.engine(model)
         job.train(engine, SETTLED)
         last = model[-1][0].weight
-        model[0].register_forward_hook(lambda *_: cache.through_the_shards_data(job, last))
+        model[0].register_forward_hook(lambda *_: shard_writes.through_the_shards_data(job, last))
         job.train(engine, 2)
         return weights(model[-1])
 
@@ -232,8 +240,8 @@ def test_an_edit_in_forward_reaches_a_second_call_in_that_forward(first_step):
 @on_nodes
 def test_an_average_of_the_student_as_its_teacher(setting):
     def program(job):
-        student = job.engine(cache.matrices())
-        teacher = job.engine(cache.matrices().requires_grad_(False))
+        student = job.engine(shard_writes.matrices())
+        teacher = job.engine(shard_writes.matrices().requires_grad_(False))
         for step in range(SETTLED + 2):
             with torch.no_grad():
                 target = teacher(job.batch(step))
@@ -253,13 +261,13 @@ def test_a_model_without_an_engine():
         own_group = groups._get_zero_param_intra_parallel_group()
         with deepspeed.zero.Init(zero_param_parallel_group=own_group, dtype=torch.float32):
             model = stack(4).requires_grad_(False)
-        cache.evaluate(job, model)
-        cache.on_the_last_rank_alone(job, model[2][0].weight)
+        shard_writes.evaluate(job, model)
+        shard_writes.on_the_last_rank_alone(job, model[2][0].weight)
         with between_nodes() as counts:
-            found = cache.evaluate(job, model)
+            found = shard_writes.evaluate(job, model)
         plain = stack(4).to(device())
         plain.load_state_dict({name.removeprefix("0."): value for name, value in weights(model).items()})
-        torch.testing.assert_close(found, cache.evaluate(job, plain))
+        torch.testing.assert_close(found, shard_writes.evaluate(job, plain))
         assert counts["gathered"] == WIDTH * WIDTH // 4
 
     Job().run(program)
@@ -276,7 +284,7 @@ def test_two_engines_that_share_a_trunk():
         with contextlib.nullcontext() if job.is_plain else between_nodes() as counts:
             job.train(second, 1)
         assert job.is_plain or counts["gathered"] == shard_size(second.module[0])
-        cache.on_the_last_rank_alone(job, trunk[0][0].weight)
+        shard_writes.on_the_last_rank_alone(job, trunk[0][0].weight)
         job.train(second, 1)
         job.train(first, 1)
         return weights(first, second)
@@ -381,7 +389,7 @@ def test_optimizer_states_on_nvme(tmp_path):
 )
 @on_nodes
 def test_nothing_is_unordered(setting, pattern):
-    frozen = mock.patch.dict(streams.PATTERNS, frozen_side_tower=(streams.side_tower, "off", True))
-    with frozen, mock.patch.dict(streams.ZERO, HPZ), between_nodes() as counts:
-        reports = streams.unordered_accesses(setting, pattern)
+    frozen = mock.patch.dict(stream_patterns.PATTERNS, frozen_side_tower=(stream_patterns.side_tower, "off", True))
+    with frozen, mock.patch.dict(stream_patterns.ZERO, HPZ), between_nodes() as counts:
+        reports = stream_patterns.unordered_accesses(setting, pattern)
     assert counts["gathered"] and not reports, reports

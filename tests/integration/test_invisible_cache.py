@@ -3,54 +3,30 @@
 import functools
 
 import pytest
-import torch
-import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.support import ranks
 from tests.support.faults import checked_steps
-from tests.support.jobs import OFFLOAD, PREFETCH, ROOMY, WIDTH, Job, assert_like_plain, own_part, stack, weights
+from tests.support.jobs import OFFLOAD, PREFETCH, ROOMY, Job, assert_like_plain, stack, weights
 from tests.support.ranks import on_ranks, spread
+from tests.support.shard_writes import (
+    MATRIX,
+    evaluate,
+    gathering_only_what_is_missing,
+    matrices,
+    on_the_last_rank_alone,
+    through_the_shard,
+    through_the_shards_data,
+)
 from tests.support.training import Meter, gathered
 
 pytestmark = [pytest.mark.core, pytest.mark.second_device]
-DEPTH, MATRIX = 8, WIDTH * WIDTH
 KEEPING = {
     "all": ROOMY,
     "all_offloaded": {**ROOMY, **OFFLOAD},
     "half": {**PREFETCH, "stage3_max_live_parameters": 5 * MATRIX, "stage3_max_reuse_distance": 5 * MATRIX},
 }
-
-
-def matrices():
-    return stack(DEPTH, functools.partial(nn.Linear, bias=False))
-
-
-@torch.no_grad()
-def evaluate(job, engine):
-    """It makes enough calls to count as generation."""
-    return [engine(job.batch(step)) for step in range(4)]
-
-
-def through_the_shard(job, parameter):
-    getattr(parameter, "ds_tensor", parameter.data).mul_(1.2)
-
-
-def through_the_shards_data(job, parameter):
-    getattr(parameter, "ds_tensor", parameter).data.mul_(1.2)
-
-
-def on_the_last_rank_alone(job, parameter):
-    last = dist.get_world_size() - 1
-    if job.is_plain or dist.get_rank() == last:
-        own_part(parameter, last).mul_(1.2)
-
-
-def gathering_only_what_is_missing(job, parameter):
-    is_missing = not job.is_plain and parameter.ds_status.name == "NOT_AVAILABLE"
-    with job.gathered([parameter] if is_missing else [], modifier_rank=0):
-        parameter.data.mul_(1.2)
 
 
 WRITES = [through_the_shard, through_the_shards_data, on_the_last_rank_alone, gathering_only_what_is_missing]

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 import zero3_ckpt
-from tests.integration.test_own_collectives import Paths
 from tests.support import commands, ranks
 from tests.support.jobs import PREFETCH, Job, assert_like_plain, weights
+from tests.support.paths import Paths
 from tests.support.ranks import on_ranks
 from tests.support.training import uneven_ranks
 

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import json
 import os
 import threading
 import time
@@ -21,9 +20,9 @@ from tests.support.jobs import OFFLOAD, PREFETCH, ROOMY, SETTINGS, WIDTH, Job, a
 from tests.support.ranks import on_ranks, spread
 from tests.support.second_device.streams import POOL_SIZE
 from tests.support.training import peak_bytes, stock
-from zero3_ckpt._access import guard, peers, server
-from zero3_ckpt._access.server import ShardServer
+from zero3_ckpt._access import guard, peers
 from zero3_ckpt._access.weight import WeightAccess
+from zero3_ckpt._channel.channel import Channel, open_channel
 
 
 def spy_on(owner, name):
@@ -213,7 +212,7 @@ def test_the_serving_thread_shares_its_stream_with_nothing_that_waits_for_a_coll
         if dist.get_rank() == 0:
             model[0][0].weight.sum()
         dist.barrier()
-        assert peers.peers_of(dist.group.WORLD)._server._stream.stream_id not in pool
+        assert open_channel(dist.group.WORLD)._server._stream.stream_id not in pool
 
     with impatient():
         Job().run(program)
@@ -264,7 +263,7 @@ def test_a_read_by_all_ranks_is_an_all_gather_even_after_lone_ones():
                 model[0][0].weight.sum()
         job.train(engine, 1)
         for _ in range(2):
-            with spy_on(ShardServer, "fetch") as lone_reads:
+            with spy_on(Channel, "fetch") as lone_reads:
                 for parameter in model.parameters():
                     parameter.sum()
             job.train(engine, 1)
@@ -283,7 +282,7 @@ def test_ranks_read_together_again_after_a_lone_save_and_a_barrier():
                 torch.save(model.state_dict(), io.BytesIO())
         for _ in range(2):  # In the first round, rank 0 has to see that it is no longer alone.
             dist.barrier()
-            with spy_on(ShardServer, "fetch") as lone_reads:
+            with spy_on(Channel, "fetch") as lone_reads:
                 for parameter in model.parameters():
                     parameter.sum()
         dist.barrier()
@@ -304,21 +303,6 @@ def test_a_lone_read_waits_for_a_rank_that_is_still_in_its_step():
             )
         job.train(engine, 1)
         return model[0][0].weight.detach().clone() if dist.get_rank() == 0 else None
-
-    with impatient():
-        assert_like_plain(then_wait(program))
-
-
-@on_ranks
-def test_a_request_that_is_counted_long_before_it_is_written():
-    def slow_dumps(value):
-        time.sleep(0.2)  # The reader's own thread polls meanwhile.
-        return json.dumps(value)
-
-    def program(job):
-        _, model = trained(job)
-        with mock.patch.object(server, "json", mock.Mock(dumps=slow_dumps, loads=json.loads)):
-            return model[0][0].weight.detach().clone() if dist.get_rank() == 0 else None
 
     with impatient():
         assert_like_plain(then_wait(program))

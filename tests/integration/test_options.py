@@ -12,7 +12,7 @@ import torch
 
 import zero3_ckpt
 from tests.support import commands, models, ranks
-from tests.support.jobs import assert_like_plain
+from tests.support.jobs import assert_like_plain, on_nvme
 from tests.support.models import MODES, Model
 from tests.support.ranks import on_ranks
 from tests.support.training import (
@@ -241,17 +241,6 @@ def train_on_this_many_ranks():
 @pytest.mark.parametrize("size", [1, 3, *ranks.slow(2, 4)])
 def test_rank_counts(size):
     assert ranks.run(train_on_this_many_ranks, size=size, fresh=size > 2) == [size] * size
-
-
-def on_nvme(folder):
-    nvme = {"device": "nvme", "nvme_path": str(folder)}
-    return {
-        "offload_param": {**nvme, "max_in_cpu": 0, "buffer_count": 5, "buffer_size": 2**20},
-        "offload_optimizer": nvme,
-        "sub_group_size": 2**20,
-        "reduce_bucket_size": 2**20,
-        "stage3_prefetch_bucket_size": 2**20,
-    }
 
 
 @pytest.mark.slow

@@ -25,8 +25,7 @@ from tests.support.training import (
     trainable,
     uneven_ranks,
 )
-from zero3_ckpt._core.context import CommContext
-from zero3_ckpt._core.ranks.roll_call import RollCall
+from zero3_ckpt._uneven import connect
 from zero3_ckpt._uneven.host_group import HostGroup
 
 PREFETCH = {"stage3_prefetch_bucket_size": 600, "stage3_max_reuse_distance": 10**9}
@@ -169,7 +168,7 @@ def test_the_option_on_one_rank_only():
 
 def pass_bits(name):
     rank, size = dist.get_rank(), dist.get_world_size()
-    group = HostGroup(RollCall(f"{name}/{size}", list(range(size))), 20)
+    group = HostGroup(f"{name}/{size}", tuple(range(size)), 20)
     assert group.bitwise_or(1 << 8000 * rank, 8000 * size) == sum(1 << 8000 * other for other in range(size))
     dist.barrier()
     return group
@@ -195,6 +194,6 @@ def test_a_rank_hears_at_once_that_the_other_has_left():
 @on_ranks
 def test_an_address_that_the_others_cannot_reach_names_the_variable():
     refusing = mock.patch.object(dist, "ProcessGroupGloo", side_effect=RuntimeError("connection refused"))
-    anew = mock.patch.object(CommContext.of(dist.group.WORLD), "negotiator", None)
+    anew = mock.patch.dict(connect._negotiations, clear=True)
     with uneven_ranks(), refusing, anew, pytest.raises(zero3_ckpt.Zero3CkptError, match="set GLOO_SOCKET_IFNAME"):
         train(Model())

@@ -10,11 +10,9 @@ import torch.distributed as dist
 import zero3_ckpt.patch
 from tests.support import ranks
 from tests.support.jobs import Job, stack, weights
-from zero3_ckpt._access import server
 
 how, backend = sys.argv[1:]
 ranks.join(int(os.environ["RANK"]), 2, backend)
-server.TIMEOUT = 5
 job, rank = Job(), dist.get_rank()
 engine = job.engine(model := stack())
 job.train(engine, 1)

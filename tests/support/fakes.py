@@ -4,21 +4,29 @@ import itertools
 from types import SimpleNamespace
 
 from zero3_ckpt._core.observers import WeightObserver
-from zero3_ckpt._core.param import AVAILABLE, NOT_AVAILABLE
+from zero3_ckpt._core.param import AVAILABLE, NOT_AVAILABLE, ShardedParam
+from zero3_ckpt._core.weight_records import EditRecord
 
 _indices = itertools.count()
 
 
+class FakeParameter:
+    pass
+
+
 class FakeWeight:
-    is_edited = gathered_by_user = False
+    gathered_by_user = False
+    running_passes = 0
+    take_back = ShardedParam.take_back
     cached = None
     trained_by = ("an optimizer",)
 
     def __init__(self, name, size=10, parameter=None):
         self.name, self.size, self.index, self.holders = name, size, next(_indices), set()
-        self.parameter = SimpleNamespace() if parameter is None else parameter
+        self.parameter = FakeParameter() if parameter is None else parameter
         self.parameter.ds_persist, self.parameter.ds_status = False, NOT_AVAILABLE
         self.parameter.is_external_param = False
+        self.edits = EditRecord()
         self.plain_class = self.idle_class = type(self.parameter)
 
 

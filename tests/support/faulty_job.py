@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 import zero3_ckpt.patch
-from zero3_ckpt._core.ranks import watchdog
+from zero3_ckpt._channel import watchdog
 
 scenario, rank = sys.argv[1], int(os.environ["RANK"])
-watchdog.INTERVAL, watchdog.LONG_WAIT = 0.25, 1.0 if scenario in ("diverges", "is_slow") else 30.0
+watchdog.LONG_WAIT = 1.0 if scenario in ("diverges", "is_slow") else 30.0
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 if sys.argv[2:]:
     dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=rank, world_size=2)

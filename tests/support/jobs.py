@@ -151,3 +151,14 @@ def our_warnings():
         warnings.simplefilter("always")
         yield messages
     messages += [str(warning.message) for warning in caught if warning.category is zero3_ckpt.Zero3CkptWarning]
+
+
+def on_nvme(folder):
+    nvme = {"device": "nvme", "nvme_path": str(folder)}
+    return {
+        "offload_param": {**nvme, "max_in_cpu": 0, "buffer_count": 5, "buffer_size": 2**20},
+        "offload_optimizer": nvme,
+        "sub_group_size": 2**20,
+        "reduce_bucket_size": 2**20,
+        "stage3_prefetch_bucket_size": 2**20,
+    }

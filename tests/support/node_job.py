@@ -10,17 +10,17 @@ import deepspeed
 import torch.distributed as dist
 
 import zero3_ckpt
-from tests.integration.test_own_collectives import Paths, contrastive_loss
 from tests.support.jobs import PREFETCH, Job, assert_like_plain, weights
 from tests.support.nodes import LINK
-from zero3_ckpt._access import meetings
-from zero3_ckpt._core.ranks.roll_call import RollCall
+from tests.support.paths import Paths, contrastive_loss
+from zero3_ckpt._channel import network
 from zero3_ckpt._uneven.host_group import HostGroup
 
 scenario, *folder = [word for word in sys.argv[1:] if not word.startswith("--local_rank")]
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 deepspeed.init_distributed("gloo")
 rank = dist.get_rank()
+network.LONGEST_SILENCE = 25  # A rank that has finished would wait five minutes for those that are gone.
 assert dist.get_world_size() == 4 and zero3_ckpt.is_installed()
 
 
@@ -45,7 +45,7 @@ def connect_without_gloos_variable():
     others = {name: value for name, value in os.environ.items() if not name.endswith("_SOCKET_IFNAME")}
     for index, variables in enumerate([{"NCCL_SOCKET_IFNAME": "link"}, {"NCCL_SOCKET_IFNAME": "^docker"}, {}]):
         with mock.patch.dict(os.environ, {**others, **variables}, clear=True):
-            group = HostGroup(RollCall(f"test/{index}", [0, 1, 2, 3]), 20)
+            group = HostGroup(f"test/{index}", (0, 1, 2, 3), 20)
         assert group.bitwise_or(1 << rank, 4) == 0b1111
 
 
@@ -65,7 +65,6 @@ try:
     print(f"rank {rank} is right", flush=True)
     dist.barrier()
 except zero3_ckpt.RankMismatchError as error:
-    meetings._LONGEST_SILENCE = 5  # A rank that has finished would wait five minutes for those that are gone.
     print(f"rank {rank} raised RankMismatchError: {error}", flush=True)
     if rank % 2:
         sys.last_value = error  # This rank leaves as after an uncaught error, but the launcher spares the others.

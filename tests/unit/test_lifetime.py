@@ -54,13 +54,10 @@ class Shelf:
 
     def enter(self, weight, module, args):
         self.calls.enter(module, args)
-        self.calls.hold([weight], [weight])
+        self.calls.hold([weight])
 
     def leave(self, module, args, output):
         self.calls.leave(None if output is None else find_tensors(output))
-
-    def is_generating(self):
-        return False
 
     def acquire(self, holder, weights):
         for weight in weights:

@@ -25,15 +25,17 @@ _EVERY_RANK = (
 def building_an_engine(*arguments: Any) -> Iterator[None]:
     """An engine's constructor gets parameters as it would on stock. They are guarded again if it is patched."""
     model = next((value for value in arguments if isinstance(value, nn.Module)), None)
-    weights = weights_of(module_tree.parameters(model) if model is not None else ())
-    if model is not None and weights:
-        weights = weights_of(module_tree.as_deepspeed_sees(model))
-    for channel in channels_of(weights):
-        channel.progress.note_event()
-    for weight in weights:
-        guard.unguard(weight.parameter)
+    if model is not None:
+        for channel in channels_of(weights_of(module_tree.parameters(model))):
+            channel.progress.note_event()
+        unguard(model)
     with scope(Code.DEEPSPEED):
         yield
+
+
+def unguard(model: nn.Module) -> None:
+    for weight in weights_of(module_tree.as_deepspeed_sees(model)):
+        guard.unguard(weight.parameter)
 
 
 class GuardedEngine:

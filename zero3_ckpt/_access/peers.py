@@ -34,7 +34,7 @@ def all_read(channel: Channel, weight: ShardedParam) -> bool:
 
 def try_to_meet(channel: Channel, topic: str) -> Outcome:
     """For something that this rank has a way to do alone."""
-    return _meet(channel, Kind.OPTIONAL, topic, _LONGEST_OPTIONAL_WAIT, channel.progress.position())
+    return _meet(channel, Kind.OPTIONAL, topic, _LONGEST_OPTIONAL_WAIT)
 
 
 def insist(channel: Channel, topic: str, remedy: str, also_on_stock: bool = False) -> None:
@@ -43,7 +43,7 @@ def insist(channel: Channel, topic: str, remedy: str, also_on_stock: bool = Fals
     What needs all ranks on stock too is never refused for a fault of the channel, or for the point that a rank is at.
     """
     timeout = max(_LONGEST_WAIT, process_groups.timeout()) if dist.is_initialized() else 0
-    outcome = _meet(channel, Kind.REQUIRED, topic, timeout, "" if also_on_stock else channel.progress.position())
+    outcome = _meet(channel, Kind.REQUIRED, topic, timeout, at_any_position=also_on_stock)
     if outcome.has_met() or (also_on_stock and outcome.has_lost_contact):
         return
     message = f"Rank {channel.rank} began to {topic}, but {outcome.obstacle}. {remedy}"
@@ -52,14 +52,14 @@ def insist(channel: Channel, topic: str, remedy: str, also_on_stock: bool = Fals
     raise RankMismatchError(message)
 
 
-def _meet(channel: Channel, kind: Kind, topic: str, timeout: float, details: object) -> Outcome:
+def _meet(channel: Channel, kind: Kind, topic: str, timeout: float, at_any_position: bool = False) -> Outcome:
     if channel.has_others and not channel.context.is_current():
         return Outcome("it has destroyed its process group")
     # With uneven ranks, another may still need this one for its calls.
     uneven = [state.collectives for state in channel.context.states if not state.collectives.ranks_call_alike]
     if uneven and not uneven[0].before_meeting():
         return Outcome("another rank has gone on")
-    return channel.meet(kind, topic, timeout, details)
+    return channel.meet(kind, topic, timeout, "" if at_any_position else channel.progress.position())
 
 
 @contextmanager

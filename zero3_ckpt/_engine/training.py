@@ -12,7 +12,7 @@ from zero3_ckpt import _optimizer
 from zero3_ckpt._access.engine import GuardedEngine
 from zero3_ckpt._access.scope import Code, scope
 from zero3_ckpt._channel.channel import explain
-from zero3_ckpt._compat import engines, releases, torch_internals
+from zero3_ckpt._compat import engines, releases, subclasses, torch_internals
 from zero3_ckpt._core import masters, watched_shards
 from zero3_ckpt._core.calls.tensors import Alias
 from zero3_ckpt._core.context import CommContext
@@ -97,12 +97,13 @@ class Training:
         self._step.grad_sync.arrived(weight_of(parameter), parameter)
 
     def _finish_backward(self, epilogue: Callable[[], None]) -> None:
+        epilogue = partial(_run_loop_over_parameters, epilogue)
         with scope(Code.DEEPSPEED):
             accumulation = self._accumulation
             self._step.finish_backward(epilogue if accumulation is None else partial(accumulation.finish, epilogue))
 
     def _discard_gradients(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self._step.optimizer_zero_grad(zero_grad, *args, **kwargs)
+        self._step.optimizer_zero_grad(partial(_run_loop_over_parameters, zero_grad), *args, **kwargs)
         if self._accumulation is not None:
             self._accumulation.restart()
 
@@ -159,3 +160,9 @@ class Training:
         with scope(Code.DEEPSPEED):
             reload(*args, **kwargs)
         self._guarded.restore_casts()
+
+
+def _run_loop_over_parameters(method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Such a method runs none of the user's code, and would pay for each parameter's guard several times."""
+    with subclasses.without_subclass_functions():
+        method(*args, **kwargs)

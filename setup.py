@@ -45,6 +45,7 @@ setup(
         "plot": ["matplotlib>=3.6"],
         "dev": [
             "coverage>=7.10.3",
+            "expecttest",
             "hypothesis",
             "matplotlib>=3.6",
             "mpi4py>=4",

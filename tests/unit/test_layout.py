@@ -2,6 +2,8 @@
 
 import ast
 import graphlib
+import re
+from collections import Counter
 
 import pytest
 
@@ -11,8 +13,18 @@ from tests.support.patch_list import documented_patches
 PATHS = sorted((ROOT / "zero3_ckpt").rglob("*.py"))
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path for path in PATHS}
 TREES = {name: ast.parse(path.read_text()) for name, path in MODULES.items()}
-# What the training path may import, beside itself.
-BELOW_THE_CORE = ("_core", "_compat", "_errors", "_log", "_switches", "_patching.patches")
+# A folder or a module may import those of the layers before its own. The features do not import each other.
+LAYERS = [
+    ["_errors", "_log", "_patches"],
+    ["_switches", "_compat"],
+    ["_core"],
+    ["_channel", "_model"],
+    ["_access", "_checkpoints", "_optimizer", "_uneven"],
+    ["_engine"],
+    ["patch", "_whole_weights"],
+    ["diagnostics"],
+    ["_auto", "__main__"],
+]
 
 
 def nodes(kind):
@@ -48,16 +60,48 @@ def test_a_cycle_would_be_noticed():
         graphlib.TopologicalSorter(graph).prepare()
 
 
-def test_the_training_path_imports_nothing_above_it():
-    allowed = tuple(f"zero3_ckpt.{name}" for name in BELOW_THE_CORE)
-    below = {name: found for name, found in IMPORTS.items() if name.startswith(allowed)}
-    assert [(name, other) for name, found in below.items() for other in found if not other.startswith(allowed)] == []
+def test_folders_import_in_one_direction():
+    layer_of = {folder: number for number, layer in enumerate(LAYERS) for folder in layer}
+    folders = {name: name.split(".")[1] for name in MODULES if "." in name}
+    edges = {(folders[name], folders[other]) for name in folders for other in IMPORTS[name] if other in folders}
+    assert {(one, other) for one, other in edges if one != other and layer_of[other] >= layer_of[one]} == set()
 
 
-def test_the_patch_imports_no_diagnostics():
-    importers = {name for name, found in IMPORTS.items() if any(".diagnostics" in other for other in found)}
-    entry_points = {"zero3_ckpt", "zero3_ckpt.__main__", "zero3_ckpt._auto"}
-    assert {name for name in importers if ".diagnostics" not in name} <= entry_points
+def test_the_core_has_no_thread_no_store_and_no_patch():
+    core = [name for name in MODULES if name.startswith("zero3_ckpt._core")]
+    forbidden = re.compile(r"Thread\(\w|Executor|asyncio|socket|Store\b|_store\(\)|zero3_ckpt._patches|process_groups")
+    assert [name for name in core if forbidden.search(MODULES[name].read_text())] == []
+
+
+def test_no_test_imports_another():
+    importing = re.compile(r"^\s*(from|import) tests\.(integration|unit)\b", re.MULTILINE)
+    assert [path for path in (ROOT / "tests").rglob("*.py") if importing.search(path.read_text())] == []
+
+
+def foreign_assignments(tree):
+    """Assignments to a name that is one of `ShardedParam`'s fields, unless it is plain that another class owns them."""
+    (record,) = [node for node in TREES["zero3_ckpt._core.param"].body if getattr(node, "name", "") == "ShardedParam"]
+
+    def stores(within):
+        return [n for n in ast.walk(within) if isinstance(n, ast.Attribute) and not isinstance(n.ctx, ast.Load)]
+
+    owners = ("self", "call", "bucket", "report")
+    fields = {store.attr for store in stores(record) if ast.unparse(store.value) == "self"}
+    found = [store for store in stores(tree) if store.attr in fields and ast.unparse(store.value) not in owners]
+    return list(map(ast.unparse, found))
+
+
+def test_sharded_param_alone_assigns_its_fields():
+    outside = {
+        name: ast.Module([n for n in tree.body if getattr(n, "name", "") != "ShardedParam"], [])
+        for name, tree in TREES.items()
+    }
+    assert {name: found for name, tree in outside.items() if (found := foreign_assignments(tree))} == {}
+
+
+@pytest.mark.parametrize("breach", ["weight.cached = None", "self._weights[0].version += 1", "w.name, x = pair"])
+def test_an_assignment_to_such_a_field_would_be_noticed(breach):
+    assert foreign_assignments(ast.parse(breach))
 
 
 def test_one_class_changes_a_parameters_state():
@@ -76,14 +120,28 @@ def test_no_model_is_walked_through_methods_that_its_class_may_override():
     assert [name for name, method in calls if method.attr in walks and ast.unparse(method.value) != "module_tree"] == []
 
 
-def test_every_patch_is_in_the_manual():
-    labels = set()
+def patches():
+    """The label of each patch, with the module that makes it."""
     for name, call in nodes(ast.Call):
         if ast.unparse(call.func) in ("patch", "patch_item", "patch_decorated") and name != "zero3_ckpt._patches":
             label = call.args[2]
             # A label that is computed stands for several attributes of one owner.
-            labels.add(label.value if isinstance(label, ast.Constant) else f"{label.values[0].value}*")
-    assert labels == documented_patches()
+            yield name, label.value if isinstance(label, ast.Constant) else f"{label.values[0].value}*"
+
+
+def test_every_patch_is_in_the_manual():
+    assert {label for _, label in patches()} == documented_patches()
+
+
+def test_each_method_is_wrapped_once():
+    # These two also serve unpatched engines, and are in place only while the user asks for them.
+    on_request = ("zero3_ckpt.diagnostics", "zero3_ckpt._access.whole_weights")
+    labels = [
+        label.replace("DeepSpeedEngine.", "engine.") for name, label in patches() if not name.startswith(on_request)
+    ]
+    repeated = {label for label, count in Counter(labels).items() if count > 1}
+    # The first has one wrapper for engines with an optimizer, and one for those without. The second is no method.
+    assert repeated == {"engine._backward_prologue_per_tensor", "ZeROOrderedDict.__class__"}
 
 
 def test_every_class_says_what_it_is_for():

@@ -29,6 +29,8 @@ def all_read(channel: Channel, weight: ShardedParam) -> bool:
     if not is_models_thread or running.code is Code.SIGNAL_HANDLER or not process_groups.is_alive(weight.group):
         return False
     details = (weight.index, progress.position(), progress.collectives_since_change())
+    if progress.is_changing:  # This is a hook inside the step, where no rank can read alone.
+        return channel.meet(Kind.OPTIONAL, "read a weight in its step", _LONGEST_OPTIONAL_WAIT, details).has_met()
     return channel.meet(Kind.READ, "read a weight", _PATIENCE, details).has_met()
 
 

@@ -4,8 +4,12 @@ import functools
 import gc
 import sys
 import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
 from multiprocessing.process import BaseProcess
 from typing import Any
+
+from zero3_ckpt._patches import patch
 
 _exit_codes: list[Any] = []
 
@@ -34,11 +38,25 @@ def is_failing() -> bool:
     return error.code not in (None, 0) if isinstance(error, SystemExit) else error is not None
 
 
+def install(undo: ExitStack) -> None:
+    """This cannot wait for a channel, because `sys.exit(main())` looks the function up first."""
+    if sys.version_info < (3, 12):
+        patch(undo, sys, "sys.exit", _exit_with_an_object)
+
+
+def _exit_with_an_object(exit_: Callable[..., None], *args: Any) -> None:
+    """Older Pythons make no `SystemExit` object, and so read no `code`, unless something catches the exception."""
+    try:
+        exit_(*args)
+    except SystemExit:
+        raise
+
+
 @functools.cache
 def _note_exit_code() -> None:
     """The interpreter reads `SystemExit.code` just before it runs the handlers, when no Python frame is left.
 
-    Wrapping `sys.exit` would miss `exit()` and `raise SystemExit`, and would also count an exit that is caught.
+    A note in `sys.exit` would miss `exit()` and `raise SystemExit`, and would also count an exit that is caught.
     """
     slot = vars(SystemExit)["code"]
 

@@ -45,6 +45,7 @@ def install() -> None:
 
     from zero3_ckpt import _optimizer
     from zero3_ckpt._access import zero_init
+    from zero3_ckpt._channel import ending
     from zero3_ckpt._compat import engines
     from zero3_ckpt._engine import attach, constructors, saving
 
@@ -58,6 +59,7 @@ def install() -> None:
     _undo = ExitStack()
     constructors.on_new_engine(_undo, attach.attach, first=True)
     zero_init.install(_undo)
+    ending.install(_undo)
     saving.WRAPPED_SAVE.share(_undo)
     _optimizer.record_given_groups(_undo)
     _undo.enter_context(register_module_module_registration_hook(attach.refuse_data_parallel))

@@ -30,13 +30,12 @@ class Table(ZeROOrderedDict):
     """
 
     def __getitem__(self, key: str) -> Any:
-        parameter: Any = _plain_getitem(self, key)
-        if parameter is None:
-            return None
         if is_dynamo_compiling():
+            parameter: Any = super(ZeROOrderedDict, self).__getitem__(key)  # It cannot trace the quicker way below.
             if getattr(parameter, "ds_status", None) is NOT_AVAILABLE:
                 _read_outside_the_compiler(self, key)
             return parameter
+        parameter = _plain_getitem(self, key)
         attachment = getattr(parameter, ATTACHMENT, None)
         if attachment is not None:
             for state in attachment.states:

@@ -114,6 +114,7 @@ class WeightCheck(WeightObserver):
         kind, place = divmod(fault - 1, len(self._weights))
         return _FAULTS[kind].format(self._weights[place].name)
 
+    @torch_internals.outside_modes
     def _is_followed(self, weight: ShardedParam) -> bool:
         """Whether only calls change its gathered copy."""
         parameter = weight.parameter

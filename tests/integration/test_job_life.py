@@ -1,0 +1,83 @@
+"""A job ends, and starts again, as it does on stock. Its ranks leave through Python's own shutdown."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch.distributed as dist
+
+from tests.support import commands, ranks
+from tests.support.ranks import slow
+
+LIMIT = 90  # In seconds. Only a rank that hangs comes near it.
+
+
+@contextlib.contextmanager
+def started(*arguments, **variables):
+    variables |= {"WORLD_SIZE": "2", "LOCAL_SIZE": "2", "MASTER_PORT": str(ranks.free_port()), "DS_ACCELERATOR": "cpu"}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-m", "tests.support.life_job", *arguments],
+            env=os.environ | variables | {"RANK": rank},
+            cwd=commands.ROOT,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
+        for rank in "01"
+    ]
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.communicate()
+
+
+def assert_right(*arguments, **variables):
+    with started(*arguments, **variables) as processes:
+        outputs = [process.communicate(timeout=LIMIT)[0] for process in processes]
+    assert [process.returncode for process in processes] == [0, 0] and "is right: True" in outputs[0], outputs
+
+
+@pytest.mark.parametrize(
+    ("scenario", "statement", "code"),
+    [
+        ("fails", "raise SystemExit(3)", 3),
+        ("fails_in_a_child", "1 / 0", 1),
+        *slow(("fails", "sys.exit('no data')", 1), ("fails", "exit(2)", 2), ("fails_in_a_child", "sys.exit(1)", 1)),
+    ],
+)
+def test_a_rank_that_fails_ends_while_the_other_is_busy(scenario, statement, code):
+    with started(scenario, statement) as (_, failing):
+        output, _ = failing.communicate(timeout=LIMIT)
+    assert failing.returncode == code, output
+
+
+@pytest.mark.parametrize("statement", slow("raise SystemExit(0)", "sys.exit()", "pass"))
+def test_a_rank_that_has_finished_serves_a_last_save(statement):
+    assert_right("saves_last", statement)
+
+
+def test_uneven_ranks_serve_a_last_validation_before_they_destroy_their_group():
+    assert_right("validates_last", ZERO3_CKPT_UNEVEN_RANKS="1")
+
+
+@pytest.mark.parametrize("is_uneven", slow("0", "1"))
+def test_a_second_process_group_on_the_same_port_works_and_leaks_nothing(is_uneven):
+    assert_right("sweeps", ZERO3_CKPT_UNEVEN_RANKS=is_uneven)
+
+
+@pytest.mark.slow
+def test_a_restart_after_a_crash_inside_initialize():
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    with started("restarts", "first", STORE_PORT=str(store.port)) as processes:
+        for process in processes:
+            process.communicate(timeout=LIMIT)
+        assert processes[1].returncode == 1
+    assert_right("restarts", "second", STORE_PORT=str(store.port))

@@ -1,0 +1,163 @@
+"""Ranks that write or read together are not misjudged, and a rank that is alone is told so."""
+
+import os
+import signal
+import threading
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import zero3_ckpt
+from tests.support import ranks
+from tests.support.jobs import ROOMY, Job, assert_like_plain, stack, weights
+from tests.support.ranks import on_ranks, slow
+from tests.support.training import device, uneven_ranks
+from zero3_ckpt._channel import network
+from zero3_ckpt._channel.link import Link
+
+pytestmark = pytest.mark.core
+
+
+def trained(job):
+    engine = job.engine(model := stack())
+    job.train(engine, 1)
+    return engine, model
+
+
+@on_ranks(size=3, timeout=60)
+def test_a_write_after_two_ranks_have_used_send_and_recv():
+    def program(job):
+        engine, model = trained(job)
+        if dist.get_rank() == 1:
+            dist.send(torch.ones(1, device=device()), 0)
+        if dist.get_rank() == 0:
+            dist.recv(torch.ones(1, device=device()), 1)
+            time.sleep(1.5)
+        model[0][0].weight.data.mul_(0.5)
+        return weights(engine)
+
+    assert_like_plain(program)
+
+
+@on_ranks(timeout=60)
+def test_a_write_while_another_thread_has_started_a_collective():
+    group = dist.new_group(backend="gloo")
+
+    def program(job):
+        engine, model = trained(job)
+        thread = threading.Thread(target=dist.barrier, args=(group,))
+        if dist.get_rank() == 1:
+            thread.start()
+            time.sleep(1.5)
+        model[0][0].weight.data.mul_(0.5)
+        if dist.get_rank() == 0:
+            thread.start()
+        thread.join()
+        return weights(engine)
+
+    assert_like_plain(program)
+
+
+@on_ranks(timeout=60)
+def test_a_write_on_rank_zero_before_initialize_is_refused():
+    def program(job):
+        saved = stack().state_dict()
+        with job.init():
+            model = stack()
+        before = weights(model)
+        if dist.get_rank() == 0:
+            with pytest.raises(zero3_ckpt.RankMismatchError, match="rank 1 has gone on"):
+                model.load_state_dict(saved)
+        torch.testing.assert_close(weights(job.engine(model)), before)
+
+    Job().run(program)
+
+
+@on_ranks(timeout=60)
+@uneven_ranks()
+def test_with_uneven_ranks_a_lone_write_is_refused_and_a_late_one_is_not():
+    def program(job):
+        engine, model = trained(job)
+        if dist.get_rank() == 0 and not job.is_plain:
+            with pytest.raises(zero3_ckpt.RankMismatchError, match="same change on every rank"):
+                model[0][0].weight.data.zero_()
+        dist.barrier()
+        for _ in range(2 * dist.get_rank()):
+            engine(job.batch(0))
+        model[0][0].weight.data.mul_(0.5)
+        return weights(engine)
+
+    assert_like_plain(program)
+
+
+@on_ranks(timeout=60)
+def test_rank_zero_evaluates_a_parametrization_while_it_initialises_alone():
+    def program(job):
+        with job.init():
+            layer = nn.utils.parametrizations.weight_norm(stack()[0][0])
+        with job.gathered([layer.bias], modifier_rank=0), torch.no_grad():
+            if dist.get_rank() == 0 or job.is_plain:
+                layer.bias.copy_(layer.weight[0])
+        return weights(layer)["0.bias"]
+
+    assert_like_plain(program)
+
+
+@on_ranks(fresh=True, timeout=60)
+def test_a_read_after_one_that_was_interrupted_while_the_other_rank_stalled():
+    def program(job):
+        engine, model = trained(job)
+        expected, processes = weights(engine), [None, None]
+        dist.all_gather_object(processes, os.getpid())
+        if dist.get_rank() == 0:
+            model[0][0].weight.sum()
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            os.kill(processes[1], signal.SIGSTOP)
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+            with pytest.raises(KeyboardInterrupt):
+                model[1][0].weight.sum()
+            threading.Timer(0.3, os.kill, (processes[1], signal.SIGCONT)).start()
+            assert torch.equal(model[2][0].weight, expected["0.2.0.weight"])
+        dist.barrier()
+
+    Job().run(program)
+
+
+def messages_for_logged_norms():
+    def program(job):
+        engine, model = trained(job)
+        for reads in (1, 10):  # The first read also finds out that it is alone.
+            with mock.patch.object(Link, "_send", autospec=True, side_effect=Link._send) as sent:
+                dist.barrier()
+                for _ in range(reads):
+                    if dist.get_rank() == 0:
+                        model[0][0].weight.norm()
+                    job.train(engine, 1)
+        return sent.call_count / reads
+
+    keys = dist.distributed_c10d._get_default_store().num_keys
+    Job().run(trained)
+    keys_before = keys()
+    return Job().run(program), keys() - keys_before
+
+
+@pytest.mark.parametrize("size", [2, *slow(4, 8)])
+def test_a_logged_norm_takes_one_question_and_one_answer_for_each_other_rank(size):
+    assert ranks.run(messages_for_logged_norms, size=size, fresh=True) == [(size - 1, 0)] + [(1, 0)] * (size - 1)
+
+
+@on_ranks(fresh=True, timeout=60)
+def test_without_a_connection_a_job_trains_and_saves_and_a_read_says_why_it_cannot(tmp_path):
+    def program(job):
+        with mock.patch.object(network, "connect", return_value=None), pytest.warns(match="cannot connect to rank 0"):
+            engine, model = trained(job)
+        engine.save_checkpoint(tmp_path)
+        engine.load_checkpoint(tmp_path)
+        with pytest.raises(zero3_ckpt.Zero3CkptError, match="no connection"):
+            model[0][0].weight.sum()
+
+    Job(False, ROOMY).run(program)

@@ -1,0 +1,193 @@
+"""The user's code finds a whole weight, or gets an error, whoever runs it. In a pass, it is an ordinary tensor."""
+
+import copy
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
+from torch.utils.checkpoint import checkpoint
+from torch.utils.dlpack import to_dlpack
+
+import zero3_ckpt
+from tests.support.jobs import ROOMY, SETTINGS, WIDTH, Job, assert_like_plain, stack, weights
+from tests.support.ranks import on_ranks, spread
+
+pytestmark = pytest.mark.core
+
+
+def on_a_thread(function):
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
+
+
+@pytest.mark.parametrize(("who", "setting"), spread(["a_thread", "a_hook"], ["roomy", "lean"]))
+@on_ranks(timeout=60)
+def test_a_save_in_the_middle_of_backward(who, setting):
+    def program(job):
+        engine, saved = job.engine(model := stack()), []
+        job.train(engine, 2)
+
+        def copy_state():
+            saved.append(copy.deepcopy(model.state_dict()))
+
+        def hook_output(module, args, output):
+            output.register_hook(lambda _: on_a_thread(copy_state) if who == "a_thread" else copy_state())
+
+        if dist.get_rank() == 0:
+            model[1].register_forward_hook(hook_output)
+        job.train(engine, 1)
+        return saved, weights(engine)
+
+    assert_like_plain(program, SETTINGS[setting])
+
+
+@pytest.mark.parametrize("is_set_early", [False, True])
+@on_ranks(fresh=True, timeout=60)
+def test_a_signal_handler_reads_whole_weights_or_is_refused_whatever_it_interrupts(is_set_early):
+    found = []
+
+    def handler(*_):
+        try:
+            found.append(all(value.clone().shape[0] == WIDTH for value in model.state_dict().values()))
+        except zero3_ckpt.Zero3CkptError:
+            found.append("refused")
+
+    def interrupt(frame, event, argument):
+        if event == "return" and frame.f_code.co_name in ("to_sharded", "hide", "partition_grads", "zero_grad"):
+            signal.raise_signal(signal.SIGUSR2)
+
+    def program(job):
+        engine = job.engine(model)
+        if not is_set_early:
+            signal.signal(signal.SIGUSR2, handler)
+        assert signal.getsignal(signal.SIGUSR2) is handler
+        sys.setprofile(interrupt if dist.get_rank() == 0 else None)
+        job.train(engine, 2)
+        sys.setprofile(None)
+        assert set(found) == {True, "refused"} or dist.get_rank()
+
+    model = stack()
+    if is_set_early:
+        signal.signal(signal.SIGUSR2, handler)
+    Job().run(program)
+
+
+@on_ranks(timeout=60)
+def test_an_optimizers_hook_reads_whole_weights_and_may_not_write():
+    def program(job):
+        engine, norms = job.engine(model := stack()), []
+        optimizer = engine.optimizer if job.is_plain else engine.basic_optimizer
+
+        def hook(*_):
+            norms.append(model[0][0].weight.detach().norm())
+            if not job.is_plain:
+                with pytest.raises(zero3_ckpt.Zero3CkptError, match="after engine.step"):
+                    model[0][0].weight.data.zero_()
+
+        optimizer.register_step_pre_hook(hook)
+        job.train(engine)
+        return norms, weights(engine)
+
+    assert_like_plain(program)
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@on_ranks
+def test_constructors_that_take_a_tensors_memory():
+    def program(job):
+        with job.init():
+            model = stack()
+        weight, bias = model[0][0].weight, model[0][0].bias
+        assert torch.as_tensor(weight) is weight
+        made = [
+            torch.tensor(weight),
+            torch.tensor([bias.data[0], bias.data[1]]),
+            torch.as_tensor(weight, dtype=torch.float64),
+            torch.asarray(weight, copy=True),
+            torch.from_dlpack(torch.utils.dlpack.to_dlpack(weight.data)),
+        ]
+        return [tensor.detach() for tensor in made]
+
+    assert_like_plain(program)
+
+
+@on_ranks(fresh=True)
+def test_an_earlier_import_of_to_dlpack_raises_and_does_not_crash():
+    def program(job):
+        with pytest.raises(RuntimeError):
+            torch.from_dlpack(to_dlpack(job.engine(stack()).module[0][0].weight.data)).sum()
+
+    Job().run(program)
+
+
+def under_vmap(model, x):
+    return torch.vmap(lambda row: row * model.norm.weight)(x)
+
+
+def from_parameters(model, x):
+    return torch.vmap(lambda row: row * next(model.norm.parameters()))(x)
+
+
+def after_its_own_call(model, x):
+    weight = model.layers[0][0].weight
+    return torch.vmap(lambda row: row @ weight)(model.layers[0](x))
+
+
+def compiled_whole(model, x):
+    return torch.compile(lambda x: (x * model.norm.weight).tanh(), backend="aot_eager", fullgraph=True)(x)
+
+
+def in_flex_attention(model, x):
+    slopes, keys = model.norm.weight, x.detach()[None, None]
+    with torch.no_grad():
+        attended = flex_attention(keys, keys, keys, lambda score, batch, head, query, key: score * slopes[key])
+    return x + attended[0, 0]
+
+
+def recomputed(model, x):
+    return checkpoint(under_vmap, model, x, use_reentrant=True)
+
+
+class Parent(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.layers, self.norm, self.use = stack(), nn.LayerNorm(WIDTH), use
+
+    def forward(self, x):
+        return self.use(self, self.layers(x))
+
+
+@pytest.mark.parametrize(
+    "use", [under_vmap, from_parameters, after_its_own_call, compiled_whole, in_flex_attention, recomputed]
+)
+@on_ranks
+def test_a_parent_uses_its_childs_weight_as_an_ordinary_tensor(use):
+    def program(job):
+        job.train(engine := job.engine(Parent(use)))
+        return weights(engine)
+
+    assert_like_plain(program, ROOMY)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+@on_ranks
+def test_a_parents_late_edit_of_a_persistent_weight_lasts(is_frozen):
+    def program(job):
+        def edit(model, x):
+            if is_editing:
+                next(model.norm.parameters())[:3].data.mul_(0.5)
+            return model.norm(x)
+
+        model = Parent(edit)
+        model.norm.requires_grad_(not is_frozen)
+        engine = job.engine(model)
+        for is_editing in (False, True):  # noqa: B007
+            job.train(engine, 2)
+        return weights(engine)
+
+    assert_like_plain(program, ROOMY)

@@ -1,0 +1,95 @@
+"""One rank of a job that starts or ends in some way. Usage: life_job.py SCENARIO [ARGUMENT]"""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import sys
+import time
+
+import deepspeed
+import psutil
+import torch
+import torch.distributed as dist
+from torch.distributed import destroy_process_group  # It is imported by name, before any engine exists.
+
+import zero3_ckpt.patch  # noqa: F401
+from tests.support import ranks
+from tests.support.jobs import Job, stack, weights
+
+RANK = int(os.environ["RANK"])
+
+
+def trained():
+    ranks.join(RANK, 2, "gloo")
+    job = Job()
+    engine = job.engine(stack())
+    job.train(engine, 1)
+    return job, engine
+
+
+def fails(statement):
+    trained()
+    time.sleep(600) if RANK == 0 else exec(statement)
+
+
+def fails_in_a_child(statement):
+    child = multiprocessing.get_context("fork").Process(target=fails, args=(statement,))
+    child.start()
+    child.join()
+    sys.exit(child.exitcode)
+
+
+def saves_last(statement):
+    _, engine = trained()
+    expected = weights(engine)["0.1.0.weight"]
+    if RANK == 1:
+        with contextlib.suppress(SystemExit):
+            sys.exit("this is caught")
+        exec(statement)
+    else:
+        time.sleep(2)
+        print("is right:", torch.equal(engine.module[1][0].weight, expected))
+
+
+def validates_last():
+    job, engine = trained()
+    if RANK == 0:
+        time.sleep(1)
+        with torch.no_grad():
+            print("is right:", torch.equal(engine.module(job.batch(0)), engine.module(job.batch(0))))
+    destroy_process_group()
+
+
+def sweeps():
+    resources = []
+    for trial in range(3):
+        time.sleep(0.5 + (RANK + trial) % 2)
+        dist.init_process_group("gloo")
+        _, engine = trained()
+        engine.module[0][0].weight.data.mul_(0.5)
+        engine.module[RANK][0].weight.norm()
+        dist.barrier()
+        engine.destroy()
+        del _, engine
+        destroy_process_group()
+        deepspeed.comm.comm.cdb = deepspeed.utils.groups._WORLD_GROUP = None
+        gc.collect()
+        gc.collect()
+        resources.append((psutil.Process().num_threads(), psutil.Process().num_fds()))
+    print("is right:", all(last <= first for first, last in zip(resources[0], resources[-1], strict=True)), resources)
+
+
+def restarts(attempt):
+    """The launcher's store outlives an attempt. In the first, rank 1 dies before it has made an engine."""
+    store = dist.TCPStore("127.0.0.1", int(os.environ["STORE_PORT"]))
+    dist.init_process_group("gloo", store=dist.PrefixStore(attempt, store), rank=RANK, world_size=2)
+    if attempt == "first" and RANK == 1:
+        construct = deepspeed.DeepSpeedEngine._configure_checkpointing
+        deepspeed.DeepSpeedEngine._configure_checkpointing = lambda *args: (construct(*args), os._exit(1))
+    _, engine = trained()
+    engine.module[0][0].weight.data.zero_()
+    print("is right:", not weights(engine)["0.0.0.weight"].any())
+
+
+globals()[sys.argv[1]](*sys.argv[2:])

@@ -53,7 +53,7 @@ def test_linear_layers_can_be_converted(conversion):
 
 class Constructing(nn.Module):
     def forward(self, x):
-        return x * torch.tensor([x.shape[0], 2]).sum() + torch.as_tensor([1.0]) + x.data
+        return x * torch.tensor([x.shape[0], 2]).sum() + torch.as_tensor([1.0]) + x
 
 
 TREATMENTS = {

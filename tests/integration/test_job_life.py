@@ -64,6 +64,11 @@ def test_a_rank_that_has_finished_serves_a_last_save(statement):
     assert_right("saves_last", statement)
 
 
+@pytest.mark.slow
+def test_a_child_of_multiprocessing_lets_its_threads_finish_a_save():
+    assert_right("saves_last_on_a_thread_of_a_child")
+
+
 def test_uneven_ranks_serve_a_last_validation_before_they_destroy_their_group():
     assert_right("validates_last", ZERO3_CKPT_UNEVEN_RANKS="1")
 

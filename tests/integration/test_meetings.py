@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -16,7 +17,7 @@ from tests.support import ranks
 from tests.support.jobs import ROOMY, Job, assert_like_plain, stack, weights
 from tests.support.ranks import on_ranks, slow
 from tests.support.training import device, uneven_ranks
-from zero3_ckpt._channel import network
+from zero3_ckpt._channel import network, progress
 from zero3_ckpt._channel.link import Link
 
 pytestmark = pytest.mark.core
@@ -161,3 +162,38 @@ def test_without_a_connection_a_job_trains_and_saves_and_a_read_says_why_it_cann
             model[0][0].weight.sum()
 
     Job(False, ROOMY).run(program)
+
+
+@pytest.mark.parametrize("wait", ["barrier", "handle"])
+@on_ranks(timeout=60)
+def test_a_lone_cast_sees_the_others_wait_on_the_thread_that_trains(wait):
+    def program(job):
+        engine = job.engine(model := stack())
+
+        def train_and_cast():
+            job.train(engine, 1)
+            dtype = model.half()[0][0].weight.detach().clone().dtype if dist.get_rank() == 0 else torch.float16
+            dist.barrier() if wait == "barrier" else dist.all_reduce(job.batch(0), async_op=True).wait()
+            return dtype
+
+        with ThreadPoolExecutor(1) as thread:
+            assert thread.submit(train_and_cast).result() == torch.float16
+
+    Job().run(program)
+
+
+@on_ranks(timeout=60)
+def test_a_step_whose_hook_waits_for_a_reading_thread_gets_an_error():
+    def program(job):
+        engine, model = trained(job)
+        with ThreadPoolExecutor(1) as thread:
+
+            def hook(*_):
+                with pytest.raises(zero3_ckpt.Zero3CkptError, match="Wait for this read before engine.step"):
+                    thread.submit(model[0][0].weight.tolist).result()
+
+            engine.basic_optimizer.register_step_pre_hook(hook)
+            with mock.patch.multiple(progress, SILENT_WAIT=0.1, LONGEST_CHANGE=0.1):
+                job.train(engine, 1)
+
+    Job().run(program)

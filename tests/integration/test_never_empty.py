@@ -4,6 +4,7 @@ import copy
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch.utils.dlpack import to_dlpack
 import zero3_ckpt
 from tests.support.jobs import ROOMY, SETTINGS, WIDTH, Job, assert_like_plain, stack, weights
 from tests.support.ranks import on_ranks, spread
+from zero3_ckpt._core.param import ShardedParam
 
 pytestmark = pytest.mark.core
 
@@ -179,6 +181,8 @@ def test_a_parent_uses_its_childs_weight_as_an_ordinary_tensor(use):
 def test_a_parents_late_edit_of_a_persistent_weight_lasts(is_frozen):
     def program(job):
         def edit(model, x):
+            with job.gathered([model.norm.weight]):
+                x = x + model.norm.weight.detach()
             if is_editing:
                 next(model.norm.parameters())[:3].data.mul_(0.5)
             return model.norm(x)
@@ -191,3 +195,20 @@ def test_a_parents_late_edit_of_a_persistent_weight_lasts(is_frozen):
         return weights(engine)
 
     assert_like_plain(program, ROOMY)
+
+
+@on_ranks(timeout=60)
+def test_another_thread_reads_with_gradients_and_leaves_the_parameter_alone():
+    def program(job):
+        engine = job.engine(model := stack())
+
+        def loss(step):
+            with mock.patch.object(ShardedParam, "with_its_shape") as reshaping:
+                penalty = on_a_thread(lambda: model[1][0].weight.pow(2).sum())
+            assert not reshaping.called
+            return penalty + engine(job.batch(step)).pow(2).mean()
+
+        job.train(engine, loss=loss)
+        return weights(engine)
+
+    assert_like_plain(program)

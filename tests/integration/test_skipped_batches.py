@@ -66,3 +66,26 @@ def test_a_partial_gradient_of_a_failed_backward_does_not_reach_the_next_step():
         return weights(engine)
 
     assert_like_plain(program, PREFETCH)
+
+
+@on_ranks(timeout=45)
+def test_a_failed_call_that_gathered_nothing_waits_for_no_check():
+    def program(job):
+        model = stack()
+        blocks = nn.Sequential(*model).forward
+        model.forward = lambda x, divisor: blocks(x).pow(2).mean() * (1 / divisor)
+        with checked_steps("0"):
+            engine = job.engine(model, micro_batches=2)
+        for step in range(7):
+            has_failed = torch.zeros((), device=device())
+            try:
+                loss = engine(job.batch(step), 0 if (step, dist.get_rank()) == (5, 1) else 1)
+            except ZeroDivisionError:
+                has_failed += 1
+            dist.all_reduce(has_failed)
+            if not has_failed:
+                engine.backward(loss)
+                engine.step()
+        return weights(engine)
+
+    assert_like_plain(program, ROOMY)

@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import sys
+import threading
 import time
 
 import deepspeed
@@ -50,6 +51,18 @@ def saves_last(statement):
     else:
         time.sleep(2)
         print("is right:", torch.equal(engine.module[1][0].weight, expected))
+
+
+def saves_last_on_a_thread_of_a_child():
+    def program():
+        _, engine = trained()
+        weight = engine.module[1][0].weight
+        if RANK == 0:
+            threading.Timer(1, lambda: print("is right:", weight.detach().clone().shape == weight.shape)).start()
+
+    child = multiprocessing.get_context("fork").Process(target=program)
+    child.start()
+    child.join()
 
 
 def validates_last():

@@ -21,8 +21,9 @@ from zero3_ckpt._access import peers, views
 from zero3_ckpt._access.weight import ACCESS, WeightAccess, channels_of
 from zero3_ckpt._channel.channel import Channel
 from zero3_ckpt._compat import engines, module_tree
-from zero3_ckpt._compat.torch_internals import outside_modes
-from zero3_ckpt._core.param import RECORD, ShardedParam, is_sharded, widen_for_optimizer
+from zero3_ckpt._compat.torch_internals import get_data, outside_modes, set_data
+from zero3_ckpt._core.dtypes import LASTING
+from zero3_ckpt._core.param import RECORD, ShardedParam, is_sharded, weight_of
 from zero3_ckpt._core.streams import Streams
 from zero3_ckpt._errors import Zero3CkptWarning
 
@@ -63,7 +64,7 @@ def following(weights: Iterable[WeightAccess]) -> Iterator[None]:
             _cast_shards(wanted)
             continue
         for weight, dtype in wanted.items():
-            weight.sharded.cast_alone(dtype, before[weight])
+            weight.sharded.casts.cast_alone(dtype, before[weight])
         if outcome.has_timed_out:
             warnings.warn(_NOBODY_CAME, Zero3CkptWarning, stacklevel=1)
 
@@ -86,7 +87,7 @@ def through_sharding(module: nn.Module) -> Iterator[None]:
     yield
     converted = {vars(p)[ACCESS]: dtype for p, dtype in own.items() if ACCESS in vars(p) and p.dtype != dtype}
     if converted:
-        lasting = {weight.cast_to for weight in _records(module_tree.parameters(module))}
+        lasting = {weight.casts.lasting for weight in _records(module_tree.parameters(module))}
         _cast_shards({weight: dtype for weight, dtype in converted.items() if dtype in lasting})
 
 
@@ -95,21 +96,32 @@ def prepare_for_engine(engine: engines.Engine, model: nn.Module) -> None:
     """Takes casts back if the config has a dtype. If it has none, the trained shards need a common one for now."""
     parameters = list(module_tree.parameters(model))
     weights = [weight for weight in _records(parameters) if weight.can_be_cast()]
-    cast = [weight for weight in weights if weight.cast_to is not None]
+    cast = [weight for weight in weights if weight.casts.lasting is not None]
     if not cast:
         return
     if (fixed := engines.dtype_in_config(engine)) is not None:
         # DeepSpeed leaves the other shards as `zero.Init` made them, even if that is not the config's dtype.
-        others = {weight.parameter.ds_tensor.dtype for weight in weights if weight.cast_to is None}
+        others = {weight.parameter.ds_tensor.dtype for weight in weights if weight.casts.lasting is None}
         others_are_fixed = others.intersection(_SHARD_DTYPES) <= {fixed}
         for weight in cast:
-            weight.cast_shard(fixed if others_are_fixed else weight.dtype_before_casts)
-            weight.forget_cast()  # DeepSpeed may go on to keep it in float32.
+            weight.cast_shard(fixed if others_are_fixed else weight.casts.original)
+            weight.casts.forget()  # DeepSpeed may go on to keep it in float32.
         return
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     if len({parameter.dtype for parameter in trained}) > 1:
         for parameter in trained:
-            widen_for_optimizer(parameter)
+            _widen_for_optimizer(parameter)
+
+
+def _widen_for_optimizer(parameter: nn.Parameter) -> None:
+    """Casts it to float32 until the engine restores its cast, whether it is sharded already or is about to be."""
+    dtype = parameter.dtype
+    if not is_sharded(parameter):
+        vars(parameter)[LASTING] = dtype
+        set_data(parameter, get_data(parameter).float())
+    elif (weight := weight_of(parameter)).can_be_cast():
+        weight.cast_shard(torch.float32)
+        weight.casts.lasting = dtype
 
 
 def _records(parameters: Iterable[nn.Parameter]) -> list[ShardedParam]:

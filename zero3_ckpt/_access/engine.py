@@ -71,9 +71,9 @@ class GuardedEngine:
 
     def restore_casts(self) -> None:
         """The optimizer has pointed the trained shards at its flat buffers. See [Note: casts]."""
-        if cast := [weight for weight in self._sharded if weight.cast_to is not None]:
+        if cast := [weight for weight in self._sharded if weight.casts.lasting is not None]:
             for weight in cast:
-                weight.restore_cast()
+                weight.casts.restore(weight.optimizers())
             Streams().synchronize()
 
     def _all_ranks_check_the_cache(self, purpose: str) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zero3_ckpt._access import casts, views
+from zero3_ckpt._access import casts, peers, views
 from zero3_ckpt._access.scope import is_deepspeed
 from zero3_ckpt._access.views import LazyView
 from zero3_ckpt._access.weight import ACCESS, WeightAccess, warn_of_lost_write
@@ -174,6 +174,8 @@ def _view_of(parameter: Any, is_differentiable: bool) -> LazyView:
     with subclasses.without_subclass_functions():
         if not (is_differentiable and torch.is_grad_enabled() and parameter.requires_grad):
             return views.view_of(weight)
+        if not peers.runs_the_model(weight.channel()):
+            return _LinkedLater.apply(parameter.new_empty(0).requires_grad_(), weight)
         start = torch_internals.next_sequence_number()
         with weight.sharded.with_its_shape():
             view = _Read.apply(parameter, weight)
@@ -196,6 +198,21 @@ class _Read(torch.autograd.Function):
         return gradient, None
 
 
+class _LinkedLater(torch.autograd.Function):
+    """Linking changes the parameter's data for a moment, which would disturb a pass that another thread is running."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, weight: WeightAccess) -> LazyView:
+        ctx.weight = weight
+        return views.view_of(weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
+        with torch.enable_grad():
+            _view_of(ctx.weight.parameter, is_differentiable=True).backward(gradient)
+        return None, None
+
+
 def _assign(parameter: Any, values: Tensor) -> None:
     weight: WeightAccess = vars(parameter)[ACCESS]
     if values.shape != parameter.ds_shape:
@@ -205,6 +222,6 @@ def _assign(parameter: Any, values: Tensor) -> None:
     views.assign(weight, values)
     if values.dtype != weight.dtype():
         with casts.following([weight]):
-            weight.sharded.cast(values.dtype)
+            weight.sharded.casts.cast(values.dtype)
         if values.dtype == parameter.ds_tensor.dtype:
             views.assign(weight, values)  # The old dtype may have rounded them.

@@ -30,7 +30,7 @@ class LoneCalls:
         may_be_alone = modifier_block.depth or (channel.progress.may_be_alone and not torch.is_grad_enabled())
         if may_be_alone and self._state.collectives.ranks_call_alike and self._lacks_other_ranks(module, channel):
             return True
-        channel.progress.latest_call = channel.progress.position()
+        channel.progress.call_begins()
         return False
 
     def call_ended(self) -> None:

@@ -20,15 +20,20 @@ _LONGEST_OPTIONAL_WAIT = 300.0
 _LONGEST_WAIT = 1800.0  # Or the process group's timeout, if that is longer.
 
 
+def runs_the_model(channel: Channel) -> bool:
+    """Whether the caller is the program's training loop, and no thread or handler beside it."""
+    is_models_thread = threading.get_ident() == channel.progress.model_thread or torch_internals.in_backward()
+    return is_models_thread and running.code is not Code.SIGNAL_HANDLER
+
+
 def all_read(channel: Channel, weight: ShardedParam) -> bool:
     """Whether all ranks are now reading this weight, and have started the same collectives. One more is then safe."""
     if not channel.has_others:
         return True
     progress = channel.progress
-    is_models_thread = threading.get_ident() == progress.model_thread or torch_internals.in_backward()
-    if not is_models_thread or running.code is Code.SIGNAL_HANDLER or not process_groups.is_alive(weight.group):
+    if not (runs_the_model(channel) and process_groups.is_alive(weight.group)):
         return False
-    details = (weight.index, progress.position(), progress.collectives_since_change())
+    details = (weight.index, progress.position(), sum(progress.collectives_since_change().values()))
     if progress.is_changing:  # This is a hook inside the step, where no rank can read alone.
         return channel.meet(Kind.OPTIONAL, "read a weight in its step", _LONGEST_OPTIONAL_WAIT, details).has_met()
     return channel.meet(Kind.READ, "read a weight", _PATIENCE, details).has_met()

@@ -252,7 +252,7 @@ class WeightAccess:
     @outside_modes
     def _begin_write(self) -> Tensor:
         self._finish_gather()
-        self.sharded.take_back_lone_cast()
+        self.sharded.casts.take_back_lone_cast()
         for state in self.states():
             state.store_edits([self.sharded])
         return self._all_gather().to(self.parameter.dtype)

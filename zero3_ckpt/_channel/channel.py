@@ -90,6 +90,8 @@ class Channel:
             return Outcome(notes=[(note, list(self.ranks))])
         # Only a caller that is about to give up anyway may do so without hearing the hub's decision.
         stall = _SHORT_STALL if kind is Kind.EXCHANGE else LONGEST_STALL
+        if kind is not Kind.EXCHANGE:
+            note = self.progress.default_collectives()  # The hub passes it on to the absent ranks.
         question = ("meet", kind, topic, str(details), self.progress.position(), note, timeout)
         try:
             return Outcome(*self._ask(question, timeout + stall))
@@ -112,9 +114,7 @@ class Channel:
 
     def fetch(self, index: int) -> bytearray:
         """Returns the bytes of all shards of a parameter, or raises ChannelError. See [Note: reading alone]."""
-        with self.progress.no_change:
-            if self.progress.is_changing:
-                raise ChannelError("this thread is in the middle of a step, a write or a load")
+        with self.progress.between_changes():
             rows = self._ask(("fetch", index, self.progress.version()), LONGEST_STALL)
         return rows if isinstance(rows, bytearray) else bytearray(rows)
 
@@ -149,8 +149,8 @@ class Channel:
             case "shard":
                 return await self._server.shard(*arguments)
             case "whereabouts":
-                has_weights = len(shards.served) > 0
-                return Whereabouts(progress.position(), progress.latest_call, progress.seconds_blocked(), has_weights)
+                seconds_blocked = progress.seconds_blocked(*arguments)
+                return Whereabouts(progress.position(), progress.latest_call, seconds_blocked, len(shards.served) > 0)
             case "hash":
                 return self._watchdog.hash_at(*arguments)
             case "latest entry":
@@ -229,6 +229,7 @@ class Channel:
         """A rank that has failed leaves at once, so that its launcher stops the job."""
         with self._closing:
             if not ending.is_failure():
+                ending.wait_for_threads()
                 for finish in list(self.before_end):
                     finish()
                 self._watchdog.has_finished = True

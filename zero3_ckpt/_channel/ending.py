@@ -3,6 +3,7 @@
 import functools
 import gc
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -30,6 +31,11 @@ class Ending:
         if self._bootstrap is not None:
             return self._bootstrap.f_locals.get("exitcode", 0) != 0
         return hasattr(sys, "last_value") or any(code not in (None, 0) for code in _exit_codes)
+
+    def wait_for_threads(self) -> None:
+        """One may still be saving. Unlike the main process, such a child would join them only after its handlers."""
+        if self._bootstrap is not None:
+            threading._shutdown()  # type: ignore[attr-defined]
 
 
 def is_failing() -> bool:

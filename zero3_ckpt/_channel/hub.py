@@ -9,6 +9,7 @@ from typing import Any
 
 from zero3_ckpt._channel.link import Ask, ChannelError, Link
 from zero3_ckpt._channel.meetings import (
+    SILENT_WAIT,
     Kind,
     Meeting,
     Outcome,
@@ -20,8 +21,7 @@ from zero3_ckpt._channel.meetings import (
 )
 from zero3_ckpt._errors import abbreviate
 
-SILENT_WAIT = 30.0  # In seconds, as are the next two.
-_FIRST_PAUSE = 0.02  # Ranks that arrive within this time of each other are not asked where they are.
+_FIRST_PAUSE = 0.02  # Ranks that arrive within this many seconds of each other are not asked where they are.
 _SURVEY_TIMEOUT = 1.0
 _Key = tuple[str, str]  # A meeting's topic, and whatever else its ranks must have in common.
 
@@ -124,7 +124,9 @@ class Hub:
         is_silent = meeting.kind is not Kind.EXCHANGE
         while True:
             await asyncio.sleep(pause)
-            answers = {} if meeting.kind is Kind.EXCHANGE else await self.survey(self._absent(meeting), "whereabouts")
+            answers = {}
+            if meeting.kind is not Kind.EXCHANGE:
+                answers = await self.survey(self._absent(meeting), "whereabouts", max(meeting.notes.values()))
             absent = {rank: Whereabouts(*answers[rank]) if rank in answers else None for rank in self._absent(meeting)}
             others = [other for other, _, _ in self._open.values() if other is not meeting]
             if (outcome := find_obstacle(meeting, absent, self._lost, others, time.monotonic())) is not None:

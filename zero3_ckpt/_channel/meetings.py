@@ -30,6 +30,7 @@ class Kind(IntEnum):
 # A collective that the waiting ranks have left may still be running on the others. It counts as waiting for them only
 # after this many seconds.
 BLOCKED_AFTER = {Kind.READ: 0.0, Kind.OPTIONAL: 2.0, Kind.REQUIRED: 10.0, Kind.END: 2.0}
+SILENT_WAIT = 30.0  # A rank that has waited this long says what for.
 _WAKING_TIME = 0.25  # Ranks that have waited in a barrier need a moment to leave it.
 REFUSED_AFTER = 1.0  # Signals reach the ranks at slightly different points, and each handler may then save.
 

@@ -1,13 +1,20 @@
 """How far this rank has got, in terms that other ranks can compare with their own."""
 
+import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
-from zero3_ckpt._channel.meetings import Position
+import torch.distributed as dist
+
+from zero3_ckpt._channel.link import ChannelError
+from zero3_ckpt._channel.meetings import SILENT_WAIT, Position
 from zero3_ckpt._compat import process_groups
 from zero3_ckpt._core.ranks.log import CollectiveLog
+
+LONGEST_CHANGE = 300.0  # In seconds. A step on NVMe may take minutes.
 
 
 class Progress:
@@ -20,7 +27,7 @@ class Progress:
         self._latest_change = (0, log.length)  # The version, and the count of events when it was reached.
         self._collectives_before = process_groups.collectives_started(ranks)
         self._blocked: tuple[Hashable, float] = (None, 0.0)  # What the model's thread was last seen in, and since when.
-        self.model_thread = threading.get_ident()
+        self.model_thread = threading.get_ident()  # The one that has last called a model.
         self.round: object = None  # With uneven ranks, this stands for the round that the model's thread waits in.
         self.latest_call: Position | None = None  # Where its latest call of a model began.
         self.may_be_alone = False  # Its code has used a weight outside every call, as saving does.
@@ -52,13 +59,44 @@ class Progress:
             self._latest_change = (self.version() + 1, self._log.length + self._other_events)
             self._collectives_before = process_groups.collectives_started(self._ranks)
 
-    def collectives_since_change(self) -> int:
-        """Sends and other threads move this too. So it may keep a read from being an all-gather, and nothing more."""
+    @contextmanager
+    def between_changes(self) -> Iterator[None]:
+        """Surrounds a read by this rank alone. A hook in the step may itself be waiting for the reader."""
+        if not self.no_change.acquire(timeout=SILENT_WAIT):
+            print(
+                f"zero3_ckpt: a thread has waited {SILENT_WAIT:g} s for a step's end, to read a weight.",
+                file=sys.stderr,
+            )
+            if not self.no_change.acquire(timeout=LONGEST_CHANGE):
+                raise ChannelError("another thread does not finish its step. Wait for this read before engine.step()")
+        try:
+            if self.is_changing:
+                raise ChannelError("this thread is in the middle of a step, a write or a load")
+            yield
+        finally:
+            self.no_change.release()
+
+    def call_begins(self) -> None:
+        self.latest_call = self.position()
+        self.model_thread = threading.get_ident()
+
+    def collectives_since_change(self) -> Counter[str]:
+        """By group. Sends and other threads move these too, so they never decide alone where a rank is."""
         return process_groups.collectives_started(self._ranks) - self._collectives_before
 
-    def seconds_blocked(self) -> float | None:
-        """How long the model's thread has been seen inside one collective of all these ranks, if it is in one."""
-        collective = self.round or process_groups.running_collective(self.model_thread, self._ranks)
-        if collective != self._blocked[0]:
-            self._blocked = (collective, time.monotonic())
-        return None if collective is None else time.monotonic() - self._blocked[1]
+    def default_collectives(self) -> int:
+        """Those of the default group, which the program's other threads keep away from."""
+        world = dist.group.WORLD
+        return 0 if world is None else self.collectives_since_change()[world.group_name]
+
+    def seconds_blocked(self, default_collectives: int) -> float | None:
+        """How long the model's thread has been seen waiting in one collective of all these ranks, if it is.
+
+        The argument is the count of the ranks that ask. A thread that stands still may wait for one that they lack.
+        """
+        wait = self.round or process_groups.running_collective(self.model_thread, self._ranks)
+        if wait is None and self.default_collectives() > default_collectives:
+            wait = process_groups.possible_wait(self.model_thread)
+        if wait != self._blocked[0]:
+            self._blocked = (wait, time.monotonic())
+        return None if wait is None else time.monotonic() - self._blocked[1]

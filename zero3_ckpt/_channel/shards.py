@@ -16,11 +16,10 @@ from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
 from zero3_ckpt._channel.link import ChannelError
-from zero3_ckpt._channel.progress import Progress
+from zero3_ckpt._channel.progress import LONGEST_CHANGE, Progress
 from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core.param import weight_of
 
-_LONGEST_CHANGE = 300.0  # In seconds. A step on NVMe may end much later on one rank than on another.
 # torch has a pool of 32 streams for each priority, and hands each stream out again and again. NCCL draws from the pools
 # of 0 and -3, and programs from those of 0 and -1. So nothing that waits for a collective shares a stream of this one.
 _STREAM_PRIORITY = -2
@@ -39,7 +38,7 @@ class ShardServer:
 
     async def shard(self, index: int, version: int) -> memoryview:
         """The shard's bytes, once this rank has finished the step or write that the reader has."""
-        deadline = time.monotonic() + _LONGEST_CHANGE
+        deadline = time.monotonic() + LONGEST_CHANGE
         while self._progress.version() < version:
             if time.monotonic() > deadline:
                 raise ChannelError(f"rank {self._rank} has not finished the last change to its shards")

@@ -3,6 +3,7 @@
 import sys
 import traceback
 import zlib
+from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from types import FrameType
@@ -50,16 +51,19 @@ def _wrap(undo: ExitStack) -> None:
 _WRAPPED = Shared(_wrap)
 
 
-def collectives_started(ranks: tuple[int, ...]) -> int:
-    """The sum over the groups that include these ranks. Some backends count sends too, and some nothing."""
+def collectives_started(ranks: tuple[int, ...]) -> Counter[str]:
+    """By the name of each group that includes these ranks. gloo counts sends too, and some backends nothing."""
     known = list(dist.distributed_c10d._world.pg_group_ranks.items())
-    return sum(_sequence_number(group) for group, members in known if members.keys() >= set(ranks))
+    groups = [
+        group for group, members in known if isinstance(group, dist.ProcessGroup) and members.keys() >= set(ranks)
+    ]
+    return Counter({group.group_name: _sequence_number(group) for group in groups})
 
 
 def _sequence_number(group: Any) -> int:
     try:
         return group._get_sequence_number_for_group()
-    except (RuntimeError, AttributeError):
+    except RuntimeError:
         return 0
 
 
@@ -74,9 +78,21 @@ def running_collective(thread: int, ranks: tuple[int, ...]) -> Hashable:
     # A function for objects may be unpickling, after its collectives have ended.
     if not calls or any(word in calls[0].f_code.co_name for word in ("send", "recv", "object")):
         return None
-    group: Any = calls[0].f_locals.get("group", calls[0]) or dist.group.WORLD
+    if "group" not in (arguments := calls[0].f_locals):
+        return None
+    group: Any = arguments["group"] or dist.group.WORLD
     members = dist.distributed_c10d._world.pg_group_ranks.get(group, {})
     return (id(calls[0]), _sequence_number(group)) if members.keys() >= set(ranks) else None
+
+
+def possible_wait(thread: int) -> Hashable:
+    """Identifies where another thread is, if it could be waiting there for a collective that it started earlier."""
+    frame = sys._current_frames().get(thread)
+    if frame is None or not dist.is_initialized():
+        return None
+    # gloo holds a thread up only in `wait()`. With a device's backend, any read of a result does.
+    may_wait = dist.get_backend() != "gloo" or "wait" in frame.f_code.co_names
+    return (id(frame), frame.f_lasti) if may_wait else None
 
 
 def _calls_of_c10d(innermost: FrameType) -> list[FrameType]:

@@ -80,7 +80,8 @@ class Collectives:
         """
         self._failure_watch.note_failure()
         has_communicated = self._log.length != self._collectives_before_call
-        if has_communicated and self._failure_watch.others_go_on_to(Collective.CALL_CHECK):
+        is_checked = self._log.gathers != self._gathers_before_call or self.self_check.weights.is_on
+        if has_communicated and is_checked and self._failure_watch.others_go_on_to(Collective.CALL_CHECK):
             self.forward_ended(is_evaluation=False)
 
     def returning_to_user(self, is_training: bool) -> None:

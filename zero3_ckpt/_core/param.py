@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from zero3_ckpt._compat import module_tree
 from zero3_ckpt._compat.torch_internals import get_data, outside_modes, set_data
 from zero3_ckpt._core import bits, masters, readback, watched_shards
+from zero3_ckpt._core.dtypes import Casts
 from zero3_ckpt._core.gradients.step_state import StepState
 from zero3_ckpt._core.sized import size_of as size_of
 from zero3_ckpt._core.weight_records import CheckRecord, EditRecord, HpzRecord
@@ -23,7 +24,6 @@ AVAILABLE = ZeroParamStatus.AVAILABLE
 IN_FLIGHT = ZeroParamStatus.INFLIGHT
 NOT_AVAILABLE = ZeroParamStatus.NOT_AVAILABLE
 RECORD = "_zero3_ckpt"  # The parameter's attribute that holds its `ShardedParam`.
-_OWN_DTYPE = "_zero3_ckpt_own_dtype"  # Until it has one, this holds what will be its `cast_to`.
 
 
 class PendingGather(Protocol):
@@ -66,11 +66,6 @@ class ShardedParam:
         self._stock_all_gather = parameter.all_gather
         self._stock_partition = parameter.partition
 
-        self.dtype_before_casts: torch.dtype = parameter.ds_tensor.dtype
-        # The dtype for its shard, once all ranks have cast it.
-        self.cast_to: torch.dtype | None = vars(parameter).pop(_OWN_DTYPE, None)
-        self.before_lone_cast: Tensor | None = None  # Its `.data` before a cast that only this rank has made.
-
         # Whatever needs it gathered now. This is DeepSpeed's own set, so DeepSpeed will not free a held weight either.
         self.holders: set[object] = parameter.ds_active_sub_modules
         self.gathered_by_user = False  # As inside GatheredParameters. The prefetcher then leaves it alone.
@@ -91,6 +86,7 @@ class ShardedParam:
         self.made_on: tuple[Any, Any] | None = None  # The stream that wrote it, and an event that follows the write.
         self.version: int = parameter._version  # As of the last change in place that the patch knows of.
 
+        self.casts = Casts(parameter)
         self.edits = EditRecord()
         self.hpz = HpzRecord()
         self.check = CheckRecord()
@@ -143,7 +139,7 @@ class ShardedParam:
         if self.shard_version is not None:
             self.drop_cached()
         is_exact = self.is_exact()
-        if not is_exact or self.cast_to is not None or self.before_lone_cast is not None:
+        if not is_exact or self.casts.lasting is not None or self.casts.before_lone_cast is not None:
             self._take_back_passing_cast()
             is_exact = self.is_exact()
         self.check.checksums = None
@@ -276,7 +272,9 @@ class ShardedParam:
 
     def user_gather_ended(self) -> None:
         self.gathered_by_user = False
-        if not (self.holders or self.running_passes):
+        if self.running_passes:
+            self._keep_slice()
+        elif not self.holders:
             self.take_back()
 
     @staticmethod
@@ -304,38 +302,10 @@ class ShardedParam:
         return self.parameter.nvme_swapper is None and not self.is_quantized()
 
     @outside_modes
-    def cast(self, dtype: torch.dtype) -> None:
-        """Casts the parameter, gathered or empty. The shard keeps its dtype."""
-        set_data(self.parameter, get_data(self.parameter).to(dtype))
-
-    def cast_alone(self, dtype: torch.dtype, old_data: Tensor) -> None:
-        """The other ranks have not made this cast."""
-        self.cast(dtype)  # A gather for an uneven rank may have taken it back.
-        if self.before_lone_cast is None:
-            self.before_lone_cast = old_data
-
-    @outside_modes
-    def take_back_lone_cast(self) -> None:
-        """Call this before ranks exchange its values. Elements that were not edited since get their old bits."""
-        old, data = self.before_lone_cast, get_data(self.parameter)
-        self.before_lone_cast = None
-        if old is not None and old.shape == data.shape:
-            set_data(self.parameter, torch.where(old.to(data.dtype) == data, old, data.to(old.dtype)))
-
-    def _take_back_passing_cast(self) -> None:
-        self.take_back_lone_cast()
-        if self.parameter.ds_status is NOT_AVAILABLE and self.can_be_cast():
-            self.restore_cast()
-            self.cast(self.parameter.ds_tensor.dtype)
-
-    @outside_modes
     def cast_shard(self, dtype: torch.dtype) -> None:
         """Every rank has to do the same."""
-        self.cast_to = dtype
-        self.before_lone_cast = None
-        self.cast(dtype)
         is_widened = self.parameter.ds_tensor.itemsize < 4 <= dtype.itemsize
-        self._replace_shard(self.parameter.ds_tensor, dtype)
+        self.casts.cast_shard(dtype, self.optimizers())
         if is_widened:
             self.update_masters_from_shard()  # The rounded values are now the exact ones, as in plain PyTorch.
         self.drop_cached()
@@ -349,43 +319,11 @@ class ShardedParam:
         if self.edits.slice_before is not None:
             self.edits.slice_before = self.edits.slice_before.to(self.parameter.dtype)
 
-    def widen_until_restored(self) -> None:
-        dtype = self.parameter.dtype
-        self.cast_shard(torch.float32)
-        self.cast_to = dtype
-
-    def forget_cast(self) -> None:
-        self.dtype_before_casts = self.parameter.ds_tensor.dtype
-        self.cast_to = None
-
-    @outside_modes
-    def restore_cast(self) -> None:
-        """Gives it the dtype of the last cast that all ranks made, if an optimizer has put its shard back."""
-        shard = self.parameter.ds_tensor
-        if self.cast_to is not None and shard.dtype != self.cast_to:
-            # Of several optimizers, the one that has the shard has the newest master.
-            owners = [optimizer for optimizer, place in self._places().items() if place.data_ptr() == shard.data_ptr()]
-            self._replace_shard(masters.read(owners[0], self.parameter) if owners else shard, self.cast_to)
-            self.cast(self.cast_to)
-
-    def _replace_shard(self, values: Tensor, dtype: torch.dtype) -> None:
-        shard = self.parameter.ds_tensor
-        if shard.dtype == dtype:
-            return
-        if places := [place for place in self._places().values() if place.dtype == dtype]:
-            target = places[-1]  # A shard that is cast back returns to the optimizer's buffer.
-        else:
-            is_pinned = not self.has_shard_on_device() and shard.is_pinned()
-            target = shard.new_empty(shard.shape, dtype=dtype, pin_memory=is_pinned)
-        set_data(shard, target.copy_(readback.to_device(values, target.device)))
-        self.parameter.ds_secondary_tensor = None  # This is the copy that DeepSpeed's own hpZ keeps.
-
-    def _places(self) -> dict[Any, Tensor]:
-        """Its shard's place in the flat buffer of each optimizer."""
-        places = {
-            optimizer: masters.place_in_flat_buffer(optimizer, self.parameter) for optimizer in self._optimizers()
-        }
-        return {optimizer: place for optimizer, place in places.items() if place is not None}
+    def _take_back_passing_cast(self) -> None:
+        self.casts.take_back_lone_cast()
+        if self.parameter.ds_status is NOT_AVAILABLE and self.can_be_cast():
+            self.casts.restore(self.optimizers())
+            self.casts.cast(self.parameter.ds_tensor.dtype)
 
     # Writing edits back. Nothing here starts a collective.
 
@@ -435,7 +373,8 @@ class ShardedParam:
     @outside_modes
     def _keep_slice(self) -> None:
         """A persistent weight stays gathered for long, and only these values will tell what has been edited in it."""
-        self.edits.slice_before = self.own_slice().clone() if self.parameter.ds_persist else None
+        is_whole = self.parameter.ds_persist and self.parameter.numel() == self.size
+        self.edits.slice_before = self.own_slice().clone() if is_whole else None
 
     @outside_modes
     def write_back_edited_elements(self) -> None:
@@ -465,7 +404,7 @@ class ShardedParam:
     def update_masters(self) -> None:
         """Call this before the gathered copy is written to the shard. See [Note: master copies]."""
         self.swap_in()
-        optimizers = self._optimizers()
+        optimizers = self.optimizers()
         if not optimizers or self.parameter.numel() != self.size:
             return
         shard = self.own_shard()
@@ -479,7 +418,7 @@ class ShardedParam:
                 masters.write(optimizer, self.parameter, values, is_changed)
 
     def update_masters_from_shard(self) -> None:
-        for optimizer in self._optimizers():
+        for optimizer in self.optimizers():
             masters.write(optimizer, self.parameter, self.own_shard())
 
     def swap_in(self) -> None:
@@ -501,7 +440,7 @@ class ShardedParam:
         rounding = 2 * torch.finfo(shard.dtype).eps * shard.float().abs().max()
         return not readback.to_python((values.float() - shard.float()).abs().max() <= rounding)
 
-    def _optimizers(self) -> list[Any]:
+    def optimizers(self) -> list[Any]:
         """The optimizers that have a master copy of it. That of an unpatched engine counts too."""
         if self.trained_by:
             return list(self.trained_by.values())
@@ -528,15 +467,6 @@ def weight_of(parameter: Any, name: str | None = None) -> ShardedParam:
     elif name is not None:
         attributes[RECORD].rename(name)
     return attributes[RECORD]
-
-
-def widen_for_optimizer(parameter: Any) -> None:
-    """Casts it to float32 until `restore_cast`, whether it is sharded already or is about to be."""
-    if not is_sharded(parameter):
-        vars(parameter)[_OWN_DTYPE] = parameter.dtype
-        set_data(parameter, get_data(parameter).float())
-    elif (weight := weight_of(parameter)).can_be_cast():
-        weight.widen_until_restored()
 
 
 def weights_in(model: nn.Module) -> list[ShardedParam]:

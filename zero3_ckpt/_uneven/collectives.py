@@ -59,6 +59,8 @@ class NegotiatedCollectives(Collectives):
         self._negotiation.serve_until(Point.LOOP_ENDED)
 
     def before_meeting(self) -> bool:
+        if self._negotiation.failure is not None:
+            return True  # No rank serves any more, but all may still save.
         self._negotiation.serve_until(Point.MEETING)
         return not self._negotiation.is_any_rank_further
 

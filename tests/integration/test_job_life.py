@@ -50,6 +50,7 @@ def assert_right(*arguments, **variables):
     [
         ("fails", "raise SystemExit(3)", 3),
         ("fails_in_a_child", "1 / 0", 1),
+        *slow(("fails_and_destroys_at_exit", "1 / 0", 1)),
         *slow(("fails", "sys.exit('no data')", 1), ("fails", "exit(2)", 2), ("fails_in_a_child", "sys.exit(1)", 1)),
     ],
 )
@@ -67,6 +68,11 @@ def test_a_rank_that_has_finished_serves_a_last_save(statement):
 @pytest.mark.slow
 def test_a_child_of_multiprocessing_lets_its_threads_finish_a_save():
     assert_right("saves_last_on_a_thread_of_a_child")
+
+
+@pytest.mark.slow
+def test_a_daemon_thread_that_reads_weights_does_not_abort_the_exit():
+    assert_right("reads_on_a_daemon_thread")
 
 
 def test_uneven_ranks_serve_a_last_validation_before_they_destroy_their_group():

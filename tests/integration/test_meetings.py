@@ -197,3 +197,16 @@ def test_a_step_whose_hook_waits_for_a_reading_thread_gets_an_error():
                 job.train(engine, 1)
 
     Job().run(program)
+
+
+@on_ranks(timeout=60)
+def test_a_refusal_that_was_caught_does_not_replace_a_later_error():
+    def program(job):
+        engine, model = trained(job)
+        if dist.get_rank() == 0:
+            with pytest.raises(zero3_ckpt.RankMismatchError):
+                model[0][0].weight.data.zero_()
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+            engine(job.batch(0, 3, 5))
+
+    Job().run(program)

@@ -1,6 +1,8 @@
 """The user's code finds a whole weight, or gets an error, whoever runs it. In a pass, it is an ordinary tensor."""
 
 import copy
+import faulthandler
+import io
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -108,6 +110,8 @@ def test_constructors_that_take_a_tensors_memory():
         assert torch.as_tensor(weight) is weight
         made = [
             torch.tensor(weight),
+            torch.tensor(data=weight),
+            torch.from_dlpack(torch.to_dlpack(weight.detach())),
             torch.tensor([bias.data[0], bias.data[1]]),
             torch.as_tensor(weight, dtype=torch.float64),
             torch.asarray(weight, copy=True),
@@ -212,3 +216,37 @@ def test_another_thread_reads_with_gradients_and_leaves_the_parameter_alone():
         return weights(engine)
 
     assert_like_plain(program)
+
+
+@on_ranks
+def test_a_parameter_that_is_lent_can_be_pickled():
+    def program(job):
+        job.engine(model := stack())
+        with job.gathered(model.parameters()):
+            torch.save(dict(model.named_parameters()), file := io.BytesIO())
+        return torch.load(io.BytesIO(file.getvalue()))
+
+    assert_like_plain(program)
+
+
+@on_ranks
+def test_an_edit_of_a_persistent_weight_outlasts_its_engine():
+    def program(job):
+        engine = job.engine(model := Parent(lambda model, x: x * model.norm.weight.data.mul_(0.5)))
+        engine(job.batch(0))
+        if not job.is_plain:
+            job.engines.pop().destroy()
+        return weights(model)
+
+    assert_like_plain(program, ROOMY)
+
+
+@on_ranks(size=1, fresh=True)
+def test_a_handler_that_faulthandler_calls_keeps_both_effects(tmp_path):
+    received = []
+    signal.signal(signal.SIGUSR2, lambda *_: received.append(True))
+    with (tmp_path / "stacks").open("w") as stacks:
+        faulthandler.register(signal.SIGUSR2, stacks, chain=True)
+        Job().run(lambda job: job.engine(stack()))
+        signal.raise_signal(signal.SIGUSR2)
+    assert received and "most recent call first" in (tmp_path / "stacks").read_text()

@@ -1,5 +1,6 @@
 """One rank of a job that starts or ends in some way. Usage: life_job.py SCENARIO [ARGUMENT]"""
 
+import atexit
 import contextlib
 import gc
 import multiprocessing
@@ -32,6 +33,23 @@ def trained():
 def fails(statement):
     trained()
     time.sleep(600) if RANK == 0 else exec(statement)
+
+
+def fails_and_destroys_at_exit(statement):
+    os.environ["ZERO3_CKPT_UNEVEN_RANKS"] = "1"
+    atexit.register(destroy_process_group)  # Lightning does this.
+    fails(statement)
+
+
+def reads_on_a_daemon_thread():
+    def monitor():
+        while True:
+            weight.detach().norm()
+
+    weight = trained()[1].module[0][0].weight
+    threading.Thread(target=monitor, daemon=True).start()
+    time.sleep(0.5)
+    print("is right: True")
 
 
 def fails_in_a_child(statement):

@@ -67,4 +67,5 @@ try:
 except zero3_ckpt.RankMismatchError as error:
     print(f"rank {rank} raised RankMismatchError: {error}", flush=True)
     if rank % 2:
-        sys.last_value = error  # This rank leaves as after an uncaught error, but the launcher spares the others.
+        # This rank leaves as after an uncaught error, but the launcher spares the others.
+        sys.last_traceback = error.__traceback__

@@ -51,6 +51,8 @@ def guard(parameter: Any, is_unpatched: bool = False) -> WeightAccess:
         attributes.pop("item", None)  # DeepSpeed's own starts a collective, which one rank cannot make alone.
     weight: WeightAccess = attributes[ACCESS]
     weight.is_unpatched = is_unpatched
+    # This also serves while it is lent. Its own class would try to pickle DeepSpeed's attributes.
+    attributes["__reduce_ex__"] = functools.partial(_reduce, parameter)
     plain: type = weight.sharded.plain_class
     weight.sharded.set_idle_class(_guarded_class(plain))
     return weight
@@ -58,6 +60,7 @@ def guard(parameter: Any, is_unpatched: bool = False) -> WeightAccess:
 
 def unguard(parameter: Any) -> None:
     weight: WeightAccess = vars(parameter)[ACCESS]
+    vars(parameter).pop("__reduce_ex__", None)
     weight.is_unpatched = True  # Its lazy views may live on.
     weight.sharded.set_idle_class(weight.sharded.plain_class)
 
@@ -132,15 +135,16 @@ class Guarded(nn.Parameter):
             memo[id(self)] = _plain_copy(self, self.detach().clone()).__deepcopy__({})
         return memo[id(self)]
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        data = self.detach()
-        values = data.within(data.source.copy_on_host()) if isinstance(data, LazyView) else data
-        return _plain_copy(self, values).__reduce_ex__(protocol)
+
+def _reduce(parameter: Any, protocol: Any) -> Any:
+    data = parameter.detach()
+    values = data.within(data.source.copy_on_host()) if isinstance(data, LazyView) else data
+    return _plain_copy(parameter, values).__reduce_ex__(protocol)
 
 
-def _plain_copy(parameter: Guarded, values: Tensor) -> Any:
+def _plain_copy(parameter: Any, values: Tensor) -> Any:
     """It has the user's attributes, and neither DeepSpeed's nor the patch's."""
-    copy = subclasses.as_parameter(parameter.plain_class, values, parameter.requires_grad)
+    copy = subclasses.as_parameter(vars(parameter)[ACCESS].sharded.plain_class, values, parameter.requires_grad)
     vars(copy).update({name: value for name, value in vars(parameter).items() if not engines.is_added_by_zero(name)})
     return copy
 

@@ -55,7 +55,7 @@ def insist(channel: Channel, topic: str, remedy: str, also_on_stock: bool = Fals
         return
     message = f"Rank {channel.rank} began to {topic}, but {outcome.obstacle}. {remedy}"
     with suppress(ChannelError):
-        channel.survey("explain", message)
+        channel.survey("explain", channel.rank, message)
     raise RankMismatchError(message)
 
 

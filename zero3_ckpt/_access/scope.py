@@ -1,6 +1,7 @@
 """Whose code the calling thread is running. Only DeepSpeed's own sees a released parameter as empty."""
 
 import _signal  # type: ignore[import-not-found]
+import ctypes
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,6 +12,8 @@ import torch
 
 from zero3_ckpt._compat import subclasses
 from zero3_ckpt._patches import patch
+
+_ACTION_BYTES = 512  # This is more than any system's `struct sigaction` takes.
 
 
 class Code(Enum):
@@ -54,7 +57,16 @@ def follow_signal_handlers(undo: ExitStack) -> None:
     if threading.current_thread() is threading.main_thread():
         for number in _signal.valid_signals():
             if _is_the_programs(handler := _signal.getsignal(number)):
-                _signal.signal(number, handler)
+                _wrap_existing(number, handler)
+
+
+def _wrap_existing(number: int, handler: Callable[..., Any]) -> None:
+    """Setting a handler also resets the system's action, which may have flags or lead through faulthandler."""
+    sigaction = ctypes.CDLL(None).sigaction
+    action = ctypes.create_string_buffer(_ACTION_BYTES)
+    sigaction(number, None, action)
+    _signal.signal(number, handler)
+    sigaction(number, action, None)
 
 
 class _Handler:

@@ -16,7 +16,7 @@ from zero3_ckpt._compat import subclasses, torch_internals
 from zero3_ckpt._compat.torch_internals import get_data, set_data
 from zero3_ckpt._core.param import RECORD
 from zero3_ckpt._core.watched_shards import WatchedShard
-from zero3_ckpt._patches import Shared, patch, patch_item
+from zero3_ckpt._patches import Shared, patch_item
 
 
 def patch_data(undo: ExitStack) -> None:
@@ -33,7 +33,8 @@ def _patch_constructors(undo: ExitStack) -> None:
         patch_item(undo, torch, "torch.tensor", tensor)
     patch_item(undo, torch, "torch.as_tensor", _Constructor(torch.as_tensor))
     patch_item(undo, torch, "torch.asarray", _Constructor(torch.asarray))
-    patch(undo, torch.utils.dlpack, "torch.to_dlpack", lambda export, data, **options: export(_real(data), **options))
+    patch_item(undo, torch, "torch.to_dlpack", _Export(torch.to_dlpack))
+    patch_item(undo, torch.utils.dlpack, "dlpack.to_dlpack", torch.to_dlpack)
     torch_internals.script_as_operator(tensor, "aten::tensor")
     torch_internals.script_as_operator(torch.as_tensor, "aten::as_tensor")
 
@@ -48,6 +49,8 @@ class _Constructor(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if subclasses.has_function_mode():  # A mode may compare what it is given with `torch.tensor` itself.
             return torch.overrides.handle_torch_function(self, (), *args, **kwargs)
+        if not args and (keyword := next((name for name in ("data", "obj") if name in kwargs), None)):
+            args = (kwargs.pop(keyword),)
         data = args[0] if args else None
         if isinstance(data, (list, tuple)) and data and guard.stands_for_a_weight(data[0]):
             args = (list(map(_real, data)), *args[1:])
@@ -63,6 +66,13 @@ class _Constructor(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
         return self
 
     __copy__ = __deepcopy__
+
+
+class _Export(_Constructor):
+    """The same for a function that shares its argument's memory."""
+
+    def __call__(self, data: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(_real(data), *args, **kwargs)
 
 
 def _real(tensor: Any) -> Any:

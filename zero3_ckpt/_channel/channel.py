@@ -17,8 +17,8 @@ from typing import Any
 import torch.distributed as dist
 
 from zero3_ckpt._channel import network, shards
-from zero3_ckpt._channel.ending import Ending
-from zero3_ckpt._channel.hub import Hub
+from zero3_ckpt._channel.ending import Ending, note_exit_code
+from zero3_ckpt._channel.hub import LOST, Hub
 from zero3_ckpt._channel.link import Ask, ChannelError, Link
 from zero3_ckpt._channel.meetings import Kind, Outcome, Whereabouts
 from zero3_ckpt._channel.progress import Progress
@@ -51,11 +51,11 @@ def channel_of(ranks: tuple[int, ...]) -> "Channel":
 
 
 def explain(error: BaseException) -> None:
-    """Raises a clearer error if this rank's collective broke because another rank had given up."""
+    """Raises a clearer error if this rank's collective broke because another rank had given up and left."""
     is_from_elsewhere = isinstance(error, RuntimeError) and not isinstance(error, Zero3CkptError)
     for channel in _channels.values():
-        version, explanation = channel.explanation
-        if version == channel.progress.version() and is_from_elsewhere:
+        version, rank, explanation = channel.explanation
+        if version == channel.progress.version() and is_from_elsewhere and channel.has_lost(rank):
             raise RankMismatchError(explanation) from error
 
 
@@ -73,8 +73,9 @@ class Channel:
         self.progress = Progress(self.ranks, context.log)
         # The fake backend, which simulations use, has no other ranks to ask.
         self.has_others = len(self.ranks) > 1 and dist.get_backend(group) != "fake"
-        self.explanation = (-1, "")  # Why another rank has given up, and at which version of the shards.
+        self.explanation = (-1, 0, "")  # The version of the shards at which a rank has given up, that rank, and why.
         self.before_end: list[Callable[[], None]] = []  # These run when the program has finished without failing.
+        self.ending = Ending()
         self._process = os.getpid()
         self._server = shards.ShardServer(self.rank, self.ranks, self.progress)
         self._watchdog = Watchdog(self.rank, context.log, self.survey, len(self.ranks))
@@ -111,6 +112,12 @@ class Channel:
     def survey(self, *question: Any) -> dict[int, Any]:
         """Asks every rank's thread, and returns the answers that come soon. Raises ChannelError without a hub."""
         return {rank: answer for answer, ranks in self._ask(("survey", *question), _SHORT_STALL) for rank in ranks}
+
+    def has_lost(self, rank: int) -> bool:
+        try:
+            return self.survey("latest entry").get(rank, LOST) == LOST
+        except ChannelError:
+            return True
 
     def fetch(self, index: int) -> bytearray:
         """Returns the bytes of all shards of a parameter, or raises ChannelError. See [Note: reading alone]."""
@@ -156,7 +163,8 @@ class Channel:
             case "latest entry":
                 return self._watchdog.latest_entry()
             case "explain":
-                self.explanation = (progress.version(), arguments[0])
+                rank, reason = arguments
+                self.explanation = (progress.version(), rank, reason)
             case "say":
                 print(f"zero3_ckpt: {arguments[0]}", file=sys.stderr, flush=True)
         return None
@@ -176,15 +184,16 @@ class Channel:
             self.close()
             warnings.warn(
                 f"Some rank cannot connect to rank {self.ranks[0]} at port {invitations[0].port} of "
-                f"{', '.join(invitations[0].hosts)}. Training and checkpoints work, but using a weight outside its "
-                "module's call will raise. Let the nodes reach each other at any port, as NCCL and gloo need too.",
+                f"{', '.join(invitations[0].hosts)}. Using a weight outside its module's call will raise, also in a "
+                "constructor under zero.Init. Let the nodes reach each other at any port, as NCCL and gloo need too.",
                 Zero3CkptWarning,
                 stacklevel=1,
             )
             return
         self.context.failure_watch = self._watchdog
+        note_exit_code()
         # Unlike atexit, this also runs in a rank that multiprocessing has forked, and not in that rank's children.
-        at_exit = multiprocessing.util.Finalize(None, self._end, (Ending(),), exitpriority=0)
+        at_exit = multiprocessing.util.Finalize(None, self._end, exitpriority=0)
         self._closing.callback(at_exit.cancel)
 
     def _start_thread(self, start: Callable[[], Coroutine[Any, Any, Any]]) -> None:
@@ -225,13 +234,18 @@ class Channel:
         self._ask_hub = link.ask
         return asyncio.create_task(link.run())
 
-    def _end(self, ending: Ending) -> None:
+    def _end(self) -> None:
         """A rank that has failed leaves at once, so that its launcher stops the job."""
         with self._closing:
-            if not ending.is_failure():
-                ending.wait_for_threads()
-                for finish in list(self.before_end):
-                    finish()
-                self._watchdog.has_finished = True
-                if shards.served:
-                    self.meet(Kind.END, "end its program", math.inf)
+            has_failed = self.ending.is_failure()
+            if not has_failed:
+                self.ending.wait_for_threads()
+            # This parks daemon threads that read weights. One that woke inside torch now would abort the process.
+            self.progress.no_change.acquire(timeout=_SHORT_STALL)
+            if has_failed:
+                return
+            for finish in list(self.before_end):
+                finish()
+            self._watchdog.has_finished = True
+            if shards.served:
+                self.meet(Kind.END, "end its program", math.inf)

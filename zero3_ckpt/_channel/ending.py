@@ -19,29 +19,27 @@ class Ending:
     """Make this while the program runs, and ask it in the handler."""
 
     def __init__(self) -> None:
-        _note_exit_code()
         # This frame catches whatever ends a process that multiprocessing has started, and keeps the exit code.
         bootstrap = BaseProcess._bootstrap.__code__  # type: ignore[attr-defined]
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is bootstrap]
         self._bootstrap = frames[0] if frames else None
 
     def is_failure(self) -> bool:
-        if is_failing():  # Up to Python 3.12.3, such a process runs its handlers while the error is on its way up.
-            return True
+        """This may also be asked in an `except` or `finally` block, where a child process may run its handlers."""
+        if (error := sys.exc_info()[1]) is not None:
+            return not isinstance(error, SystemExit) or error.code not in (None, 0)
         if self._bootstrap is not None:
             return self._bootstrap.f_locals.get("exitcode", 0) != 0
-        return hasattr(sys, "last_value") or any(code not in (None, 0) for code in _exit_codes)
+        # A console also notes the errors that it has shown, but those have not left the outermost frame.
+        uncaught = getattr(sys, "last_traceback", None)
+        return (uncaught is not None and uncaught.tb_frame.f_back is None) or any(
+            code not in (None, 0) for code in _exit_codes
+        )
 
     def wait_for_threads(self) -> None:
         """One may still be saving. Unlike the main process, such a child would join them only after its handlers."""
         if self._bootstrap is not None:
             threading._shutdown()  # type: ignore[attr-defined]
-
-
-def is_failing() -> bool:
-    """Whether the caller runs in an `except` or `finally` block, for anything but a successful exit."""
-    error = sys.exc_info()[1]
-    return error.code not in (None, 0) if isinstance(error, SystemExit) else error is not None
 
 
 def install(undo: ExitStack) -> None:
@@ -59,7 +57,7 @@ def _exit_with_an_object(exit_: Callable[..., None], *args: Any) -> None:
 
 
 @functools.cache
-def _note_exit_code() -> None:
+def note_exit_code() -> None:
     """The interpreter reads `SystemExit.code` just before it runs the handlers, when no Python frame is left.
 
     A note in `sys.exit` would miss `exit()` and `raise SystemExit`, and would also count an exit that is caught.

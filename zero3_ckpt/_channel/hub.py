@@ -21,6 +21,7 @@ from zero3_ckpt._channel.meetings import (
 )
 from zero3_ckpt._errors import abbreviate
 
+LOST = "ended"  # A survey has this answer for a rank whose connection has ended.
 _FIRST_PAUSE = 0.02  # Ranks that arrive within this many seconds of each other are not asked where they are.
 _SURVEY_TIMEOUT = 1.0
 _Key = tuple[str, str]  # A meeting's topic, and whatever else its ranks must have in common.
@@ -70,7 +71,7 @@ class Hub:
             self._surveys[key] = asyncio.create_task(self.survey(self._ranks, *question))
             self._surveys[key].add_done_callback(lambda _: self._surveys.pop(key))
         answers = await asyncio.shield(self._surveys[key])
-        return dict.fromkeys(self._lost, "ended") | answers
+        return dict.fromkeys(self._lost, LOST) | answers
 
     async def _fetch(self, index: int, version: int) -> bytearray:
         """Joins the shards of one weight. This rank holds only one at a time, however many ranks read."""

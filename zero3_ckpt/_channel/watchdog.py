@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from zero3_ckpt._channel.hub import Hub
+from zero3_ckpt._channel.hub import LOST, Hub
 from zero3_ckpt._channel.link import ChannelError
 from zero3_ckpt._core.ranks.log import Collective, CollectiveLog
 from zero3_ckpt._core.ranks.rank_check import FailureWatch
@@ -28,8 +28,8 @@ _DOING = {
     Collective.CACHE_CHECK: "the check of the kept weights at the start of a call",
     Collective.AGREEMENT: "an agreement during a step, a write, a save or a load",
 }
-# A rank that has no entry at a position says why. The hub says "ended" for one that it has lost.
-_COMING, _FAILED, _ENDED = "coming", "failed", "ended"
+# A rank that has no entry at a position says why.
+_COMING, _FAILED = "coming", "failed"
 
 
 class Watchdog(FailureWatch):
@@ -63,7 +63,7 @@ class Watchdog(FailureWatch):
                     "weight has changed since the last step. Resume from the last checkpoint."
                 )
                 with suppress(ChannelError):
-                    self._survey("explain", verdict)
+                    self._survey("explain", self._rank, verdict)
                 raise RankMismatchError(verdict)
             if self._are_complete(answers, awaited=[_COMING, _FAILED]):
                 break
@@ -75,7 +75,7 @@ class Watchdog(FailureWatch):
             if entry.position == position:
                 return entry.hash
         if self.has_finished or self._log.length >= position:
-            return _ENDED
+            return LOST
         return _FAILED if self.is_in_doubt else _COMING
 
     def _answers_about(self, position: int) -> Iterator[dict[int, Any]]:

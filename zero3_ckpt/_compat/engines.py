@@ -207,5 +207,5 @@ def is_added_by_zero(name: str) -> bool:
 _PARAMETER_ATTRIBUTES = {
     "aligned_size", "all_gather", "all_gather_coalesced", "comm_dtype", "convert_to_zero_parameters",
     "is_external_param", "item", "nvme_swapper", "padding_size", "partition", "partition_gradients", "partition_numel",
-    "reduce_gradients_at_owner",
+    "reduce_gradients_at_owner", "__reduce_ex__",
 }  # fmt: skip

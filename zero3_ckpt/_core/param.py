@@ -143,7 +143,8 @@ class ShardedParam:
             self._take_back_passing_cast()
             is_exact = self.is_exact()
         self.check.checksums = None
-        self.edits.slice_before = None
+        if parameter.ds_status is not AVAILABLE:  # Otherwise the present copy stays, and may yet be edited.
+            self.edits.slice_before = None
         self.hpz.is_checked = False
         self.is_plain = _is_in_memory(parameter) and is_exact
 
@@ -272,9 +273,7 @@ class ShardedParam:
 
     def user_gather_ended(self) -> None:
         self.gathered_by_user = False
-        if self.running_passes:
-            self._keep_slice()
-        elif not self.holders:
+        if not (self.holders or self.running_passes):
             self.take_back()
 
     @staticmethod
@@ -373,8 +372,7 @@ class ShardedParam:
     @outside_modes
     def _keep_slice(self) -> None:
         """A persistent weight stays gathered for long, and only these values will tell what has been edited in it."""
-        is_whole = self.parameter.ds_persist and self.parameter.numel() == self.size
-        self.edits.slice_before = self.own_slice().clone() if is_whole else None
+        self.edits.slice_before = self.own_slice().clone() if self.parameter.ds_persist else None
 
     @outside_modes
     def write_back_edited_elements(self) -> None:

@@ -117,6 +117,7 @@ class PatchedEngine:
 
     def _destroy(self, destroy: Callable[[], None]) -> None:
         self.state.abandon()
+        self.state.store_edits(self.state.weights)
         destroy()
         self._undo.close()
         releases.drop_references(self._engine, self._offload)

@@ -23,7 +23,6 @@ from enum import IntEnum
 from typing import NoReturn
 
 from zero3_ckpt._channel.channel import Channel
-from zero3_ckpt._channel.ending import is_failing
 from zero3_ckpt._compat import process_groups
 from zero3_ckpt._core.param import ShardedParam
 from zero3_ckpt._errors import RankMismatchError, abbreviate
@@ -178,7 +177,7 @@ class Negotiation:
 
     def _serve_to_the_end(self) -> None:
         """The others may have more batches to evaluate, which needs this rank's process group."""
-        if self._slots_of and not is_failing():  # A rank that has failed must not keep the job alive.
+        if self._slots_of and not self.channel.ending.is_failure():  # A failed rank must not keep the job alive.
             with suppress(RuntimeError):
                 self.serve_until(Point.EXIT)
         self._stop("This rank has destroyed its process group, or come to the end of its program.")

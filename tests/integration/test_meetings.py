@@ -210,3 +210,26 @@ def test_a_refusal_that_was_caught_does_not_replace_a_later_error():
             engine(job.batch(0, 3, 5))
 
     Job().run(program)
+
+
+@on_ranks(fresh=True, timeout=60)
+def test_after_a_step_that_raised_on_one_rank_no_read_mixes_shards_and_a_new_engine_works():
+    def abandon(job):
+        engine, model = trained(job)
+        if dist.get_rank() == 0:
+            engine.basic_optimizer.register_step_pre_hook(lambda *_: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                job.train(engine, 1)
+            with pytest.raises(zero3_ckpt.Zero3CkptError, match="raised on only some ranks"):
+                model[0][0].weight.tolist()
+        else:
+            job.train(engine, 1)
+        dist.barrier()
+
+    def program(job):
+        engine, model = trained(job)
+        model[0][0].weight.data.mul_(0.5)
+        return weights(engine)
+
+    Job().run(abandon)
+    assert_like_plain(program)

@@ -57,12 +57,14 @@ def test_a_signal_handler_reads_whole_weights_or_is_refused_whatever_it_interrup
 
     def handler(*_):
         try:
+            assert model[2][0].weight.shape == (WIDTH, WIDTH)
             found.append(all(value.clone().shape[0] == WIDTH for value in model.state_dict().values()))
         except zero3_ckpt.Zero3CkptError:
             found.append("refused")
 
     def interrupt(frame, event, argument):
-        if event == "return" and frame.f_code.co_name in ("to_sharded", "hide", "partition_grads", "zero_grad"):
+        places = ("to_sharded", "to_gathered", "hide", "partition_grads", "zero_grad", "_configure_optimizer")
+        if event == "return" and frame.f_code.co_name in places:
             signal.raise_signal(signal.SIGUSR2)
 
     def program(job):
@@ -72,6 +74,7 @@ def test_a_signal_handler_reads_whole_weights_or_is_refused_whatever_it_interrup
         assert signal.getsignal(signal.SIGUSR2) is handler
         sys.setprofile(interrupt if dist.get_rank() == 0 else None)
         job.train(engine, 2)
+        job.engine(model)
         sys.setprofile(None)
         assert set(found) == {True, "refused"} or dist.get_rank()
 

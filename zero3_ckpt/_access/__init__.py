@@ -3,7 +3,6 @@
 From the user's code down to the other ranks:
 
 guard      the class that such a parameter has, which puts a lazy view in its place
-scope      tells DeepSpeed's own code, which expects empty parameters, from the user's
 views      lazy views, whose operators say whether they read or write
 weight     gathers one weight for a read, and stores a write
 casts      passes a change of dtype on to the shards

@@ -2,17 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from torch import nn
 
 from zero3_ckpt._access import guard, peers, process
-from zero3_ckpt._access.scope import Code, scope
 from zero3_ckpt._access.weight import channels_of, weights_of
 from zero3_ckpt._channel.channel import channel_of
 from zero3_ckpt._compat import engines, module_tree
 from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._core.streams import Streams
+from zero3_ckpt._model.scope import Code, scope
 
 _EVERY_RANK = (
     "Each rank holds its own shards, so call engine.save_checkpoint, save_16bit_model or load_checkpoint on every "
@@ -22,18 +21,17 @@ _EVERY_RANK = (
 
 
 @contextmanager
-def building_an_engine(*arguments: Any) -> Iterator[None]:
-    """An engine's constructor gets parameters as it would on stock. They are guarded again if it is patched."""
-    model = next((value for value in arguments if isinstance(value, nn.Module)), None)
-    if model is not None:
-        for channel in channels_of(weights_of(module_tree.parameters(model))):
-            channel.progress.note_event()
-        unguard(model)
-    with scope(Code.DEEPSPEED):
+def building_an_engine(model: nn.Module | None) -> Iterator[None]:
+    """An engine's constructor sees the parameters as it would on stock, and moves their shards."""
+    channels = [] if model is None else channels_of(weights_of(module_tree.parameters(model)))
+    for channel in channels:
+        channel.progress.note_event()
+    with peers.changing_shards(channels), scope(Code.DEEPSPEED):
         yield
 
 
 def unguard(model: nn.Module) -> None:
+    """Call this when a stock engine has taken the model."""
     for weight in weights_of(module_tree.as_deepspeed_sees(model)):
         guard.unguard(weight.parameter)
 
@@ -60,14 +58,18 @@ class GuardedEngine:
             peers.insist(channel_of(ranks), topic, _EVERY_RANK, also_on_stock=True)
 
     @contextmanager
-    def changing_shards(self) -> Iterator[None]:
-        """Surrounds DeepSpeed's step and its load."""
-        with peers.changing_shards(map(channel_of, self._sets_of_ranks)), scope(Code.DEEPSPEED):
+    def changing_shards(self, has_begun: bool = True) -> Iterator[None]:
+        """Surrounds DeepSpeed's load, and its step, which calls `change_begins` once all ranks have agreed to it."""
+        with peers.changing_shards(map(channel_of, self._sets_of_ranks), has_begun), scope(Code.DEEPSPEED):
             yield
             self.restore_casts()
         for weight in guard.addressed.intersection(self._weights) if guard.addressed else ():
             guard.addressed.discard(weight)
             weight.addressed_view = None
+
+    def change_begins(self) -> None:
+        for ranks in self._sets_of_ranks:
+            channel_of(ranks).progress.has_begun_change = True
 
     def restore_casts(self) -> None:
         """The optimizer has pointed the trained shards at its flat buffers. See [Note: casts]."""

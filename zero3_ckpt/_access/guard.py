@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from zero3_ckpt._access import casts, peers, views
-from zero3_ckpt._access.scope import is_deepspeed
 from zero3_ckpt._access.views import LazyView
 from zero3_ckpt._access.weight import ACCESS, WeightAccess, warn_of_lost_write
 from zero3_ckpt._compat import engines, subclasses, torch_internals
 from zero3_ckpt._compat.subclasses import map_instances
+from zero3_ckpt._model.scope import is_deepspeed
 
 # The empty tensor has the right answer for these, and for every property that is not listed below.
 _METHODS_WITHOUT_VALUES = {

@@ -6,13 +6,13 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import torch.distributed as dist
 
-from zero3_ckpt._access.scope import Code, running
 from zero3_ckpt._channel.channel import Channel
 from zero3_ckpt._channel.link import ChannelError
 from zero3_ckpt._channel.meetings import Kind, Outcome
 from zero3_ckpt._compat import process_groups, torch_internals
 from zero3_ckpt._core.param import ShardedParam
 from zero3_ckpt._errors import RankMismatchError
+from zero3_ckpt._model.scope import is_signal_handler
 
 # These are in seconds. The others may be waiting for this rank in a way that no one can see.
 _PATIENCE = 1.0  # For a read.
@@ -23,7 +23,7 @@ _LONGEST_WAIT = 1800.0  # Or the process group's timeout, if that is longer.
 def runs_the_model(channel: Channel) -> bool:
     """Whether the caller is the program's training loop, and no thread or handler beside it."""
     is_models_thread = threading.get_ident() == channel.progress.model_thread or torch_internals.in_backward()
-    return is_models_thread and running.code is not Code.SIGNAL_HANDLER
+    return is_models_thread and not is_signal_handler()
 
 
 def all_read(channel: Channel, weight: ShardedParam) -> bool:
@@ -70,9 +70,9 @@ def _meet(channel: Channel, kind: Kind, topic: str, timeout: float, at_any_posit
 
 
 @contextmanager
-def changing_shards(channels: Iterable[Channel]) -> Iterator[None]:
+def changing_shards(channels: Iterable[Channel], has_begun: bool = True) -> Iterator[None]:
     """Surrounds something that all ranks do. A rank that then reads alone waits until the others have finished it."""
     with ExitStack() as stack:
         for channel in dict.fromkeys(channels):
-            stack.enter_context(channel.progress.changing_shards())
+            stack.enter_context(channel.progress.changing_shards(has_begun))
         yield

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from zero3_ckpt._access import casts, copies, guard, tensors
 from zero3_ckpt._access.peers import changing_shards
-from zero3_ckpt._access.scope import Code, follow_signal_handlers, is_deepspeed, scope
 from zero3_ckpt._access.weight import channels_of, modifier_block, weights_of
 from zero3_ckpt._compat import module_tree
 from zero3_ckpt._core.param import NOT_AVAILABLE, ShardedParam
@@ -22,6 +21,7 @@ from zero3_ckpt._core.streams import Streams
 from zero3_ckpt._errors import RankMismatchError, Zero3CkptWarning
 from zero3_ckpt._model import linear
 from zero3_ckpt._model.parameters import through_first
+from zero3_ckpt._model.scope import Code, follow_signal_handlers, is_deepspeed, scope
 from zero3_ckpt._patches import Shared, patch
 
 

@@ -147,8 +147,8 @@ class WeightAccess:
             rows = self.channel().fetch(self.sharded.index)
         except ChannelError as error:
             raise Zero3CkptError(
-                f"This rank read {self.name} alone, and could not get the other ranks' shards: {error}. Read it on "
-                "every rank, or between steps while all ranks are alive."
+                f"This rank read {self.name} alone, and could not get the other ranks' shards: {error}. A read by "
+                "one rank works between steps, while all ranks are alive."
             ) from error
         return self._from_bytes(torch.frombuffer(rows, dtype=torch.uint8))
 

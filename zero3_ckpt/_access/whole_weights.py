@@ -12,10 +12,10 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from zero3_ckpt._access import guard, process
-from zero3_ckpt._access.scope import Code, is_deepspeed, scope
 from zero3_ckpt._compat import engines
 from zero3_ckpt._core.param import is_sharded
 from zero3_ckpt._model.parameters import states_of
+from zero3_ckpt._model.scope import Code, is_deepspeed, scope
 from zero3_ckpt._patches import patch
 
 

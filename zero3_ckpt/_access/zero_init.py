@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from zero3_ckpt._access import casts, guard, positions, process, tensors, unclaimed
 from zero3_ckpt._access.peers import changing_shards
-from zero3_ckpt._access.scope import Code, is_deepspeed, scope
 from zero3_ckpt._access.weight import channels_of
 from zero3_ckpt._compat import module_tree
 from zero3_ckpt._core.param import is_sharded
 from zero3_ckpt._core.streams import Streams
+from zero3_ckpt._model.scope import Code, is_deepspeed, scope
 from zero3_ckpt._patches import patch, patch_item
 
 

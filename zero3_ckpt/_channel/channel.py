@@ -122,7 +122,7 @@ class Channel:
     def fetch(self, index: int) -> bytearray:
         """Returns the bytes of all shards of a parameter, or raises ChannelError. See [Note: reading alone]."""
         with self.progress.between_changes():
-            rows = self._ask(("fetch", index, self.progress.version()), LONGEST_STALL)
+            rows = self._ask(("fetch", index, self.progress.version(), self.progress.is_torn), LONGEST_STALL)
         return rows if isinstance(rows, bytearray) else bytearray(rows)
 
     def close(self) -> None:

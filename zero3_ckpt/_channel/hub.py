@@ -73,10 +73,10 @@ class Hub:
         answers = await asyncio.shield(self._surveys[key])
         return dict.fromkeys(self._lost, LOST) | answers
 
-    async def _fetch(self, index: int, version: int) -> bytearray:
+    async def _fetch(self, *shard: Any) -> bytearray:
         """Joins the shards of one weight. This rank holds only one at a time, however many ranks read."""
         async with self._one_fetch:
-            asked = [self._ask[rank]("shard", index, version) for rank in self._ranks]
+            asked = [self._ask[rank]("shard", *shard) for rank in self._ranks]
             return bytearray().join(await asyncio.gather(*asked))
 
     # Meetings

@@ -34,6 +34,8 @@ class Progress:
         # A thread that saves in the background holds this while it reads, so that a step cannot tear the weight.
         self.no_change = threading.RLock()
         self.is_changing = False
+        self.has_begun_change = False
+        self.is_torn = False  # The latest change raised on this rank, and may have been finished on others.
 
     def version(self) -> int:
         """It counts changes to the shards. Each needs all ranks, so none has a later one than a rank that reads."""
@@ -49,15 +51,21 @@ class Progress:
         self._other_events += 1
 
     @contextmanager
-    def changing_shards(self) -> Iterator[None]:
+    def changing_shards(self, has_begun: bool = True) -> Iterator[None]:
+        """Pass False if the ranks may yet stop without a change, and set `has_begun_change` once they cannot."""
         with self.no_change:
             was_changing, self.is_changing = self.is_changing, True
+            self.has_begun_change = has_begun
+            is_torn = True
             try:
-                yield  # A step that raises has changed nothing, and the other ranks may not have begun it.
+                yield
+                is_torn = False
             finally:
                 self.is_changing = was_changing
-            self._latest_change = (self.version() + 1, self._log.length + self._other_events)
-            self._collectives_before = process_groups.collectives_started(self._ranks)
+                if self.has_begun_change or not is_torn:
+                    self.is_torn = is_torn
+                    self._latest_change = (self.version() + 1, self._log.length + self._other_events)
+                    self._collectives_before = process_groups.collectives_started(self._ranks)
 
     @contextmanager
     def between_changes(self) -> Iterator[None]:

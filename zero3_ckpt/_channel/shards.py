@@ -36,13 +36,15 @@ class ShardServer:
         self._progress = progress
         self._stream: Any = None
 
-    async def shard(self, index: int, version: int) -> memoryview:
+    async def shard(self, index: int, version: int, is_torn: bool) -> memoryview:
         """The shard's bytes, once this rank has finished the step or write that the reader has."""
         deadline = time.monotonic() + LONGEST_CHANGE
         while self._progress.version() < version:
             if time.monotonic() > deadline:
                 raise ChannelError(f"rank {self._rank} has not finished the last change to its shards")
             await asyncio.sleep(0.002)
+        if is_torn != self._progress.is_torn:
+            raise ChannelError("the last step or load raised on only some ranks. Resume from the last checkpoint")
         if (shard := self._on_host(served.get(index))) is None:
             raise ChannelError(f"rank {self._rank} has dropped its shard")
         return shard.numpy().data

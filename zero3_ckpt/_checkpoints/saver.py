@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from zero3_ckpt._channel.channel import open_channel
 from zero3_ckpt._checkpoints import checksums, record
 from zero3_ckpt._checkpoints.consensus import BackgroundConsensus
 from zero3_ckpt._checkpoints.save import NOT_SAVED, Save
@@ -106,6 +107,9 @@ class _BackgroundSave:
         save.staging.tag_folder.mkdir(parents=True, exist_ok=True)  # The program may now put files of its own there.
         self._thread = threading.Thread(target=self._run, name="zero3_ckpt save", daemon=True)
         self._thread.start()
+        before_end = open_channel(engines.process_group(engine)).before_end
+        before_end.append(self._thread.join)  # The others would not wait for the files of a rank that has finished.
+        self._undo.callback(before_end.remove, self._thread.join)
 
     def join(self) -> None:
         self._thread.join()

@@ -8,7 +8,6 @@ from torch import nn
 import zero3_ckpt
 from zero3_ckpt import _log
 from zero3_ckpt._access import unclaimed
-from zero3_ckpt._access.engine import unguard
 from zero3_ckpt._channel.channel import open_channel
 from zero3_ckpt._compat import engines, module_tree
 from zero3_ckpt._core.blocks import describe_blocks
@@ -53,7 +52,6 @@ def attach(engine: engines.Engine) -> None:
             uneven.serve_after_generation(undo, state)
             patched = PatchedEngine(undo, engine, state, options)
         except Exception as error:
-            unguard(engine.module)
             cause = f"patching this engine failed ({type(error).__name__}: {error}), and was undone"
             raise preflight.DEEPSPEED.refusal(cause) from error
         patched.take_over(undo.pop_all())

@@ -5,8 +5,10 @@ from contextlib import ExitStack
 from typing import Any
 
 from deepspeed import DeepSpeedEngine, InferenceEngine
+from torch import nn
 
-from zero3_ckpt._access.engine import building_an_engine
+from zero3_ckpt._access.engine import building_an_engine, unguard
+from zero3_ckpt._engine.patched import PatchedEngine
 from zero3_ckpt._patches import Shared, patch
 
 _callbacks: list[Callable[[Any], None]] = []
@@ -20,10 +22,15 @@ def on_new_engine(undo: ExitStack, callback: Callable[[Any], None], first: bool 
 
 
 def _construct(construct: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
-    with building_an_engine(*args, *kwargs.values()):
+    model = next((value for value in (*args, *kwargs.values()) if isinstance(value, nn.Module)), None)
+    with building_an_engine(model):
         construct(*args, **kwargs)
-    for callback in list(_callbacks) if isinstance(engine, DeepSpeedEngine) else ():
-        callback(engine)
+    try:
+        for callback in list(_callbacks) if isinstance(engine, DeepSpeedEngine) else ():
+            callback(engine)
+    finally:
+        if model is not None and PatchedEngine.of(engine) is None:
+            unguard(model)
 
 
 def _wrap(undo: ExitStack) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 from deepspeed import DeepSpeedEngine
 
 from zero3_ckpt._access.engine import GuardedEngine
-from zero3_ckpt._access.scope import Code, scope
 from zero3_ckpt._checkpoints.load import load_checkpoint, module_loaded
 from zero3_ckpt._checkpoints.saver import Saver
 from zero3_ckpt._compat import engines
 from zero3_ckpt._core import masters
 from zero3_ckpt._core.param import missing
 from zero3_ckpt._core.state import ModelState
+from zero3_ckpt._model.scope import Code, scope
 from zero3_ckpt._optimizer.groups import GroupLayout
 from zero3_ckpt._patches import Shared, patch
 

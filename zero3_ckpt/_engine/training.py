@@ -10,7 +10,6 @@ from torch import Tensor
 
 from zero3_ckpt import _optimizer
 from zero3_ckpt._access.engine import GuardedEngine
-from zero3_ckpt._access.scope import Code, scope
 from zero3_ckpt._channel.channel import explain
 from zero3_ckpt._compat import engines, releases, subclasses, torch_internals
 from zero3_ckpt._core import masters, watched_shards
@@ -18,10 +17,10 @@ from zero3_ckpt._core.calls.tensors import Alias
 from zero3_ckpt._core.context import CommContext
 from zero3_ckpt._core.gradients.step_state import Phase
 from zero3_ckpt._core.param import weight_of
-from zero3_ckpt._core.ranks.log import Collective
 from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._engine import gradient_norm
 from zero3_ckpt._engine.accumulation import Accumulation
+from zero3_ckpt._model.scope import Code, scope
 from zero3_ckpt._patches import patch
 
 
@@ -129,7 +128,7 @@ class Training:
         take_step = partial(optimizer_step, *args, **kwargs)
         if self._accumulation is not None:
             take_step = partial(self._accumulation.step, take_step)
-        with self._guarded.changing_shards():
+        with self._guarded.changing_shards(has_begun=False):
             state.unwind()
             state.recover()
             self._step.before_step()
@@ -137,11 +136,13 @@ class Training:
             with state.collectives.stepping():
                 try:
                     any_lacks_a_gradient = self._context.check_before_step(state, self._step.grad_sync.reducer)
+                    self._guarded.change_begins()
                     self._context.release_updated_weights(state)
                     with state.updating():
                         result = self._update.run(take_step, any_lacks_a_gradient)
                 except BaseException as error:
-                    state.gatherer.rank_check.note(Collective.DISCARD)  # The others may have taken the step.
+                    for sibling in self._context.states:
+                        sibling.gatherer.rank_check.failed_steps += 1
                     explain(error)
                     raise
             masters.forget_edits(self._engine.optimizer)

@@ -18,6 +18,7 @@ from zero3_ckpt._core.param_group import ParamGroups
 from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._model import parameters
 from zero3_ckpt._model.parameters import ATTACHMENT
+from zero3_ckpt._model.scope import is_signal_handler
 from zero3_ckpt._patches import patch_item
 
 _plain_getitem = OrderedDict.__getitem__
@@ -26,7 +27,7 @@ _plain_getitem = OrderedDict.__getitem__
 class Table(ZeROOrderedDict):
     """A module's `_parameters`. Whichever model is running hears of each read.
 
-    A read by a background thread is left alone. `readers.py` says why.
+    A read by a background thread or a signal handler is left to the guard. `readers.py` says why.
     """
 
     def __getitem__(self, key: str) -> Any:
@@ -42,7 +43,7 @@ class Table(ZeROOrderedDict):
                 if state.running:
                     weight = attachment.weight
                     is_at_hand = weight in state.running[-1].readable and parameter.ds_status is not NOT_AVAILABLE
-                    if not is_at_hand and state.readers.include_this_thread():
+                    if not is_at_hand and state.readers.include_this_thread() and not is_signal_handler():
                         state.read(weight)
                     return parameter
         return super().__getitem__(key) if self._in_forward else parameter
@@ -57,7 +58,7 @@ class Table(ZeROOrderedDict):
 
     def items(self) -> Any:
         """A loop over parameters() gathers only what is NOT_AVAILABLE, and would read one in flight as empty."""
-        if not is_dynamo_compiling():
+        if not (is_dynamo_compiling() or is_signal_handler()):
             for parameter in self.values():
                 weight = getattr(parameter, RECORD, None)
                 if weight is not None and weight.gather is not None and weight.gather.thread == threading.get_ident():

@@ -47,6 +47,7 @@ class RankCheck:
         self.ranks = tuple(dist.get_process_group_ranks(group))
         self.log = log
         self.failure_watch = failure_watch
+        self.failed_steps = 0  # Other ranks may have taken these. An engine that is made later starts afresh.
         self._earlier_failures = len(log.failures)
 
     def has_failed(self) -> bool:
@@ -78,7 +79,7 @@ class RankCheck:
             kind, message = log.failures[-1]
             raise kind(message)
         self.note(Collective.STEP)
-        values = (log.hash, -log.hash, log.length, fault, int(lacks_a_gradient))
+        values = (self._digest(), -self._digest(), log.length, fault, int(lacks_a_gradient))
         highest, lowest_negated, log.length, fault, any_lacks_one = self._highest(*values)
         log.recent.clear()
         log.hash = 0
@@ -91,7 +92,7 @@ class RankCheck:
         """This sends as many values as `compare`, so all raise if one rank takes a norm while the others step."""
         log = self.log
         self.note(Collective.NORM)
-        highest, lowest_negated, *_ = self._highest(log.hash, -log.hash, log.length, 0, 0)
+        highest, lowest_negated, *_ = self._highest(self._digest(), -self._digest(), log.length, 0, 0)
         if highest != -lowest_negated:
             self._fail_with_mismatch(_SINCE_THE_LAST_STEP, "gradients")
 
@@ -103,7 +104,7 @@ class RankCheck:
         """
         if len(self.ranks) == 1:
             return readback.to_python(fault) if waits and fault is not None else 0
-        extremes = torch.tensor([self.log.hash, -self.log.hash, 0], device="cpu")
+        extremes = torch.tensor([self._digest(), -self._digest(), 0], device="cpu")
         extremes = extremes.to(get_accelerator().current_device_name(), non_blocking=True)
         if fault is not None:
             extremes[2] = fault
@@ -120,6 +121,9 @@ class RankCheck:
         """Stops every engine that is on these ranks now from taking a step, since the fault may be in any of them."""
         self.log.failures.append((type(error), str(error)))
         raise error
+
+    def _digest(self) -> int:
+        return self.log.hash + self.failed_steps
 
     def _fail_with_mismatch(self, what: str, results: str) -> NoReturn:
         self.fail(

@@ -47,6 +47,10 @@ def is_deepspeed() -> bool:
     return running.code is Code.DEEPSPEED
 
 
+def is_signal_handler() -> bool:
+    return running.code is Code.SIGNAL_HANDLER
+
+
 def follow_signal_handlers(undo: ExitStack) -> None:
     """A handler runs in the middle of other code, and would inherit its scope. The program sees only its own handlers.
 

@@ -253,3 +253,38 @@ def test_a_handler_that_faulthandler_calls_keeps_both_effects(tmp_path):
         Job().run(lambda job: job.engine(stack()))
         signal.raise_signal(signal.SIGUSR2)
     assert received and "most recent call first" in (tmp_path / "stacks").read_text()
+
+
+@on_ranks
+def test_a_view_of_a_persistent_weight_from_a_forward_follows_later_steps():
+    def program(job):
+        views = []
+
+        def average(model, x):
+            views.extend([] if views else [model.norm.weight.data, model.norm.bias.data])
+            views[1].lerp_(views[0], 0.5)
+            return model.norm(x)
+
+        engine = job.engine(model := Parent(average))
+        job.train(engine)
+        with job.gathered([model.norm.weight], modifier_rank=0):
+            model.norm.weight.data.mul_(0.5)
+        job.train(engine)
+        return [view.clone() for view in views], weights(engine)
+
+    assert_like_plain(program, ROOMY)
+
+
+@pytest.mark.parametrize("is_alone", [False, True])
+@on_ranks
+def test_rank_zeros_values_win_if_a_forward_writes_others_to_a_persistent_weight(is_alone):
+    def program(job):
+        def reset(model, x):
+            if job.is_plain or not (is_alone and dist.get_rank()):
+                model.norm.weight.data.fill_(2 if job.is_plain else 2 + dist.get_rank())
+            return x
+
+        job.train(engine := job.engine(Parent(reset)), 1)
+        return weights(engine)
+
+    assert_like_plain(program, ROOMY)

@@ -152,3 +152,12 @@ def test_only_a_process_with_the_secret_is_let_in():
     with listener:
         assert asyncio.run(knock(invitation.secret)) == ([3], True)
         assert asyncio.run(knock(bytes(32))) == ([None], False)
+
+
+@with_ranks(8)
+async def test_many_ranks_wait_longer_for_one_that_is_late_than_one_would(ranks):
+    async def read(rank):
+        await asyncio.sleep(0.3 * (rank == 7))
+        return await ranks.meet(rank, Kind.READ, timeout=0.2)
+
+    assert all(outcome.has_met() for outcome in await asyncio.gather(*map(read, range(8))))

@@ -83,21 +83,21 @@ def test_a_finished_rank_stays_only_while_another_has_weights():
 
 def test_a_lone_reader_waits_once_and_again_after_all_others_have_read():
     readers = Readers(range(3))
-    assert readers.should_wait(0, "a", HERE)
+    assert readers.patience(0, "a", HERE)
     readers.note_lone_read(0, "a", has_waited=True)
     for rank in (1, 2):
-        assert not readers.should_wait(0, "b", HERE)
-        readers.should_wait(rank, "c", HERE)
-    assert readers.should_wait(0, "b", HERE)
+        assert not readers.patience(0, "b", HERE)
+        readers.patience(rank, "c", HERE)
+    assert readers.patience(0, "b", HERE)
 
 
 def test_no_rank_waits_for_one_that_has_made_the_read_already():
     readers = Readers(range(2))
-    readers.should_wait(0, "a", HERE)
+    readers.patience(0, "a", HERE)
     readers.note_lone_read(0, "a", has_waited=True)
-    assert not readers.should_wait(1, "a", HERE)
+    assert not readers.patience(1, "a", HERE)
     readers.note_lone_read(1, "a", has_waited=False)
-    assert readers.should_wait(1, "a", HERE)
+    assert readers.patience(1, "a", HERE)
 
 
 def test_equal_notes_are_sent_once():

@@ -124,6 +124,8 @@ def _all_gather(
             by_dtype[parameter.dtype if parameter.nvme_swapper else parameter.ds_tensor.dtype].append(parameter)
         for alike in by_dtype.values():
             gather(alike, async_op, **kwargs)
+    for weight in weights_of(parameters):
+        weight.sharded.gathered_in_deepspeed()
     return None
 
 
@@ -134,6 +136,8 @@ def _partition(partition: Callable[..., None], _: Any, parameters: list[Any], *a
     casts.follow_gathered(stored)
     for weight in weights:
         weight.sharded.take_back()
+        if weight.parameter.ds_persist:
+            weight.sharded.keep_viewed_memory()
     with changing_shards(channels_of(stored)), scope(Code.DEEPSPEED):
         partition(parameters, *args, **kwargs)
         if stored:

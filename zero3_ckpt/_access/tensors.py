@@ -10,12 +10,14 @@ import wrapt
 from deepspeed.runtime.zero import partition_parameters
 from torch import Tensor, nn
 
-from zero3_ckpt._access import guard, positions
+from zero3_ckpt._access import guard, positions, views
 from zero3_ckpt._access.views import LazyView
+from zero3_ckpt._access.weight import ACCESS
 from zero3_ckpt._compat import subclasses, torch_internals
 from zero3_ckpt._compat.torch_internals import get_data, set_data
 from zero3_ckpt._core.param import RECORD
 from zero3_ckpt._core.watched_shards import WatchedShard
+from zero3_ckpt._model.scope import is_deepspeed
 from zero3_ckpt._patches import Shared, patch_item
 
 
@@ -93,6 +95,9 @@ def _get_data(parameter: nn.Parameter) -> Tensor:
 def _set_data(tensor: Tensor, values: Tensor) -> None:
     if type(values) is not Tensor and not (isinstance(tensor, guard.Guarded) and guard.stands_for_a_weight(tensor)):
         values = _real(values)
+    weight = vars(tensor).get(ACCESS)
+    if weight is not None and weight.sharded.running_passes and weight.is_lent() and not is_deepspeed():
+        views.part_from(weight, weight.own_data())  # Earlier views keep the old values.
     if type(tensor) is LazyView:
         tensor.rebind(values)
     set_data(tensor, values)

@@ -9,6 +9,7 @@ from typing import Any
 
 from zero3_ckpt._channel.link import Ask, ChannelError, Link
 from zero3_ckpt._channel.meetings import (
+    MOST_PATIENCE,
     SILENT_WAIT,
     Kind,
     Meeting,
@@ -87,17 +88,21 @@ class Hub:
         key = (topic, details)
         if key in self._failed_exchanges:
             return self._failed_exchanges[key]
-        waits = kind != Kind.READ or self._readers.should_wait(rank, key, position)
+        patience = self._readers.patience(rank, key, position) if kind == Kind.READ else 1
         if key not in self._open:
             meeting = Meeting(Kind(kind), topic, position, time.monotonic())
             holding = asyncio.create_task(self._hold(key, meeting))
             self._open[key] = (meeting, asyncio.get_running_loop().create_future(), holding)
         meeting, decided, _ = self._open[key]
         meeting.notes[rank] = note
-        meeting.deadline = min(meeting.deadline, time.monotonic() + timeout)
+        if kind == Kind.READ:
+            # The more ranks wait, the more it would cost to send the weight to each of them.
+            meeting.deadline = time.monotonic() + timeout * max(patience, min(len(meeting.notes), MOST_PATIENCE))
+        else:
+            meeting.deadline = min(meeting.deadline, time.monotonic() + timeout)
         if len(meeting.notes) == len(self._ranks):
             self._close(key, Outcome())
-        elif not waits:
+        elif not patience:
             self._close(key, Outcome("the others are not reading"))
         try:
             outcome = await asyncio.shield(decided)
@@ -107,7 +112,7 @@ class Hub:
                 self._open.pop(key)[2].cancel()
             raise
         if kind == Kind.READ and not outcome.has_met():
-            self._readers.note_lone_read(rank, key, has_waited=waits)
+            self._readers.note_lone_read(rank, key, has_waited=patience > 0)
         return outcome
 
     def _close(self, key: _Key, outcome: Outcome) -> None:

@@ -32,6 +32,7 @@ class Kind(IntEnum):
 BLOCKED_AFTER = {Kind.READ: 0.0, Kind.OPTIONAL: 2.0, Kind.REQUIRED: 10.0, Kind.END: 2.0}
 SILENT_WAIT = 30.0  # A rank that has waited this long says what for.
 _WAKING_TIME = 0.25  # Ranks that have waited in a barrier need a moment to leave it.
+MOST_PATIENCE = 30  # This many times the usual wait of a read.
 REFUSED_AFTER = 1.0  # Signals reach the ranks at slightly different points, and each handler may then save.
 
 
@@ -138,8 +139,9 @@ class Readers:
         self._position: Position = []
         self._lone_reads: dict[Hashable, Counter[int]] = defaultdict(Counter)  # Those at `_position`.
 
-    def should_wait(self, rank: int, read: Hashable, position: Position) -> bool:
-        """Call this once for each read."""
+    def patience(self, rank: int, read: Hashable, position: Position) -> int:
+        """How many times the usual time this read may wait. Call it once for each."""
+        patience = 1
         self._reads += 1
         self._latest_read[rank] = self._reads
         if position > self._position:
@@ -147,11 +149,12 @@ class Readers:
             self._lone_reads.clear()
         if rank in self._left_alone_at:
             if any(self._latest_read.get(other, 0) <= self._left_alone_at[rank] for other in self._ranks):
-                return False
+                return 0
             del self._left_alone_at[rank]
+            patience = MOST_PATIENCE  # The others are behind, and reading alone slows them.
         # A rank that is ahead has already made this read alone.
         counts = self._lone_reads.get(read, Counter())
-        return max(counts.values(), default=0) <= counts[rank]
+        return patience if max(counts.values(), default=0) <= counts[rank] else 0
 
     def note_lone_read(self, rank: int, read: Hashable, has_waited: bool) -> None:
         self._lone_reads[read][rank] += 1

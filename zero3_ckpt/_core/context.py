@@ -57,7 +57,10 @@ class CommContext:
         """
         missed = [weight for state in self.states if (weight := state.edits.take_missed_edit()) is not None]
         own_fault = missed[0].index + 1 if missed else 0
-        fault, any_lacks_a_gradient = stepping.gatherer.rank_check.compare(own_fault, reducer.lacks_a_gradient())
+        rank_check = stepping.gatherer.rank_check
+        persistent = stepping.groups.persistent()
+        edited = stepping.edits.edited_persistent(weight for weight in persistent if not weight.gathered_by_user)
+        fault, any_lacks_a_gradient, any_edit = rank_check.compare(own_fault, reducer.lacks_a_gradient(), bool(edited))
         if fault:
             reducer.optimizer.zero_grad()
             names = {weight.index: weight.name for state in self.states for weight in state.weights}
@@ -70,6 +73,8 @@ class CommContext:
         for state in self.states:
             state.gatherer.wait_for_all()
             state.collectives.self_check.before_step(is_own=state is stepping)
+        if any_edit:
+            stepping.edits.store_first_ranks(persistent, set(edited), rank_check)
         return any_lacks_a_gradient
 
     def release_updated_weights(self, stepping: ModelState) -> None:

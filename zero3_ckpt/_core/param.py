@@ -13,7 +13,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
 
 from zero3_ckpt._compat import module_tree
-from zero3_ckpt._compat.torch_internals import get_data, outside_modes, set_data
+from zero3_ckpt._compat.torch_internals import get_data, outside_modes, set_data, tensors_in_storage_of
 from zero3_ckpt._core import bits, masters, readback, watched_shards
 from zero3_ckpt._core.dtypes import Casts
 from zero3_ckpt._core.gradients.step_state import StepState
@@ -80,6 +80,7 @@ class ShardedParam:
         # These describe the present gathered copy.
         self.gather: PendingGather | None = None
         self.cached: Tensor | None = None
+        self._viewed: Tensor | None = None
         self.shard_version: int | None = None  # As of the last `hide`, until the gathered copy is dropped.
         # It holds the exact values of a shard in memory, which the patch gathers itself.
         self.is_plain = _is_in_memory(parameter) and self.is_exact()
@@ -155,6 +156,8 @@ class ShardedParam:
 
     def to_gathered(self, data: Tensor) -> None:
         self.gather = None
+        if self._viewed is not None:
+            data = self._into_viewed_memory(data)
         set_data(self.parameter, data)
         self.parameter.ds_status = AVAILABLE
 
@@ -162,6 +165,8 @@ class ShardedParam:
         """Drops the gathered copy, whoever holds it. This is DeepSpeed's `partition` without its logging and probes."""
         parameter = self.parameter
         parameter.__class__ = self.idle_class
+        if parameter.ds_persist:
+            self.keep_viewed_memory()
         set_data(parameter, parameter.new_empty(0))
         parameter.ds_status = NOT_AVAILABLE
         self.gather = None
@@ -169,6 +174,20 @@ class ShardedParam:
             self.drop_cached()
         self.made_on = None
         self.version = parameter._version
+
+    @outside_modes
+    def keep_viewed_memory(self) -> None:
+        """The user's code may have taken a view of a persistent weight in a pass. Its next copy then goes there."""
+        data = get_data(self.parameter)
+        if self.ranks > 1 and data.numel() and tensors_in_storage_of(data) > 2:
+            self._viewed = data
+
+    @outside_modes
+    def _into_viewed_memory(self, data: Tensor) -> Tensor:
+        viewed, self._viewed = self._viewed, None
+        if viewed is None or (viewed.dtype, viewed.shape) != (data.dtype, data.shape):
+            return data
+        return viewed.copy_(data)
 
     def hide(self) -> None:
         """Keeps the gathered copy for a later call, and makes the parameter look released."""
@@ -202,6 +221,11 @@ class ShardedParam:
     def gather_in_deepspeed(self) -> None:
         """Gathers it alone with DeepSpeed's blocking collective, which rounds nothing on the way."""
         self._stock_all_gather()
+
+    @outside_modes
+    def gathered_in_deepspeed(self) -> None:
+        if self._viewed is not None:
+            self.to_gathered(get_data(self.parameter))
 
     def partitioned_in_deepspeed(self, was_stored: bool) -> None:
         """Call this after DeepSpeed's own `partition` has dropped the gathered copy."""

@@ -262,9 +262,10 @@ class ModelState:
 
     def release_all(self) -> bool:
         """Returns False where DeepSpeed has to partition, since there is more to do than to drop the data."""
-        for state in self._siblings:  # Another engine's calls may have edited a weight that it shares.
-            state.edits.read_checks()
-        self.store_edits(self.weights)
+        if not self._is_updating:  # The check before the step has done this.
+            for state in self._siblings:  # Another engine's calls may have edited a weight that it shares.
+                state.edits.read_checks()
+            self.store_edits(self.weights)
         self.groups.expire_user_gathers()
         if not self._is_updating:  # DeepSpeed releases all before an update, which leaves frozen weights as they are.
             self.prefetcher.release_all()

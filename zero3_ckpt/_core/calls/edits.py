@@ -15,7 +15,8 @@ without gradients, and frozen weights. A frozen shard must not be copied over, b
 it since the gather, as a momentum encoder's does, and no step would restore it.
 
 No call follows a persistent weight. Its slice is compared, and stored, only when its gathered copy is about to go. So
-values that a loop puts there for validation, and takes out again, never reach the shards.
+values that a loop puts there for validation, and takes out again, never reach the shards. If the ranks' copies
+differ at a step, the first rank's wins.
 """
 
 import itertools
@@ -24,11 +25,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from zero3_ckpt._compat.torch_internals import outside_modes
+from zero3_ckpt._compat.torch_internals import get_data, outside_modes
 from zero3_ckpt._core import bits, readback
 from zero3_ckpt._core.param import AVAILABLE, ShardedParam
+from zero3_ckpt._core.ranks.rank_check import RankCheck
 from zero3_ckpt._core.streams import Streams
 from zero3_ckpt._errors import EDIT_REMEDY, Zero3CkptWarning
 
@@ -156,27 +159,45 @@ class Edits:
         return missed
 
     @outside_modes
-    def store_persistent(self, weights: Iterable[ShardedParam]) -> None:
-        """Call this before the gathered copies of these persistent weights may be dropped. It waits for the device."""
-        compared, slices, slices_before = [], [], []
+    def edited_persistent(self, weights: Iterable[ShardedParam]) -> list[ShardedParam]:
+        """Those of these persistent weights whose slice on this rank has changed. It waits for the device."""
+        reshaped, compared, slices, slices_before = [], [], [], []
         for weight in weights:
             parameter, before = weight.parameter, weight.edits.slice_before
             if before is None or parameter.ds_status is not AVAILABLE or parameter.dtype != before.dtype:
                 continue  # No pass has had this copy, or it has a cast that cannot last.
             weight.accept_version()
             if parameter.shape != parameter.ds_shape:
-                self._store(weight)
+                reshaped.append(weight)
             elif weight.own_size:
                 compared.append(weight)
                 slices.append(weight.own_slice())
                 slices_before.append(before[: weight.own_size])
         if not compared:
-            return
+            return reshaped
         self._streams.synchronize()
-        if readback.to_python(bits.differ(bits.snapshot(slices), bits.snapshot(slices_before))):
-            changes = readback.to_python(torch.stack(list(map(bits.differ, slices, slices_before))))
-            for weight in itertools.compress(compared, changes):
-                self._store(weight)
+        if not readback.to_python(bits.differ(bits.snapshot(slices), bits.snapshot(slices_before))):
+            return reshaped
+        changes = readback.to_python(torch.stack(list(map(bits.differ, slices, slices_before))))
+        return [*reshaped, *itertools.compress(compared, changes)]
+
+    @outside_modes
+    def store_persistent(self, weights: Iterable[ShardedParam]) -> None:
+        """Call this before the gathered copies of these persistent weights may be dropped."""
+        for weight in self.edited_persistent(weights):
+            self._store(weight)
+
+    @outside_modes
+    def store_first_ranks(self, weights: list[ShardedParam], edited: set[ShardedParam], rank_check: RankCheck) -> None:
+        """Like `store_persistent`, on all ranks. Their copies may differ, and a slice of each would be no one's."""
+        are_edited = [weight in edited for weight in weights]
+        flags = rank_check.agree(*are_edited, *(not _can_be_sent(weight) for weight in weights))
+        for weight, is_edited, is_odd in zip(weights, flags[: len(weights)], flags[len(weights) :], strict=True):
+            if is_edited and not is_odd and weight.ranks > 1:
+                values = weight.parameter.detach().clone(memory_format=torch.contiguous_format)
+                dist.broadcast(values.view(-1).view(torch.uint8), dist.get_global_rank(weight.group, 0), weight.group)
+                get_data(weight.parameter).copy_(values)
+        self.store_persistent(weights)
 
     def _watch_slice(self, weight: ShardedParam, snapshot: Snapshot) -> None:
         """Decides how an edit that begins in this call is to be caught."""
@@ -216,3 +237,8 @@ class Edits:
 def _is_at_hand(weight: ShardedParam) -> bool:
     """Whether its shard can be written by a plain copy on the device."""
     return weight.is_plain and weight.has_shard_on_device()
+
+
+def _can_be_sent(weight: ShardedParam) -> bool:
+    parameter = weight.parameter
+    return parameter.ds_status is AVAILABLE and parameter.shape == parameter.ds_shape and weight.is_exact()

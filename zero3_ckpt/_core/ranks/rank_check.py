@@ -72,27 +72,27 @@ class RankCheck:
         dist.all_reduce(extremes, dist.ReduceOp.MAX, self.group)
         return readback.to_python(extremes)
 
-    def compare(self, fault: int, lacks_a_gradient: bool) -> tuple[int, bool]:
+    def compare(self, fault: int, lacks_a_gradient: bool, has_edits: bool) -> tuple[int, bool, bool]:
         """Raises on every rank, now and at every later step, if they differ. Returns each argument's highest value."""
         log = self.log
         if self.has_failed():
             kind, message = log.failures[-1]
             raise kind(message)
         self.note(Collective.STEP)
-        values = (self._digest(), -self._digest(), log.length, fault, int(lacks_a_gradient))
-        highest, lowest_negated, log.length, fault, any_lacks_one = self._highest(*values)
+        values = (self._digest(), -self._digest(), log.length, fault, int(lacks_a_gradient), int(has_edits))
+        highest, lowest_negated, log.length, fault, any_lacks_one, any_has_edits = self._highest(*values)
         log.recent.clear()
         log.hash = 0
         if highest != -lowest_negated:
             self._fail_with_mismatch(_SINCE_THE_LAST_STEP, "gradients")
         log.steps += 1
-        return fault, bool(any_lacks_one)
+        return fault, bool(any_lacks_one), bool(any_has_edits)
 
     def compare_before_norm(self) -> None:
         """This sends as many values as `compare`, so all raise if one rank takes a norm while the others step."""
         log = self.log
         self.note(Collective.NORM)
-        highest, lowest_negated, *_ = self._highest(self._digest(), -self._digest(), log.length, 0, 0)
+        highest, lowest_negated, *_ = self._highest(self._digest(), -self._digest(), log.length, 0, 0, 0)
         if highest != -lowest_negated:
             self._fail_with_mismatch(_SINCE_THE_LAST_STEP, "gradients")
 

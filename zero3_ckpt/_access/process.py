@@ -134,11 +134,11 @@ def _partition(partition: Callable[..., None], _: Any, parameters: list[Any], *a
     weights = weights_of(parameters)
     stored = [weight for weight in weights if not weight.states()] if kwargs.get("has_been_updated") else []
     casts.follow_gathered(stored)
-    for weight in weights:
-        weight.sharded.take_back()
-        if weight.parameter.ds_persist:
-            weight.sharded.keep_viewed_memory()
     with changing_shards(channels_of(stored)), scope(Code.DEEPSPEED):
+        for weight in weights:
+            weight.sharded.take_back()
+            if weight.parameter.ds_persist:
+                weight.sharded.keep_viewed_memory()
         partition(parameters, *args, **kwargs)
         if stored:
             Streams().synchronize()

@@ -175,7 +175,6 @@ class ShardedParam:
         self.made_on = None
         self.version = parameter._version
 
-    @outside_modes
     def keep_viewed_memory(self) -> None:
         """The user's code may have taken a view of a persistent weight in a pass. Its next copy then goes there."""
         data = get_data(self.parameter)

@@ -47,7 +47,7 @@ def try_to_meet(channel: Channel, topic: str) -> Outcome:
 def insist(channel: Channel, topic: str, remedy: str, also_on_stock: bool = False) -> None:
     """Waits for all ranks, and raises if one is not going to come.
 
-    What needs all ranks on stock too is never refused for a fault of the channel, or for the point that a rank is at.
+    For what needs all ranks on stock too, the ranks may meet at any position, and a fault of the channel is no error.
     """
     timeout = max(_LONGEST_WAIT, process_groups.timeout()) if dist.is_initialized() else 0
     outcome = _meet(channel, Kind.REQUIRED, topic, timeout, at_any_position=also_on_stock)

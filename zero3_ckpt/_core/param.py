@@ -80,7 +80,7 @@ class ShardedParam:
         # These describe the present gathered copy.
         self.gather: PendingGather | None = None
         self.cached: Tensor | None = None
-        self._viewed: Tensor | None = None
+        self._viewed: Tensor | None = None  # The user may hold a view of this, so the next gathered copy goes there.
         self.shard_version: int | None = None  # As of the last `hide`, until the gathered copy is dropped.
         # It holds the exact values of a shard in memory, which the patch gathers itself.
         self.is_plain = _is_in_memory(parameter) and self.is_exact()
@@ -178,6 +178,7 @@ class ShardedParam:
     def keep_viewed_memory(self) -> None:
         """The user's code may have taken a view of a persistent weight in a pass. Its next copy then goes there."""
         data = get_data(self.parameter)
+        # The parameter and `data` account for two of the tensors.
         if self.ranks > 1 and data.numel() and tensors_in_storage_of(data) > 2:
             self._viewed = data
 

@@ -323,7 +323,7 @@ def test_a_destroyed_engine_gives_hpz_back():
     model = partly_frozen()
     Job(False, SETTINGS["prefetch"]).run(lambda job: job.train(job.engine(model)))
     parameter = model[1][0].weight
-    assert parameter._zero3_ckpt.secondary is None
+    assert parameter._zero3_ckpt.hpz.secondary is None
     with deepspeed.zero.GatheredParameters(parameter):
         assert parameter.ds_zero_param_process_group is not None
     assert parameter.ds_secondary_tensor is not None

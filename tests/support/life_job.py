@@ -18,6 +18,7 @@ from torch.distributed import destroy_process_group  # It is imported by name, b
 import zero3_ckpt.patch  # noqa: F401
 from tests.support import ranks
 from tests.support.jobs import Job, stack, weights
+from zero3_ckpt._channel.shards import ShardServer
 
 RANK = int(os.environ["RANK"])
 
@@ -42,14 +43,24 @@ def fails_and_destroys_at_exit(statement):
 
 
 def reads_on_a_daemon_thread():
-    def monitor():
-        while True:
-            weight.detach().norm()
+    """The program ends while the read is under way. A thread that is inside torch after that aborts the process."""
 
+    def answer_late(server, parameter):
+        has_been_asked.set()
+        time.sleep(1)
+        return answer(server, parameter)
+
+    def monitor():
+        values = weight.detach().clone()
+        while True:
+            values.norm()
+
+    has_been_asked, answer = threading.Event(), ShardServer._on_host
+    ShardServer._on_host = answer_late
     weight = trained()[1].module[0][0].weight
-    threading.Thread(target=monitor, daemon=True).start()
-    time.sleep(0.5)
-    print("is right: True")
+    if RANK == 0:
+        threading.Thread(target=monitor, daemon=True).start()
+    print("is right:", has_been_asked.wait(60))
 
 
 def fails_in_a_child(statement):

@@ -76,6 +76,7 @@ class Channel:
         self.explanation = (-1, 0, "")  # The version of the shards at which a rank has given up, that rank, and why.
         self.before_end: list[Callable[[], None]] = []  # These run when the program has finished without failing.
         self.ending = Ending()
+        self._is_ending = False
         self._process = os.getpid()
         self._server = shards.ShardServer(self.rank, self.ranks, self.progress)
         self._watchdog = Watchdog(self.rank, context.log, self.survey, len(self.ranks))
@@ -121,8 +122,12 @@ class Channel:
 
     def fetch(self, index: int) -> bytearray:
         """Returns the bytes of all shards of a parameter, or raises ChannelError. See [Note: reading alone]."""
-        with self.progress.between_changes():
-            rows = self._ask(("fetch", index, self.progress.version(), self.progress.is_torn), LONGEST_STALL)
+        try:
+            with self.progress.between_changes():
+                rows = self._ask(("fetch", index, self.progress.version(), self.progress.is_torn), LONGEST_STALL)
+        finally:
+            if self._is_ending and threading.current_thread().daemon:
+                threading.Event().wait()  # Going back into torch as the interpreter ends would abort the process.
         return rows if isinstance(rows, bytearray) else bytearray(rows)
 
     def close(self) -> None:
@@ -240,8 +245,7 @@ class Channel:
             has_failed = self.ending.is_failure()
             if not has_failed:
                 self.ending.wait_for_threads()
-            # This parks daemon threads that read weights. One that woke inside torch now would abort the process.
-            self.progress.no_change.acquire(timeout=_SHORT_STALL)
+            self._is_ending = True
             if has_failed:
                 return
             for finish in list(self.before_end):

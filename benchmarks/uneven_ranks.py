@@ -12,6 +12,7 @@ from compare import WARM_UP, join_ranks, spawn
 from measure import Run
 from workloads import Llama
 
+from zero3_ckpt._uneven import connect
 from zero3_ckpt._uneven.negotiation import Negotiation
 
 
@@ -36,7 +37,7 @@ def run_rank(rank: int, ranks: int, steps: int) -> None:
 
     def without_barriers(name: str):
         """With the option on in this process, the engine without it would stop at barriers too."""
-        return runs["even"].model._zero3_ckpt.context.negotiator.lockstep() if "off" in name else nullcontext()
+        return connect._negotiations[tuple(range(ranks))].lockstep() if "off" in name else nullcontext()
 
     def timed(name: str) -> float:
         with without_barriers(name):

@@ -13,6 +13,20 @@ from tests.support.training import device
 SETTINGS = {"lean": {}, "fits": ROOMY, "keeps_the_last": {**PREFETCH, "stage3_max_reuse_distance": 100}}
 
 
+def train_and_skip(job, engine, steps, bad_step):
+    """The model divides by its second argument, which is zero on rank 1 in the bad step."""
+    for step in range(steps):
+        has_failed = torch.zeros((), device=device())
+        try:
+            loss = engine(job.batch(step), 0 if (step, dist.get_rank()) == (bad_step, 1) else 1)
+        except ZeroDivisionError:
+            has_failed += 1
+        dist.all_reduce(has_failed)
+        if not has_failed:
+            engine.backward(loss)
+            engine.step()
+
+
 @pytest.mark.parametrize(
     ("setting", "bad_step", "self_check"),
     [("fits", 0, "all"), ("keeps_the_last", 2, "0"), ("keeps_the_last", 0, "all"), *slow(("lean", 1, "all"))],
@@ -26,16 +40,7 @@ def test_the_job_goes_on_to_the_right_weights(setting, bad_step, self_check):
         model.forward = lambda x, divisor: blocks(x).pow(2).mean() * (1 / divisor)
         with checked_steps(self_check):
             engine = job.engine(model)
-        for step in range(4):
-            has_failed = torch.zeros((), device=device())
-            try:
-                loss = engine(job.batch(step), 0 if (step, dist.get_rank()) == (bad_step, 1) else 1)
-            except ZeroDivisionError:
-                has_failed += 1
-            dist.all_reduce(has_failed)
-            if not has_failed:
-                engine.backward(loss)
-                engine.step()
+        train_and_skip(job, engine, steps=4, bad_step=bad_step)
         return weights(engine)
 
     assert_like_plain(program, SETTINGS[setting])
@@ -76,16 +81,7 @@ def test_a_failed_call_that_gathered_nothing_waits_for_no_check():
         model.forward = lambda x, divisor: blocks(x).pow(2).mean() * (1 / divisor)
         with checked_steps("0"):
             engine = job.engine(model, micro_batches=2)
-        for step in range(7):
-            has_failed = torch.zeros((), device=device())
-            try:
-                loss = engine(job.batch(step), 0 if (step, dist.get_rank()) == (5, 1) else 1)
-            except ZeroDivisionError:
-                has_failed += 1
-            dist.all_reduce(has_failed)
-            if not has_failed:
-                engine.backward(loss)
-                engine.step()
+        train_and_skip(job, engine, steps=7, bad_step=5)
         return weights(engine)
 
     assert_like_plain(program, ROOMY)

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from deepspeed import comm
 from torch import Tensor
 
@@ -268,7 +267,7 @@ class WeightAccess:
         if any_has_raised and not has_raised:
             raise Zero3CkptError(f"A change to {self.name} raised on another rank, so it keeps its values.")
         if highest != -lowest_negated and not any_has_raised:
-            dist.broadcast(whole.view(-1).view(torch.uint8), dist.get_global_rank(sharded.group, 0), sharded.group)
+            bits.copy_from_first_rank(whole, sharded.group)
 
     @outside_modes
     def _store(self, whole: Tensor) -> None:

@@ -86,23 +86,27 @@ class Channel:
         if self.has_others:
             self._connect(group)
 
-    def meet(self, kind: Kind, topic: str, timeout: float, details: object = "", note: Any = None) -> Outcome:
+    def meet(self, kind: Kind, topic: str, timeout: float, details: object = "") -> Outcome:
         """Waits for the ranks that name the same topic and details. See [Note: meetings]."""
         if not self.has_others:
-            return Outcome(notes=[(note, list(self.ranks))])
-        # Only a caller that is about to give up anyway may do so without hearing the hub's decision.
-        stall = _SHORT_STALL if kind is Kind.EXCHANGE else LONGEST_STALL
-        if kind is not Kind.EXCHANGE:
-            note = self.progress.default_collectives()  # The hub passes it on to the absent ranks.
+            return Outcome()
+        note = self.progress.default_collectives()  # The hub passes it on to the absent ranks.
         question = ("meet", kind, topic, str(details), self.progress.position(), note, timeout)
         try:
-            return Outcome(*self._ask(question, timeout + stall))
+            # A rank that left before a stalled hub had decided might be the only one that had not met.
+            return Outcome(*self._ask(question, timeout + LONGEST_STALL))
         except ChannelError as error:
-            return Outcome(str(error), has_lost_contact=True, notes=[(note, [self.rank])])
+            return Outcome(str(error), has_lost_contact=True)
 
     def exchange(self, topic: str, note: Any, timeout: float) -> dict[int, Any]:
         """Returns the notes of the ranks that give theirs in time. No topic may be used twice."""
-        outcome = self.meet(Kind.EXCHANGE, topic, timeout, note=note)
+        if not self.has_others:
+            return dict.fromkeys(self.ranks, note)
+        question = ("meet", Kind.EXCHANGE, topic, "", self.progress.position(), note, timeout)
+        try:
+            outcome = Outcome(*self._ask(question, timeout + _SHORT_STALL))
+        except ChannelError:
+            return {self.rank: note}
         return {rank: note for note, ranks in outcome.notes for rank in ranks}
 
     def post(self, topic: str, note: Any) -> None:

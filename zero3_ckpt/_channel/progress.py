@@ -38,7 +38,7 @@ class Progress:
         self.is_torn = False  # The latest change raised on this rank, and may have been finished on others.
 
     def version(self) -> int:
-        """It counts changes to the shards. Each needs all ranks, so none has a later one than a rank that reads."""
+        """Counts the changes to the shards. Each needs all ranks, so no rank can begin one while another reads."""
         return self._latest_change[0]
 
     def position(self) -> Position:

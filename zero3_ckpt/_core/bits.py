@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
@@ -31,6 +32,10 @@ def join(vectors: Sequence[Tensor], out: Tensor) -> None:
         return
     for part, vector in zip(out.split_with_sizes([len(vector) for vector in vectors]), vectors, strict=True):
         part.copy_(vector, non_blocking=True)
+
+
+def copy_from_first_rank(tensor: Tensor, group: dist.ProcessGroup) -> None:
+    dist.broadcast(tensor.view(-1).view(torch.uint8), dist.get_global_rank(group, 0), group)
 
 
 def copy_if(condition: Tensor, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

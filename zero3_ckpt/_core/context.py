@@ -74,7 +74,7 @@ class CommContext:
             state.gatherer.wait_for_all()
             state.collectives.self_check.before_step(is_own=state is stepping)
         if any_edit:
-            stepping.edits.store_first_ranks(persistent, set(edited), rank_check)
+            stepping.edits.store_on_all_ranks(persistent, set(edited), rank_check)
         return any_lacks_a_gradient
 
     def release_updated_weights(self, stepping: ModelState) -> None:

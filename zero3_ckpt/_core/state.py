@@ -262,12 +262,14 @@ class ModelState:
 
     def release_all(self) -> bool:
         """Returns False where DeepSpeed has to partition, since there is more to do than to drop the data."""
-        if not self._is_updating:  # The check before the step has done this.
+        if self._is_updating:
+            # The check before the step has stored the edits, and the frozen weights that are kept stay right.
+            self.groups.expire_user_gathers()
+        else:
             for state in self._siblings:  # Another engine's calls may have edited a weight that it shares.
                 state.edits.read_checks()
             self.store_edits(self.weights)
-        self.groups.expire_user_gathers()
-        if not self._is_updating:  # DeepSpeed releases all before an update, which leaves frozen weights as they are.
+            self.groups.expire_user_gathers()
             self.prefetcher.release_all()
             for weight in self.weights:
                 weight.drop_cached()

@@ -25,7 +25,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from zero3_ckpt._compat.torch_internals import get_data, outside_modes
@@ -188,14 +187,14 @@ class Edits:
             self._store(weight)
 
     @outside_modes
-    def store_first_ranks(self, weights: list[ShardedParam], edited: set[ShardedParam], rank_check: RankCheck) -> None:
-        """Like `store_persistent`, on all ranks. Their copies may differ, and a slice of each would be no one's."""
-        are_edited = [weight in edited for weight in weights]
-        flags = rank_check.agree(*are_edited, *(not _can_be_sent(weight) for weight in weights))
-        for weight, is_edited, is_odd in zip(weights, flags[: len(weights)], flags[len(weights) :], strict=True):
-            if is_edited and not is_odd and weight.ranks > 1:
+    def store_on_all_ranks(self, weights: list[ShardedParam], edited: set[ShardedParam], rank_check: RankCheck) -> None:
+        """Like `store_persistent`. The ranks' copies may differ, so all take the first rank's and not a mixture."""
+        edited_anywhere = list(itertools.compress(weights, rank_check.agree(*(w in edited for w in weights))))
+        unsendable_anywhere = rank_check.agree(*(not _can_be_sent(weight) for weight in edited_anywhere))
+        for weight, is_unsendable in zip(edited_anywhere, unsendable_anywhere, strict=True):
+            if not is_unsendable and weight.ranks > 1:
                 values = weight.parameter.detach().clone(memory_format=torch.contiguous_format)
-                dist.broadcast(values.view(-1).view(torch.uint8), dist.get_global_rank(weight.group, 0), weight.group)
+                bits.copy_from_first_rank(values, weight.group)
                 get_data(weight.parameter).copy_(values)
         self.store_persistent(weights)
 

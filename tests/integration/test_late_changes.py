@@ -1,6 +1,7 @@
 """Models that are changed after deepspeed.initialize."""
 
 import pytest
+import torch
 from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
 from torch import nn
 from torch.nn.utils import parametrize
@@ -93,6 +94,19 @@ def test_what_is_attached_is_gathered(change, steps_before):
 
     for zero in ({}, PREFETCH, ROOMY):
         assert_like_plain(program, zero)
+
+
+@on_ranks
+def test_generation_through_a_block_that_has_a_new_part():
+    def program(job):
+        engine = job.engine(build())
+        job.train(engine, 1)
+        engine.module.inner[1].extra = nn.Sequential(nn.Identity(), sharded_stack(job))
+        job.train(engine, 1)
+        with torch.no_grad():
+            return {f"token {token}": engine(job.batch(token)) for token in range(5)}
+
+    assert_like_plain(program, ROOMY)
 
 
 @on_ranks

@@ -74,7 +74,7 @@ def connect(undo: ExitStack, state: ModelState, lone_calls: LoneCalls) -> tuple[
         call = running[-1]
         if call.group is not None and call.parts and state.forward.needs_no_part_hooks():
             if call.group.direct_calls is None or call.group.direct_calls.is_outdated():
-                parts = [part for part in call.parts if not part._external_params]
+                parts = [part for part in call.parts if not vars(part).get("_external_params")]
                 call.group.direct_calls = DirectCalls(parts, before, after)
             call.direct_calls = call.group.direct_calls
             call.direct_calls.begin()

@@ -6,7 +6,6 @@ UNEVEN_RANKS_REMEDY = (
     "If ranks are meant to call different modules, set ZERO3_CKPT_UNEVEN_RANKS=1 on all of them, or start the job "
     "with `zero3-ckpt run --uneven-ranks`."
 )
-EDIT_REMEDY = "Make the change on every rank, outside the forward."
 
 
 class Zero3CkptError(RuntimeError):
@@ -29,10 +28,3 @@ def abbreviate(items: Sequence[object], most: int = 3) -> str:
     """Lists the items for a message, as in "a, b, c and 2 more"."""
     shown = ", ".join(map(str, items[:most]))
     return f"{shown} and {len(items) - most} more" if len(items) > most else shown
-
-
-def ungathered_use(names: list[str]) -> Zero3CkptError:
-    return Zero3CkptError(
-        f"The loss uses {abbreviate(names)} where ZeRO-3 had not gathered it, through code that bypasses torch's "
-        "operators, such as a custom autograd function. Pass `weight.clone()` to that code, or run it in a forward."
-    )

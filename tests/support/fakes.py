@@ -2,8 +2,8 @@
 
 import itertools
 from types import SimpleNamespace
+from unittest import mock
 
-from zero3_ckpt._core.observers import WeightObserver
 from zero3_ckpt._core.param import AVAILABLE, NOT_AVAILABLE, ShardedParam
 from zero3_ckpt._core.weight_records import EditRecord
 
@@ -46,7 +46,7 @@ class FakeGatherer:
 
     def __init__(self):
         self.log, self.gathered, self.peak = [], set(), 0
-        self.observer = WeightObserver()
+        self.observer = mock.Mock()
 
     def start(self, weights):
         self.log.append("".join(weight.name for weight in weights))

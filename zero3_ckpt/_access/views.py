@@ -121,15 +121,10 @@ def assign(weight: WeightAccess, values: Tensor) -> None:
     """Does `parameter.data = values`. Earlier views keep the old values, as a backup of `.data` has to."""
     if isinstance(values, LazyView) and values.source in _sources.get(weight, {}).values() and values.is_whole():
         return
-    new_values = materialized(values).detach()
+    new_values = (values.clone() if isinstance(values, LazyView) else values).detach()
     with weight.editing() as whole:
         part_from(weight, whole)
         whole.copy_(new_values)
-
-
-def materialized(tensor: Tensor) -> Tensor:
-    """An ordinary tensor with the same values."""
-    return tensor.clone() if isinstance(tensor, LazyView) else tensor
 
 
 class LazyView(Tensor):

@@ -35,9 +35,29 @@ class _Edited:
 @outside_modes
 def write(optimizer: Any, parameter: Any, values: Tensor, is_changed: Tensor | None = None) -> None:
     """`values` is this rank's slice. Without `is_changed`, an element has changed if its master rounds to another."""
-    if len(values):
-        with _as_trainable(parameter):
-            _write(optimizer, parameter, values, is_changed)
+    if not len(values):
+        return
+    padded = read(optimizer, parameter).clone()
+    master = padded[: len(values)]
+    values = readback.to_device(values, master.device)
+    if is_changed is None:
+        is_changed = ~_rounds_to(master, values)
+
+    records = vars(optimizer).setdefault(_EDITED, {})
+    edited = torch.where(is_changed.to(master.device), values, master)
+    if parameter.ds_id not in records:
+        old_values = None if master.dtype == values.dtype else readback.to_host(master, copy=True)
+    elif (old_values := records[parameter.ds_id].old_values) is not None:
+        old = old_values.to(master.device)
+        edited = torch.where(_rounds_to(old, values), old, edited)
+    records[parameter.ds_id] = _Edited(parameter, len(values), old_values, bits.hash_of(values))
+    master.copy_(edited)
+    with _as_trainable(parameter):
+        optimizer.set_local_hp_param(padded, parameter)
+    place = place_in_flat_buffer(optimizer, parameter)
+    if place is not None and place.dtype != values.dtype:
+        # The shard has left that buffer for a cast, but `refresh_fp32_params` would read it there.
+        place.copy_(readback.to_device(padded, place.device))
 
 
 @outside_modes
@@ -78,29 +98,6 @@ def _as_trainable(parameter: Any) -> Iterator[None]:
         yield
     finally:
         parameter.requires_grad = requires_grad
-
-
-def _write(optimizer: Any, parameter: Any, values: Tensor, is_changed: Tensor | None) -> None:
-    padded = optimizer.get_local_fp32_param(parameter).clone()
-    master = padded[: len(values)]
-    values = readback.to_device(values, master.device)
-    if is_changed is None:
-        is_changed = ~_rounds_to(master, values)
-
-    records = vars(optimizer).setdefault(_EDITED, {})
-    edited = torch.where(is_changed.to(master.device), values, master)
-    if parameter.ds_id not in records:
-        old_values = None if master.dtype == values.dtype else readback.to_host(master, copy=True)
-    elif (old_values := records[parameter.ds_id].old_values) is not None:
-        old = old_values.to(master.device)
-        edited = torch.where(_rounds_to(old, values), old, edited)
-    records[parameter.ds_id] = _Edited(parameter, len(values), old_values, bits.hash_of(values))
-    master.copy_(edited)
-    optimizer.set_local_hp_param(padded, parameter)
-    place = place_in_flat_buffer(optimizer, parameter)
-    if place is not None and place.dtype != values.dtype:
-        # The shard has left that buffer for a cast, but `refresh_fp32_params` would read it there.
-        place.copy_(readback.to_device(padded, place.device))
 
 
 def _rounds_to(master: Tensor, values: Tensor) -> Tensor:

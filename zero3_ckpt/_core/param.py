@@ -29,8 +29,6 @@ RECORD = "_zero3_ckpt"  # The parameter's attribute that holds its `ShardedParam
 class PendingGather(Protocol):
     """An all-gather that is in flight."""
 
-    thread: int  # The thread that started it.
-
     def wait(self) -> None:
         """Finishes it, which leaves all of its weights gathered."""
 
@@ -259,6 +257,16 @@ class ShardedParam:
             yield
         finally:
             set_data(parameter, data)
+
+    @outside_modes
+    def set_grad(self, gradient: Tensor) -> None:
+        """torch insists on the parameter's present shape, which is empty unless it is gathered."""
+        parameter = self.parameter
+        if parameter.shape == gradient.shape:
+            parameter.grad = gradient
+        else:
+            parameter.grad = torch.empty_like(parameter)
+            parameter.grad.data = gradient
 
     def set_idle_class(self, idle_class: type) -> None:
         self.idle_class = idle_class

@@ -1,7 +1,6 @@
 """Reports each read of a parameter, so that a module can use weights that are not its own."""
 
 import operator
-import threading
 from collections import OrderedDict
 from contextlib import ExitStack
 from typing import Any
@@ -13,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from zero3_ckpt._compat import engines, module_tree
 from zero3_ckpt._compat.module_tree import own_parameters
-from zero3_ckpt._core.param import NOT_AVAILABLE, RECORD, is_sharded, weight_of
+from zero3_ckpt._core.param import NOT_AVAILABLE, is_sharded, weight_of
 from zero3_ckpt._core.param_group import ParamGroups
 from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._model import parameters
@@ -55,15 +54,6 @@ class Table(ZeROOrderedDict):
     def __delitem__(self, key: str) -> None:
         ParamGroups.invalidate_all()
         super().__delitem__(key)
-
-    def items(self) -> Any:
-        """A loop over parameters() gathers only what is NOT_AVAILABLE, and would read one in flight as empty."""
-        if not (is_dynamo_compiling() or is_signal_handler()):
-            for parameter in self.values():
-                weight = getattr(parameter, RECORD, None)
-                if weight is not None and weight.gather is not None and weight.gather.thread == threading.get_ident():
-                    weight.gather.wait()
-        return super().items()
 
 
 _read_outside_the_compiler = torch.compiler.disable(Table.__getitem__)

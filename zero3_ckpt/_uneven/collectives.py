@@ -1,16 +1,17 @@
 """Turns one engine's gathers and reductions into requests, and has it serve the other ranks while it waits."""
 
+import operator
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
+from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core.collectives import Collectives
 from zero3_ckpt._core.gathers.gatherer import Gatherer
 from zero3_ckpt._core.gradients.reducer import Reducer
-from zero3_ckpt._core.param import ShardedParam, missing, size_of
+from zero3_ckpt._core.param import AVAILABLE, ShardedParam, in_batches, missing, size_of
 from zero3_ckpt._core.self_check.checker import SelfCheck
 from zero3_ckpt._core.sizes import Sizes
 from zero3_ckpt._uneven.negotiation import Negotiation, Point
-from zero3_ckpt._uneven.participant import Participant
 
 
 class NegotiatedCollectives(Collectives):
@@ -31,10 +32,13 @@ class NegotiatedCollectives(Collectives):
         super().__init__(gatherer, reducer, self_check)
         self.calls_ended = 0
         self._negotiation = negotiation
-        self._participant = Participant(weights, gatherer, reducer, self_check, sizes.scratch)
-        self._most_waiting = sizes.scratch
+        self.weights = sorted(weights, key=operator.attrgetter("index"))
+        self._wanted: set[ShardedParam] = set()  # What this rank itself is asking to gather.
+        self._to_reduce: dict[ShardedParam, None] = {}  # What it has yet to ask to reduce.
+        self._batch_size = sizes.scratch
+        self._has_gathered = False  # It has done so since the last evaluation.
         self._is_in_backward = False  # From the point BACKWARD_BEGINS to BACKWARD_ENDED.
-        negotiation.join(undo, self._participant)
+        negotiation.join(undo, self)
 
     def start_gather(self, weights: list[ShardedParam]) -> None:
         self._request(weights)
@@ -47,8 +51,8 @@ class NegotiatedCollectives(Collectives):
 
     def reduce(self, weights: list[ShardedParam]) -> None:
         """Reductions travel with the next gather's request, unless a block of gradients is waiting."""
-        self._participant.to_reduce.update(dict.fromkeys(weights))
-        if size_of(self._participant.to_reduce) > self._most_waiting:
+        self._to_reduce.update(dict.fromkeys(weights))
+        if size_of(self._to_reduce) > self._batch_size:
             self._request([])
 
     def before_user_gather(self, weights: list[ShardedParam]) -> None:
@@ -75,7 +79,7 @@ class NegotiatedCollectives(Collectives):
 
     def returning_to_user(self, is_training: bool) -> None:
         self.calls_ended += 1
-        needs_gathers = not all(weight.parameter.ds_persist for weight in self._participant.weights)
+        needs_gathers = not all(weight.parameter.ds_persist for weight in self.weights)
         if needs_gathers and not self._is_in_backward:
             self._negotiation.serve_until(Point.TRAINING_CALL_ENDED if is_training else Point.CALL_ENDED)
 
@@ -86,7 +90,7 @@ class NegotiatedCollectives(Collectives):
         super().backward_begins()
 
     def backward_ends(self) -> None:
-        if self._participant.to_reduce:
+        if self._to_reduce:
             self._request([])
         if self._is_in_backward:
             self._negotiation.serve_until(Point.BACKWARD_ENDED)
@@ -94,7 +98,7 @@ class NegotiatedCollectives(Collectives):
         super().backward_ends()
 
     def abandon(self) -> None:
-        self._participant.to_reduce.clear()
+        self._to_reduce.clear()
         self._is_in_backward = False
 
     @contextmanager
@@ -105,8 +109,44 @@ class NegotiatedCollectives(Collectives):
 
     def _request(self, gather: list[ShardedParam]) -> None:
         """Asks for this gather, and for the reductions that are waiting."""
-        self._participant.wanted = set(gather)
+        self._wanted = set(gather)
         try:
-            self._negotiation.request(self._participant, gather, list(self._participant.to_reduce))
+            self._negotiation.request(self, gather, list(self._to_reduce))
         finally:
-            self._participant.wanted = set()
+            self._wanted = set()
+
+    # What the `Negotiation` calls once the ranks have agreed
+
+    @outside_modes
+    def serve(self, gather: list[ShardedParam], reduce: list[ShardedParam]) -> None:
+        if reduce and self.reducer is not None:
+            for weight in reduce:
+                self._to_reduce.pop(weight, None)
+            self.reducer.reduce(reduce)
+        # Many ranks may each want another block, and only one block's worth should be here at a time.
+        for batch in in_batches(gather, self._batch_size):
+            self._gather(batch)
+            self._has_gathered = True
+
+    def call_ended(self, is_training: bool) -> None:
+        if self._has_gathered and not (is_training and self.reducer is not None):
+            self._has_gathered = False
+            self.gatherer.wait_for_all()
+            # The rounds have made every rank gather the same weights, so the ranks' hashes need no comparing.
+            self.self_check.call_ended(has_gathered=False, is_evaluation=True)
+
+    def _gather(self, batch: list[ShardedParam]) -> None:
+        gatherer = self.gatherer
+        for_others = [weight for weight in batch if weight not in self._wanted]
+        gatherer.wait(for_others)
+        new = [weight for weight in for_others if weight.parameter.ds_status is not AVAILABLE]
+        with ExitStack() as stack:
+            # Only what is missing can be gathered, so what this rank already has is put aside for the moment.
+            for weight in for_others:
+                if weight.parameter.ds_status is AVAILABLE:
+                    stack.enter_context(weight.put_aside())
+            gatherer.start(batch)
+            gatherer.wait(for_others)
+        gatherer.free_even_if_held([weight for weight in new if not weight.parameter.ds_persist])
+        if any(weight.parameter.ds_persist for weight in new):
+            gatherer.streams.synchronize()  # Any stream may read these, with no call to wait for them.

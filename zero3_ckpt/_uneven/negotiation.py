@@ -20,7 +20,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from enum import IntEnum
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 from zero3_ckpt._channel.channel import Channel
 from zero3_ckpt._compat import process_groups
@@ -28,7 +28,6 @@ from zero3_ckpt._core.param import ShardedParam
 from zero3_ckpt._errors import RankMismatchError, abbreviate
 from zero3_ckpt._switches import UNEVEN_RANKS
 from zero3_ckpt._uneven.host_group import HostGroup
-from zero3_ckpt._uneven.participant import Participant
 
 # In seconds. Between engine calls, one rank may rightly be busy for as long as DeepSpeed's barriers would wait.
 TIMEOUT_WITHIN_A_CALL = 60.0
@@ -76,6 +75,18 @@ _HEADER = len(Point) + 1
 _FIELD = 64
 _SIZE_BITS = 32  # A field has the size of the barrier's group in its lower bits, and that group's number above them.
 _setups: Counter[Channel] = Counter()
+
+
+class Participant(Protocol):
+    """One engine's part in the rounds."""
+
+    weights: list[ShardedParam]
+
+    def serve(self, gather: list[ShardedParam], reduce: list[ShardedParam]) -> None:
+        """Carries out on this rank what any rank has asked for."""
+
+    def call_ended(self, is_training: bool) -> None:
+        """All ranks are in one round, after which some will return a call's outputs to the user's code."""
 
 
 class Negotiation:

@@ -32,7 +32,7 @@ from zero3_ckpt._core import bits, readback
 from zero3_ckpt._core.param import AVAILABLE, ShardedParam
 from zero3_ckpt._core.ranks.rank_check import RankCheck
 from zero3_ckpt._core.streams import Streams
-from zero3_ckpt._errors import EDIT_REMEDY, Zero3CkptWarning
+from zero3_ckpt._errors import Zero3CkptWarning
 
 _MOST_UNREAD = 4096  # This bounds the checks of an engine that never takes a step.
 
@@ -227,7 +227,7 @@ class Edits:
         if parameter.dtype == parameter.ds_tensor.dtype or not parameter.ds_tensor.is_floating_point():
             warnings.warn(
                 f"A forward changes {weight.name}, whose gathered copy is rounded or reshaped, so the change cannot "
-                f"be stored and lasts only for that call. {EDIT_REMEDY}",
+                "be stored and lasts only for that call. Make the change on every rank, outside the forward.",
                 Zero3CkptWarning,
                 stacklevel=1,
             )

@@ -1,7 +1,6 @@
 """Gathers and frees weights. What to gather, and when, is the prefetcher's decision."""
 
 import operator
-import threading
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
@@ -9,10 +8,10 @@ from typing import Any
 from zero3_ckpt._compat.torch_internals import outside_modes, profiler_range
 from zero3_ckpt._core.gathers.all_gather import AllGather, DeepSpeedAllGather, PlainAllGather
 from zero3_ckpt._core.gathers.swap_buffers import SwapBuffers
-from zero3_ckpt._core.observers import WeightObserver
 from zero3_ckpt._core.param import AVAILABLE, ShardedParam, in_batches, missing
 from zero3_ckpt._core.ranks.log import Collective
 from zero3_ckpt._core.ranks.rank_check import RankCheck
+from zero3_ckpt._core.self_check.weights import WeightCheck
 from zero3_ckpt._core.streams import Streams
 
 _EXACT_BATCH = 2**24  # `gather_exactly` fills a buffer of this many elements at a time, and then copies it out.
@@ -26,10 +25,9 @@ class _InFlight:
         weights: list[ShardedParam],
         all_gather: AllGather,
         streams: Streams,
-        observer: WeightObserver,
+        observer: WeightCheck,
         swap_buffers: SwapBuffers | None,
     ) -> None:
-        self.thread = threading.get_ident()
         self._weights = weights
         self._all_gather = all_gather
         self._streams = streams
@@ -65,7 +63,7 @@ class Gatherer:
         self,
         streams: Streams,
         rank_check: RankCheck,
-        observer: WeightObserver,
+        observer: WeightCheck,
         swapper: Any = None,
         quantizes: bool = False,
         singly: bool = False,

@@ -21,11 +21,11 @@ from zero3_ckpt._compat import releases, torch_internals
 from zero3_ckpt._compat.torch_internals import AccumulateGrad, Node
 from zero3_ckpt._core.collectives import Collectives
 from zero3_ckpt._core.gradients.pending import PendingReductions
-from zero3_ckpt._core.gradients.reducer import Reducer, set_grad, zeros_for
+from zero3_ckpt._core.gradients.reducer import Reducer, zeros_for
 from zero3_ckpt._core.gradients.step_state import Contents, Event, Phase, StepState
 from zero3_ckpt._core.param import AVAILABLE, ShardedParam
 from zero3_ckpt._core.sizes import Sizes
-from zero3_ckpt._errors import ungathered_use
+from zero3_ckpt._errors import Zero3CkptError
 
 _OWN_HOOKS = 2  # Each engine that trains a parameter puts this many gradient hooks on it.
 Gradients = tuple[Tensor | None, ...]
@@ -155,7 +155,11 @@ class GradSync:
         if not self.claims(weight) or torch_internals.in_autograd_grad():
             return False
         if gradient.shape != weight.parameter.ds_shape:
-            raise ungathered_use([weight.name])
+            raise Zero3CkptError(
+                f"The loss uses {weight.name} where ZeRO-3 had not gathered it, through code that bypasses torch's "
+                "operators, such as a custom autograd function. Pass `weight.clone()` to that code, or run it in a "
+                "forward."
+            )
         return True
 
     def arriving(self, weight: ShardedParam, gradient: Tensor) -> Tensor | None:
@@ -166,7 +170,7 @@ class GradSync:
             self._streams.wait_for_gradients([parameter.grad])
         elif parameter.ds_status is not AVAILABLE:
             # No open call holds it. Autograd would shape the gradient like the empty parameter, unless it can add.
-            set_grad(weight, zeros_for(weight))
+            weight.set_grad(zeros_for(weight))
         elif torch_internals.is_view_of_a_live_tensor(gradient):
             # It would wait in `.grad` while it is an activation's gradient too, which fused kernels overwrite.
             return gradient.clone()

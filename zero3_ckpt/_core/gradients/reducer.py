@@ -14,10 +14,10 @@ from torch import Tensor
 
 from zero3_ckpt._compat import engines, releases
 from zero3_ckpt._compat.torch_internals import outside_modes, profiler_range
-from zero3_ckpt._core.observers import GradientObserver
 from zero3_ckpt._core.param import ShardedParam, weight_of
 from zero3_ckpt._core.ranks.log import Collective
 from zero3_ckpt._core.ranks.rank_check import RankCheck
+from zero3_ckpt._core.self_check.gradients import GradientCheck
 from zero3_ckpt._core.streams import Streams
 
 
@@ -28,7 +28,7 @@ class Reducer:
     """
 
     def __init__(
-        self, optimizer: engines.Optimizer, streams: Streams, rank_check: RankCheck, observer: GradientObserver
+        self, optimizer: engines.Optimizer, streams: Streams, rank_check: RankCheck, observer: GradientCheck
     ) -> None:
         self.optimizer = optimizer
         self.observer = observer
@@ -143,7 +143,7 @@ class Reducer:
     def _reduce_in_deepspeed(self, weights: list[ShardedParam]) -> None:
         for weight in weights:
             (gradient,) = self._take([weight])
-            set_grad(weight, gradient.clone(memory_format=torch.contiguous_format))  # DeepSpeed divides it in place.
+            weight.set_grad(gradient.clone(memory_format=torch.contiguous_format))  # DeepSpeed divides it in place.
         with self._streams.reducing([weight.parameter.grad.detach() for weight in weights]):
             releases.reduce_in_deepspeed(self.optimizer, [weight.parameter for weight in weights])
 
@@ -151,14 +151,3 @@ class Reducer:
 def zeros_for(weight: ShardedParam) -> Tensor:
     parameter = weight.parameter
     return torch.zeros(parameter.ds_shape, dtype=parameter.dtype, device=get_accelerator().current_device_name())
-
-
-@outside_modes
-def set_grad(weight: ShardedParam, gradient: Tensor) -> None:
-    """torch insists on the parameter's present shape, which is empty unless it is gathered."""
-    parameter = weight.parameter
-    if parameter.shape == gradient.shape:
-        parameter.grad = gradient
-    else:
-        parameter.grad = torch.empty_like(parameter)
-        parameter.grad.data = gradient

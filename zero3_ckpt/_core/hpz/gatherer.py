@@ -27,10 +27,10 @@ from zero3_ckpt._core.gathers.all_gather import AllGather
 from zero3_ckpt._core.gathers.gatherer import Gatherer
 from zero3_ckpt._core.hpz.all_gather import TwoLevelAllGather
 from zero3_ckpt._core.hpz.nodes import Nodes
-from zero3_ckpt._core.observers import WeightObserver
 from zero3_ckpt._core.param import ShardedParam, in_batches, missing
 from zero3_ckpt._core.ranks.log import Collective
 from zero3_ckpt._core.ranks.rank_check import RankCheck
+from zero3_ckpt._core.self_check.weights import WeightCheck
 from zero3_ckpt._core.sizes import Sizes
 from zero3_ckpt._core.streams import Streams
 
@@ -47,7 +47,7 @@ class TwoLevelGatherer(Gatherer):
         self,
         streams: Streams,
         rank_check: RankCheck,
-        observer: WeightObserver,
+        observer: WeightCheck,
         nodes: Nodes,
         weights: Sequence[ShardedParam],
         sizes: Sizes,

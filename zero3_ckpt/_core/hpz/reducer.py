@@ -7,9 +7,9 @@ from torch import Tensor
 from zero3_ckpt._compat import engines
 from zero3_ckpt._core.gradients.reducer import Reducer
 from zero3_ckpt._core.hpz.nodes import Nodes
-from zero3_ckpt._core.observers import GradientObserver
 from zero3_ckpt._core.param import ShardedParam
 from zero3_ckpt._core.ranks.rank_check import RankCheck
+from zero3_ckpt._core.self_check.gradients import GradientCheck
 from zero3_ckpt._core.streams import Streams
 
 
@@ -21,7 +21,7 @@ class TwoLevelReducer(Reducer):
         optimizer: engines.Optimizer,
         streams: Streams,
         rank_check: RankCheck,
-        observer: GradientObserver,
+        observer: GradientCheck,
         nodes: Nodes,
     ) -> None:
         super().__init__(optimizer, streams, rank_check, observer)

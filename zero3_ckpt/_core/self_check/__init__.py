@@ -8,5 +8,5 @@ every gradient that autograd gives it, to a few numbers in this way. One all-red
 The numbers stay on the device until the optimizer's step, or until an evaluation returns its outputs. An earlier wait
 would put the streams in order, and so hide the races that the check is there to find.
 
-Nothing here shares code with the gathers and reductions that it checks. They report to it through `observers.py`.
+Nothing here shares code with the gathers and reductions that it checks. They only report to it.
 """

@@ -18,8 +18,6 @@ from torch import Tensor
 
 from zero3_ckpt._compat import engines, releases, torch_internals
 from zero3_ckpt._core import readback
-from zero3_ckpt._core.gradients.reducer import set_grad
-from zero3_ckpt._core.observers import GradientObserver
 from zero3_ckpt._core.param import ShardedParam, weight_of
 from zero3_ckpt._core.ranks.rank_check import RankCheck
 from zero3_ckpt._core.self_check.projection import SKETCH_SIZE, Projector
@@ -44,7 +42,7 @@ class _Arrival:
     sketch: Tensor
 
 
-class GradientCheck(GradientObserver):
+class GradientCheck:
     """Collects sketches on the device for one optimizer. A fault is a number, which `describe` puts into words."""
 
     def __init__(self, optimizer: Any, projector: Projector, streams: Streams, rank_check: RankCheck) -> None:
@@ -74,6 +72,8 @@ class GradientCheck(GradientObserver):
         self._changed_in_place: ShardedParam | None = None
 
     def arriving(self, weight: ShardedParam) -> None:
+        """Autograd is running the weight's AccumulateGrad node."""
+
         def after_all_hooks(*_: Any) -> None:
             handle.remove()
             self._handed_over(weight)
@@ -82,11 +82,13 @@ class GradientCheck(GradientObserver):
             handle = torch_internals.current_node().register_hook(after_all_hooks)
 
     def partial_added(self, weight: ShardedParam, gradient: Tensor) -> None:
+        """A partial gradient has been taken off the graph, and will not pass through `.grad`."""
         if self.is_on and weight in self.compared:
             self._partial[weight].append(self._sketch(weight, gradient))
 
     @contextmanager
     def reducing(self, weights: Collection[ShardedParam]) -> Iterator[None]:
+        """Surrounds a reduction. Every rank hears of the same ones."""
         if not self.is_on:
             yield
             return
@@ -102,14 +104,17 @@ class GradientCheck(GradientObserver):
                 self._changed_in_place = weight
 
     def backward_finished(self) -> None:
+        """All reductions so far have reached the optimizer's shards."""
         if self.is_on and self.compared:
             self._sketch_backward()
 
     def dropped(self) -> None:
+        """The gradients that were not yet reduced are gone."""
         self._arrivals.clear()
         self._partial.clear()
 
     def cleared(self) -> None:
+        """The optimizer's shards count as zero again."""
         for records in (self._sent, self._shards_before, self._written):
             records.clear()
 
@@ -150,7 +155,7 @@ class GradientCheck(GradientObserver):
         if (gradient := weight.parameter.grad) is not None:
             # This gives `.grad` a version counter of its own. A change through `.grad` is then the user's wish, and
             # can be told from one through another tensor over the same memory, which is a fault.
-            set_grad(weight, gradient.data)
+            weight.set_grad(gradient.data)
             gradient = weight.parameter.grad
             self._arrivals[weight] = _Arrival(gradient, gradient._version, self._sketch(weight, gradient))
 

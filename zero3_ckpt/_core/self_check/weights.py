@@ -14,7 +14,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zero3_ckpt._compat import torch_internals
-from zero3_ckpt._core.observers import WeightObserver
 from zero3_ckpt._core.param import AVAILABLE, ShardedParam
 from zero3_ckpt._core.ranks.rank_check import RankCheck
 from zero3_ckpt._core.self_check.projection import Projector
@@ -32,7 +31,7 @@ _SHARD_CHANGED, _COPY_CHANGED, _GATHERED_WRONGLY = range(3)
 _MOST_UNFOLDED = 4096
 
 
-class WeightCheck(WeightObserver):
+class WeightCheck:
     """Collects checksums on the device for one model. A fault is a number, which `describe` puts into words."""
 
     def __init__(
@@ -65,6 +64,7 @@ class WeightCheck(WeightObserver):
         self.is_on = is_on
 
     def gathered(self, weights: Collection[ShardedParam]) -> None:
+        """An all-gather has finished. Every rank hears of the same ones."""
         if not self.is_on:
             return
         for weight in weights:
@@ -74,6 +74,7 @@ class WeightCheck(WeightObserver):
                     self._gathers.append((self._places[weight], weight.check.checksums))
 
     def acquired(self, weights: Collection[ShardedParam]) -> None:
+        """A call is about to read these, in forward or in backward."""
         if not self.is_on:
             return
         for weight in weights:
@@ -84,6 +85,7 @@ class WeightCheck(WeightObserver):
             self._fold()
 
     def released(self, weights: Collection[ShardedParam]) -> None:
+        """A call is done with these. Some may stay gathered for another."""
         if not self.is_on:
             return
         for weight in weights:
@@ -91,6 +93,7 @@ class WeightCheck(WeightObserver):
                 weight.check.checksums = self._checksums(weight) if self._is_followed(weight) else None
 
     def used_alone(self, weights: Collection[ShardedParam]) -> None:
+        """This replaces the last two for a call that needs no other rank, and so could tell none of a fault."""
         if self.is_on:
             for weight in weights:
                 weight.check.checksums = None  # The call may have edited it.

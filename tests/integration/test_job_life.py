@@ -71,6 +71,16 @@ def test_a_child_of_multiprocessing_lets_its_threads_finish_a_save():
 
 
 @pytest.mark.slow
+def test_a_rank_that_was_forked_in_an_except_block_has_not_failed():
+    assert_right("saves_last_in_a_retry")
+
+
+@pytest.mark.slow
+def test_a_rank_that_has_finished_ends_once_its_parent_joins_it():
+    assert_right("joins_the_other_rank")
+
+
+@pytest.mark.slow
 def test_a_daemon_thread_that_reads_weights_does_not_abort_the_exit():
     assert_right("reads_on_a_daemon_thread")
 

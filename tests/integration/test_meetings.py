@@ -1,10 +1,12 @@
 """Ranks that write or read together are not misjudged, and a rank that is alone is told so."""
 
+import io
 import os
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stderr
 from unittest import mock
 
 import pytest
@@ -17,7 +19,7 @@ from tests.support import ranks
 from tests.support.jobs import ROOMY, Job, assert_like_plain, stack, weights
 from tests.support.ranks import on_ranks, slow
 from tests.support.training import device, uneven_ranks
-from zero3_ckpt._channel import network, progress
+from zero3_ckpt._channel import channel, meetings, network, progress
 from zero3_ckpt._channel.link import Link
 
 pytestmark = pytest.mark.core
@@ -232,4 +234,127 @@ def test_after_a_step_that_raised_on_one_rank_no_read_mixes_shards_and_a_new_eng
         return weights(engine)
 
     Job().run(abandon)
+    assert_like_plain(program)
+
+
+@pytest.mark.parametrize("first", ["all_reduce", *slow("recv")])
+@on_ranks(timeout=60)
+def test_a_forward_that_begins_by_waiting_for_a_rank_which_has_logged_alone(first):
+    def wait_for_rank_zero(x):
+        if first == "all_reduce":
+            dist.all_reduce(x.clone())
+        else:
+            dist.recv(x.clone(), 0) if dist.get_rank() else dist.send(x, 1)
+        return x
+
+    def program(job):
+        engine, model = trained(job)
+        layers = nn.Sequential(*model).forward
+        model.forward = lambda x: layers(wait_for_rank_zero(x))
+        if dist.get_rank() == 0:
+            model[0][0].weight.norm()
+        with torch.no_grad():
+            return engine(job.batch(1))
+
+    assert_like_plain(program)
+
+
+@on_ranks(timeout=60)
+def test_a_lone_cast_sees_the_others_wait_after_another_thread_has_called_the_model():
+    def program(job):
+        engine, model = trained(job)
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(torch.no_grad()(engine), job.batch(1)).result()
+            if dist.get_rank() == 0:
+                assert model.half()[0][0].weight.detach().clone().dtype == torch.float16
+            dist.barrier()
+
+    Job().run(program)
+
+
+@on_ranks(fresh=True, timeout=60)
+def test_a_time_limit_of_the_programs_own_ends_a_wait_for_other_ranks(tmp_path):
+    def time_out(*_):
+        raise TimeoutError("the program's own")
+
+    def program(job):
+        engine, _ = trained(job)
+        if dist.get_rank() == 0:
+            signal.signal(signal.SIGALRM, time_out)
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+            with pytest.raises(TimeoutError, match="the program's own"):
+                engine.save_checkpoint(tmp_path)
+        dist.barrier()
+
+    Job().run(program)
+
+
+@on_ranks(size=3, timeout=60)
+def test_a_save_waits_for_slow_ranks_that_have_sent_each_other_something(tmp_path):
+    def program(job):
+        engine, _ = trained(job)
+        if (rank := dist.get_rank()) > 0:
+            (dist.isend if rank == 1 else dist.irecv)(torch.ones(1, device=device()), 3 - rank).wait()
+            time.sleep(3)
+        with mock.patch.dict(meetings.BLOCKED_AFTER, {meetings.Kind.REQUIRED: 0.5}):
+            engine.save_checkpoint(tmp_path)
+        assert (tmp_path / "latest").exists()
+
+    Job().run(program)
+
+
+@on_ranks(timeout=60)
+@uneven_ranks()
+def test_with_uneven_ranks_a_writer_says_what_it_waits_for():
+    def program(job):
+        _, model = trained(job)
+        with mock.patch.object(channel, "SILENT_WAIT", 0.1), redirect_stderr(io.StringIO()) as said:
+            if dist.get_rank() == 1:
+                time.sleep(2)
+            model[0][0].weight.data.zero_()
+        assert dist.get_rank() == 1 or "rank 0 is about to change, save or load weights" in said.getvalue()
+
+    Job().run(program)
+
+
+@on_ranks(timeout=60)
+def test_a_step_hook_reads_while_another_thread_has_started_a_collective():
+    group = dist.new_group(backend="gloo")
+
+    def program(job):
+        engine, model = trained(job)
+        expected, found = weights(engine)["0.0.0.weight"], []
+
+        def hook(*_):
+            thread = threading.Thread(target=dist.barrier, args=(group,))
+            if dist.get_rank() == 1:
+                thread.start()
+                time.sleep(0.5)
+            found.append(model[0][0].weight.detach().clone())
+            if dist.get_rank() == 0:
+                thread.start()
+            thread.join()
+
+        engine.basic_optimizer.register_step_pre_hook(hook)
+        job.train(engine, 1)
+        assert torch.equal(found[0], expected)
+
+    Job().run(program)
+
+
+@on_ranks(timeout=60)
+def test_training_goes_on_after_an_interrupted_lone_call():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def program(job):
+        engine, model = trained(job)
+        if dist.get_rank() == 0:
+            model[0][0].weight.norm()
+            with model[1].register_forward_pre_hook(interrupt), torch.no_grad(), pytest.raises(KeyboardInterrupt):
+                model(job.batch(0))
+        dist.barrier()
+        job.train(engine, 1)
+        return weights(engine)
+
     assert_like_plain(program)

@@ -3,11 +3,14 @@
 import copy
 import faulthandler
 import io
+import pickle
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
+import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
@@ -19,6 +22,7 @@ from torch.utils.dlpack import to_dlpack
 import zero3_ckpt
 from tests.support.jobs import ROOMY, SETTINGS, WIDTH, Job, assert_like_plain, stack, weights
 from tests.support.ranks import on_ranks, spread
+from tests.support.training import make_config
 from zero3_ckpt._core.param import ShardedParam
 
 pytestmark = pytest.mark.core
@@ -116,6 +120,8 @@ def test_constructors_that_take_a_tensors_memory():
             torch.tensor(data=weight),
             torch.from_dlpack(torch.to_dlpack(weight.detach())),
             torch.tensor([bias.data[0], bias.data[1]]),
+            torch.tensor([[1.0, bias[1]]], device="cpu"),
+            torch.FloatTensor([bias.data[0], bias.data[1]]),
             torch.as_tensor(weight, dtype=torch.float64),
             torch.asarray(weight, copy=True),
             torch.from_dlpack(torch.utils.dlpack.to_dlpack(weight.data)),
@@ -285,6 +291,57 @@ def test_rank_zeros_values_win_if_a_forward_writes_others_to_a_persistent_weight
             return x
 
         job.train(engine := job.engine(Parent(reset)), 1)
+        return weights(engine)
+
+    assert_like_plain(program, ROOMY)
+
+
+@on_ranks
+def test_a_pickled_model_and_a_checkpoints_client_state_have_whole_weights(tmp_path):
+    def program(job):
+        engine = job.engine(model := stack())
+        job.train(engine, 1)
+        expected = weights(engine)["0.0.0.weight"]
+        engine.save_checkpoint(tmp_path, client_state={"weight": model[0][0].weight})
+        assert torch.equal(engine.load_checkpoint(tmp_path)[1]["weight"].to(expected), expected)
+        for original in (model, copy.deepcopy(model)):
+            assert torch.equal(pickle.loads(pickle.dumps(original))[0][0].weight.to(expected), expected)
+
+    Job().run(program)
+
+
+@pytest.mark.parametrize("chooser", ["optimizer", "model_parameters"])
+@on_ranks
+def test_code_that_initialize_runs_chooses_parameters_by_their_true_shapes(chooser):
+    def program(job):
+        with job.init():
+            model = stack()
+
+        def matrices(parameters):
+            return (parameter for parameter in parameters if parameter.ndim == 2)
+
+        arguments = {"optimizer": lambda parameters: torch.optim.SGD(matrices(parameters), lr=0.1)}
+        if chooser == "model_parameters":
+            arguments = {"optimizer": partial(torch.optim.SGD, lr=0.1), chooser: matrices(model.parameters())}
+        engine, optimizer, *_ = deepspeed.initialize(model=model, config=make_config(), **arguments)
+        assert [parameter.ds_shape for parameter in optimizer.fp16_groups[0]] == [(WIDTH, WIDTH)] * len(model)
+        engine.destroy()
+
+    Job().run(program)
+
+
+@pytest.mark.parametrize("transform", ["grad", "vmap"])
+@on_ranks
+def test_a_loss_uses_a_weight_under_a_transform(transform):
+    def program(job):
+        engine = job.engine(model := stack())
+
+        def scaled(x):
+            return (x * model[0][0].bias).pow(2).sum()
+
+        function = torch.func.grad(scaled) if transform == "grad" else torch.vmap(scaled)
+        engine.backward(function(engine(job.batch(0))).sum())
+        engine.step()
         return weights(engine)
 
     assert_like_plain(program, ROOMY)

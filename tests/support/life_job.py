@@ -5,6 +5,7 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -68,6 +69,34 @@ def fails_in_a_child(statement):
     child.start()
     child.join()
     sys.exit(child.exitcode)
+
+
+def saves_last_in_a_retry():
+    try:
+        raise MemoryError("the first attempt")
+    except MemoryError:
+        child = multiprocessing.get_context("fork").Process(target=saves_last, args=("pass",))
+        child.start()
+    child.join()
+    sys.exit(child.exitcode)
+
+
+def joins_the_other_rank():
+    """Rank 0 starts rank 1 itself, so the process that was started as rank 1 has nothing to do."""
+
+    def be_rank_one():
+        global RANK
+        RANK, os.environ["RANK"] = 1, "1"
+        trained()
+
+    if RANK == 0:
+        child = multiprocessing.get_context("fork").Process(target=be_rank_one)
+        child.start()
+        _, engine = trained()
+        subprocess.run(["sleep", "3"], check=True)  # This child is no rank.
+        has_read = bool(engine.module[1][0].weight.any())
+        child.join()
+        print("is right:", has_read and child.exitcode == 0)
 
 
 def saves_last(statement):

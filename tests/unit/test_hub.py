@@ -57,7 +57,7 @@ class Ranks:
             self.said.append((rank, *arguments))
         return bytearray([arguments[0], rank % 256]) if question == "shard" else Whereabouts(self.position)
 
-    async def meet(self, rank, kind=Kind.REQUIRED, timeout=60, note=0, details=""):
+    async def meet(self, rank, kind=Kind.REQUIRED, timeout=60, note=(0, 0), details=""):
         return Outcome(*await self.ask[rank]("meet", kind, "write", details, HERE, note, timeout))
 
 

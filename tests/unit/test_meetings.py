@@ -2,7 +2,16 @@
 
 import pytest
 
-from zero3_ckpt._channel.meetings import Kind, Meeting, Readers, Whereabouts, find_obstacle, group_alike
+from zero3_ckpt._channel.meetings import (
+    CALLING,
+    Kind,
+    Meeting,
+    Presence,
+    Readers,
+    Whereabouts,
+    find_obstacle,
+    group_alike,
+)
 from zero3_ckpt._channel.watchdog import describe_long_wait
 
 HERE, BEHIND, AHEAD = [3, 5], [3, 4], [3, 6]
@@ -31,7 +40,16 @@ def test_one_rank_that_has_gone_past_ends_the_wait(position):
 
 
 def test_a_call_that_the_others_began_without_asking_is_told_apart():
-    assert obstacle(meeting(Kind.OPTIONAL), [Whereabouts(AHEAD, latest_call=HERE)]).others_call
+    calling = Meeting(Kind.OPTIONAL, CALLING, HERE, 0.0, notes={0: None})
+    for position in (HERE, AHEAD):
+        assert obstacle(calling, [Whereabouts(position, latest_call=HERE)]).others_call
+    assert obstacle(meeting(Kind.REQUIRED), [Whereabouts(HERE, latest_call=HERE)]) is None
+
+
+def test_a_rank_that_joins_a_process_waits_for_the_meeting_only_if_that_process_is_in_it():
+    ending = Meeting(Kind.END, "end", HERE, 0.0, notes={0: Presence(0, process=4711)})
+    assert obstacle(ending, [Whereabouts(HERE, awaited_processes=[4711])]) is not None
+    assert obstacle(ending, [Whereabouts(HERE, awaited_processes=[4712])]) is None
 
 
 def test_nothing_is_refused_in_its_first_moment():

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from zero3_ckpt._access import guard, peers, process
 from zero3_ckpt._access.weight import channels_of, weights_of
@@ -11,7 +13,7 @@ from zero3_ckpt._channel.channel import channel_of
 from zero3_ckpt._compat import engines, module_tree
 from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._core.streams import Streams
-from zero3_ckpt._model.scope import Code, scope
+from zero3_ckpt._model.scope import Code, outside_deepspeed, scope
 
 _EVERY_RANK = (
     "Each rank holds its own shards, so call engine.save_checkpoint, save_16bit_model or load_checkpoint on every "
@@ -21,13 +23,29 @@ _EVERY_RANK = (
 
 
 @contextmanager
-def building_an_engine(model: nn.Module | None) -> Iterator[None]:
-    """An engine's constructor sees the parameters as it would on stock, and moves their shards."""
+def building_an_engine(model: nn.Module | None, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """An engine's constructor sees the parameters as on stock, and moves their shards. Yields its keyword arguments."""
     channels = [] if model is None else channels_of(weights_of(module_tree.parameters(model)))
     for channel in channels:
         channel.progress.note_event()
     with peers.changing_shards(channels), scope(Code.DEEPSPEED):
-        yield
+        yield _with_true_shapes(arguments) if channels else arguments
+
+
+def _with_true_shapes(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Two of them may run the user's code inside the constructor, which often chooses parameters by their shapes."""
+
+    def listed_on_first_use(parameters: Iterator[Any]) -> Iterator[Any]:
+        with outside_deepspeed():
+            listed = list(parameters)
+        yield from listed
+
+    arguments = dict(arguments)
+    if isinstance(parameters := arguments.get("model_parameters"), Iterator):
+        arguments["model_parameters"] = listed_on_first_use(parameters)
+    if callable(optimizer := arguments.get("optimizer")) and not isinstance(optimizer, Optimizer):
+        arguments["optimizer"] = outside_deepspeed()(optimizer)
+    return arguments
 
 
 def unguard(model: nn.Module) -> None:

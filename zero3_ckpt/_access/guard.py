@@ -20,7 +20,7 @@ from zero3_ckpt._access.views import LazyView
 from zero3_ckpt._access.weight import ACCESS, WeightAccess, warn_of_lost_write
 from zero3_ckpt._compat import engines, subclasses, torch_internals
 from zero3_ckpt._compat.subclasses import map_instances
-from zero3_ckpt._model.scope import is_deepspeed
+from zero3_ckpt._model.scope import is_deepspeed, outside_deepspeed
 
 # The empty tensor has the right answer for these, and for every property that is not listed below.
 _METHODS_WITHOUT_VALUES = {
@@ -35,7 +35,7 @@ _OF_THE_LAYOUT = {
     "size", "storage_offset", "stride",
 }  # fmt: skip
 # A lazy view has methods of its own for these.
-_OF_THE_MEMORY = {"__dlpack__", "data_ptr", "numpy", "storage", "tolist", "untyped_storage"}
+_OF_THE_MEMORY = {"__dlpack__", "__float__", "__index__", "data_ptr", "numpy", "storage", "tolist", "untyped_storage"}
 _NOT_DIFFERENTIABLE = {"data", "detach", "__format__", *_OF_THE_MEMORY}
 
 
@@ -136,6 +136,7 @@ class Guarded(nn.Parameter):
         return memo[id(self)]
 
 
+@outside_deepspeed()  # A checkpoint may have the parameter in its `client_state`.
 def _reduce(parameter: Any, protocol: Any) -> Any:
     data = parameter.detach()
     values = data.within(data.source.copy_on_host()) if isinstance(data, LazyView) else data
@@ -191,24 +192,24 @@ def _view_of(parameter: Any, is_differentiable: bool) -> LazyView:
 class _Read(torch.autograd.Function):
     """Links a lazy view to its parameter. Backward takes this node for a call, and reduces its gradient."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, parameter: Tensor, weight: WeightAccess) -> LazyView:
-        ctx.weight = weight
+    def forward(parameter: Tensor, weight: WeightAccess) -> LazyView:
         return views.view_of(weight)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        _, ctx.weight = inputs
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None]:
         ctx.weight.expect_gradient()
         return gradient, None
 
 
-class _LinkedLater(torch.autograd.Function):
+class _LinkedLater(_Read):
     """Linking changes the parameter's data for a moment, which would disturb a pass that another thread is running."""
-
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, weight: WeightAccess) -> LazyView:
-        ctx.weight = weight
-        return views.view_of(weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:

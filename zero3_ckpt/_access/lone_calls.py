@@ -12,6 +12,7 @@ from torch import nn
 from zero3_ckpt._access import peers
 from zero3_ckpt._access.weight import modifier_block
 from zero3_ckpt._channel.channel import Channel, channel_of
+from zero3_ckpt._channel.meetings import CALLING
 from zero3_ckpt._compat import module_tree
 from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core.param import ShardedParam, is_sharded, missing, weight_of
@@ -50,7 +51,7 @@ class LoneCalls:
             absent = [weight for weight in absent if weight.cached is None]
         if not absent:
             return False
-        outcome = peers.try_to_meet(channel, "call a model")
+        outcome = peers.try_to_meet(channel, CALLING)
         # If the channel is broken, the call goes ahead as it would on stock.
         channel.progress.may_be_alone = not (outcome.has_met() or outcome.others_call or outcome.has_lost_contact)
         return channel.progress.may_be_alone

@@ -22,7 +22,7 @@ _LONGEST_WAIT = 1800.0  # Or the process group's timeout, if that is longer.
 
 def runs_the_model(channel: Channel) -> bool:
     """Whether the caller is the program's training loop, and no thread or handler beside it."""
-    is_models_thread = threading.get_ident() == channel.progress.model_thread or torch_internals.in_backward()
+    is_models_thread = threading.current_thread() is channel.progress.model_thread() or torch_internals.in_backward()
     return is_models_thread and not is_signal_handler()
 
 
@@ -33,10 +33,11 @@ def all_read(channel: Channel, weight: ShardedParam) -> bool:
     progress = channel.progress
     if not (runs_the_model(channel) and process_groups.is_alive(weight.group)):
         return False
-    details = (weight.index, progress.position(), sum(progress.collectives_since_change().values()))
+    details = (weight.index, progress.position())
     if progress.is_changing:  # This is a hook inside the step, where no rank can read alone.
         return channel.meet(Kind.OPTIONAL, "read a weight in its step", _LONGEST_OPTIONAL_WAIT, details).has_met()
-    return channel.meet(Kind.READ, "read a weight", _PATIENCE, details).has_met()
+    started = sum(progress.collectives_since_change().values())
+    return channel.meet(Kind.READ, "read a weight", _PATIENCE, (details, started)).has_met()
 
 
 def try_to_meet(channel: Channel, topic: str) -> Outcome:

@@ -54,8 +54,6 @@ class _Constructor(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
         if not args and (keyword := next((name for name in ("data", "obj") if name in kwargs), None)):
             args = (kwargs.pop(keyword),)
         data = args[0] if args else None
-        if isinstance(data, (list, tuple)) and data and guard.stands_for_a_weight(data[0]):
-            args = (list(map(_real, data)), *args[1:])
         result = self.__wrapped__(*args, **kwargs)
         if isinstance(data, guard.Guarded) and result is not data and guard.stands_for_a_weight(data):
             return self.__wrapped__(data.clone(), *args[1:], **kwargs)

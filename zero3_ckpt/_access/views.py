@@ -171,6 +171,13 @@ class LazyView(Tensor):
     def tolist(self) -> Any:
         return self._on_host().tolist()
 
+    def __float__(self) -> float:
+        """torch's constructors call this and the next for the items of a list, with its dispatcher turned off."""
+        return float(readback.to_host(self.within(self.source.read())))
+
+    def __index__(self) -> int:
+        return readback.to_host(self.within(self.source.read())).__index__()
+
     def numpy(self, *, force: bool = False) -> Any:
         array = self._on_host().numpy(force=force)
         array.flags.writeable = False  # A write to this copy would be lost.

@@ -15,7 +15,7 @@ from zero3_ckpt._access import guard, process
 from zero3_ckpt._compat import engines
 from zero3_ckpt._core.param import is_sharded
 from zero3_ckpt._model.parameters import states_of
-from zero3_ckpt._model.scope import Code, is_deepspeed, scope
+from zero3_ckpt._model.scope import Code, outside_deepspeed, scope
 from zero3_ckpt._patches import patch
 
 
@@ -45,8 +45,7 @@ def begin(undo: ExitStack) -> None:
         call.leaves_reads_lazy = True
     if unguarded := [parameter for parameter in parameters if not guard.is_guarded(parameter)]:
         _guard_unpatched(undo, unguarded)
-    if is_deepspeed():
-        undo.enter_context(scope(Code.USER))
+    undo.enter_context(outside_deepspeed())
 
 
 def _guard_unpatched(undo: ExitStack, parameters: list[Any]) -> None:

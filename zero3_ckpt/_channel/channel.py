@@ -9,18 +9,18 @@ import socket
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Coroutine
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 
 from zero3_ckpt._channel import network, shards
-from zero3_ckpt._channel.ending import Ending, note_exit_code
+from zero3_ckpt._channel.ending import Ending, awaited_processes, note_exit_code
 from zero3_ckpt._channel.hub import LOST, Hub
 from zero3_ckpt._channel.link import Ask, ChannelError, Link
-from zero3_ckpt._channel.meetings import Kind, Outcome, Whereabouts
+from zero3_ckpt._channel.meetings import SILENT_WAIT, Kind, Outcome, Presence, Whereabouts
 from zero3_ckpt._channel.progress import Progress
 from zero3_ckpt._channel.watchdog import Watchdog, explain_long_waits
 from zero3_ckpt._compat import engines
@@ -37,10 +37,10 @@ _channels: dict[tuple[int, ...], "Channel"] = {}
 def open_channel(group: dist.ProcessGroup) -> "Channel":
     """The first call for a set of ranks needs all of them."""
     context = CommContext.of(group)
-    if context.ranks not in _channels or _channels[context.ranks].context is not context:
-        for channel in _channels.values():
-            if not channel.context.is_current():
-                channel.close()
+    known = _channels.get(context.ranks)
+    if known is None or known.context is not context:
+        if known is not None:
+            known.close()
         _channels[context.ranks] = Channel(group, context)
     return _channels[context.ranks]
 
@@ -63,7 +63,7 @@ class Channel:
     """Any thread of the rank may call this.
 
     It outlasts the process group, because a rank may read a weight after the others have destroyed theirs. It ends with
-    the process, or when a channel is opened in a later process group.
+    the process, or when the same ranks open a channel in a later process group.
     """
 
     def __init__(self, group: dist.ProcessGroup, context: CommContext) -> None:
@@ -90,7 +90,7 @@ class Channel:
         """Waits for the ranks that name the same topic and details. See [Note: meetings]."""
         if not self.has_others:
             return Outcome()
-        note = self.progress.default_collectives()  # The hub passes it on to the absent ranks.
+        note = Presence(self.progress.default_collectives(), self._process)
         question = ("meet", kind, topic, str(details), self.progress.position(), note, timeout)
         try:
             # A rank that left before a stalled hub had decided might be the only one that had not met.
@@ -134,17 +134,33 @@ class Channel:
                 threading.Event().wait()  # Going back into torch as the interpreter ends would abort the process.
         return rows if isinstance(rows, bytearray) else bytearray(rows)
 
+    @contextmanager
+    def explaining_a_long_wait(self, message: str) -> Iterator[None]:
+        """Surrounds a wait that the hub knows nothing of."""
+
+        async def say_later() -> None:
+            await asyncio.sleep(SILENT_WAIT)
+            await self._answer("say", message)
+
+        with ExitStack() as undo:
+            if self._loop is not None:
+                undo.callback(asyncio.run_coroutine_threadsafe(say_later(), self._loop).cancel)
+            yield
+
     def close(self) -> None:
         self._closing.close()
 
     def _ask(self, question: tuple[Any, ...], timeout: float) -> Any:
         answer = self._start(question)
+        has_ended = threading.Event()
+        answer.add_done_callback(lambda _: has_ended.set())
         try:
-            return answer.result(None if timeout == math.inf else timeout)
-        except concurrent.futures.TimeoutError:
-            raise ChannelError(f"some rank has not answered for {timeout:.0f} s") from None
-        except concurrent.futures.CancelledError:
-            raise ChannelError("this rank has closed its connection") from None
+            # The future's own timeout could not be told from a TimeoutError that a signal handler raises.
+            if not has_ended.wait(None if timeout == math.inf else timeout):
+                raise ChannelError(f"some rank has not answered for {timeout:.0f} s")
+            if answer.cancelled():
+                raise ChannelError("this rank has closed its connection")
+            return answer.result()
         finally:
             answer.cancel()  # After an interruption, the hub must not take this rank for present.
 
@@ -165,8 +181,13 @@ class Channel:
             case "shard":
                 return await self._server.shard(*arguments)
             case "whereabouts":
-                seconds_blocked = progress.seconds_blocked(*arguments)
-                return Whereabouts(progress.position(), progress.latest_call, seconds_blocked, len(shards.served) > 0)
+                return Whereabouts(
+                    progress.position(),
+                    progress.latest_call,
+                    progress.seconds_blocked(*arguments),
+                    has_weights=len(shards.served) > 0,
+                    awaited_processes=awaited_processes(),
+                )
             case "hash":
                 return self._watchdog.hash_at(*arguments)
             case "latest entry":

@@ -1,4 +1,4 @@
-"""Tells an exit handler whether the program has failed. Python does not give it the exit code."""
+"""Tells whether the program has failed, which Python does not tell an exit handler, and whose end it waits for."""
 
 import functools
 import gc
@@ -8,7 +8,10 @@ import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from multiprocessing.process import BaseProcess
+from subprocess import Popen
 from typing import Any
+
+from torch.multiprocessing import ProcessContext
 
 from zero3_ckpt._patches import patch
 
@@ -23,10 +26,11 @@ class Ending:
         bootstrap = BaseProcess._bootstrap.__code__  # type: ignore[attr-defined]
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is bootstrap]
         self._bootstrap = frames[0] if frames else None
+        self._survived = id(sys.exc_info()[1])  # A retry runs in an `except` block, or in a process forked from one.
 
     def is_failure(self) -> bool:
         """This may also be asked in an `except` or `finally` block, where a child process may run its handlers."""
-        if (error := sys.exc_info()[1]) is not None:
+        if (error := sys.exc_info()[1]) is not None and id(error) != self._survived:
             return not isinstance(error, SystemExit) or error.code not in (None, 0)
         if self._bootstrap is not None:
             return self._bootstrap.f_locals.get("exitcode", 0) != 0
@@ -40,6 +44,19 @@ class Ending:
         """One may still be saving. Unlike the main process, such a child would join them only after its handlers."""
         if self._bootstrap is not None:
             threading._shutdown()  # type: ignore[attr-defined]
+
+
+def awaited_processes() -> list[int]:
+    """The ids of the children that the main thread is joining. One rank may have started the others."""
+    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    found = []
+    for frame, _ in traceback.walk_stack(innermost) if innermost else ():
+        owner = frame.f_locals.get("self") if frame.f_code.co_name in ("join", "wait", "communicate") else None
+        if isinstance(owner, ProcessContext):
+            found += owner.pids()
+        elif isinstance(owner, BaseProcess | Popen):
+            found.append(owner.pid)
+    return found
 
 
 def install(undo: ExitStack) -> None:

@@ -15,6 +15,7 @@ from zero3_ckpt._channel.meetings import (
     Meeting,
     Outcome,
     Position,
+    Presence,
     Readers,
     Whereabouts,
     find_obstacle,
@@ -132,7 +133,8 @@ class Hub:
             await asyncio.sleep(pause)
             answers = {}
             if meeting.kind is not Kind.EXCHANGE:
-                answers = await self.survey(self._absent(meeting), "whereabouts", max(meeting.notes.values()))
+                collectives = max(Presence(*note).default_collectives for note in meeting.notes.values())
+                answers = await self.survey(self._absent(meeting), "whereabouts", collectives)
             absent = {rank: Whereabouts(*answers[rank]) if rank in answers else None for rank in self._absent(meeting)}
             others = [other for other, _, _ in self._open.values() if other is not meeting]
             if (outcome := find_obstacle(meeting, absent, self._lost, others, time.monotonic())) is not None:

@@ -15,6 +15,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 Position = list[int]  # See `Progress.position`.
+CALLING = "call a model"  # The topic of a rank that does not know whether the others are going to do that too.
 
 
 class Kind(IntEnum):
@@ -36,6 +37,13 @@ MOST_PATIENCE = 30  # This many times the usual wait of a read.
 REFUSED_AFTER = 1.0  # Signals reach the ranks at slightly different points, and each handler may then save.
 
 
+class Presence(NamedTuple):
+    """The note of a rank in any meeting but an exchange."""
+
+    default_collectives: int  # See `Progress.seconds_blocked`.
+    process: int
+
+
 class Whereabouts(NamedTuple):
     """What a rank that is absent says of itself."""
 
@@ -43,6 +51,7 @@ class Whereabouts(NamedTuple):
     latest_call: Position | None = None  # Where its latest call of a model began.
     seconds_blocked: float | None = None  # How long it has been seen inside one collective of all ranks.
     has_weights: bool = True
+    awaited_processes: Sequence[int] = ()  # The ids of the children that it is joining.
 
 
 class Outcome(NamedTuple):
@@ -97,8 +106,11 @@ def find_obstacle(
 
 def _gone_past(meeting: Meeting, absent: Mapping[int, Whereabouts | None]) -> Outcome | None:
     for rank, found in absent.items():
+        # A call may wait for this rank in the program's own code, before it has moved the position.
+        if found is not None and meeting.topic == CALLING and found.latest_call == meeting.position:
+            return Outcome(f"rank {rank} has begun that call", others_call=True)
         if found is not None and found.position > meeting.position:
-            return Outcome(f"rank {rank} has gone on", others_call=found.latest_call == meeting.position)
+            return Outcome(f"rank {rank} has gone on")
     return None
 
 
@@ -118,11 +130,15 @@ def _idle(meeting: Meeting, absent: Mapping[int, Whereabouts | None], age: float
         return None
     if meeting.kind is Kind.END and not any(found.has_weights for found in answers):
         return Outcome("no rank has a weight left to read")
-    needed = BLOCKED_AFTER[meeting.kind]
-    are_blocked = all(found.seconds_blocked is not None and found.seconds_blocked >= needed for found in answers)
-    if are_blocked and age >= min(needed, _WAKING_TIME):
-        return Outcome(f"rank {min(absent)} waits in a collective")
+    if age >= min(BLOCKED_AFTER[meeting.kind], _WAKING_TIME) and all(_waits_for(meeting, found) for found in answers):
+        return Outcome(f"rank {min(absent)} waits in a collective, or for this process to end")
     return None
+
+
+def _waits_for(meeting: Meeting, found: Whereabouts) -> bool:
+    if found.awaited_processes:
+        return any(Presence(*note).process in found.awaited_processes for note in meeting.notes.values())
+    return found.seconds_blocked is not None and found.seconds_blocked >= BLOCKED_AFTER[meeting.kind]
 
 
 class Readers:

@@ -27,7 +27,7 @@ class Progress:
         self._latest_change = (0, log.length)  # The version, and the count of events when it was reached.
         self._collectives_before = process_groups.collectives_started(ranks)
         self._blocked: tuple[Hashable, float] = (None, 0.0)  # What the model's thread was last seen in, and since when.
-        self.model_thread = threading.get_ident()  # The one that has last called a model.
+        self._caller = threading.current_thread()  # The one that has last called a model.
         self.round: object = None  # With uneven ranks, this stands for the round that the model's thread waits in.
         self.latest_call: Position | None = None  # Where its latest call of a model began.
         self.may_be_alone = False  # Its code has used a weight outside every call, as saving does.
@@ -86,7 +86,10 @@ class Progress:
 
     def call_begins(self) -> None:
         self.latest_call = self.position()
-        self.model_thread = threading.get_ident()
+        self._caller = threading.current_thread()
+
+    def model_thread(self) -> threading.Thread:
+        return self._caller if self._caller.is_alive() else threading.main_thread()
 
     def collectives_since_change(self) -> Counter[str]:
         """By group. Sends and other threads move these too, so they never decide alone where a rank is."""
@@ -98,13 +101,17 @@ class Progress:
         return 0 if world is None else self.collectives_since_change()[world.group_name]
 
     def seconds_blocked(self, default_collectives: int) -> float | None:
-        """How long the model's thread has been seen waiting in one collective of all these ranks, if it is.
+        """How long the model's or the main thread has been seen waiting in one collective of all these ranks, if it is.
 
         The argument is the count of the ranks that ask. A thread that stands still may wait for one that they lack.
         """
-        wait = self.round or process_groups.running_collective(self.model_thread, self._ranks)
+        wait = (
+            self.round
+            or process_groups.running_collective(self.model_thread(), self._ranks)
+            or process_groups.running_collective(threading.main_thread(), self._ranks)
+        )
         if wait is None and self.default_collectives() > default_collectives:
-            wait = process_groups.possible_wait(self.model_thread)
+            wait = process_groups.possible_wait(self.model_thread())
         if wait != self._blocked[0]:
             self._blocked = (wait, time.monotonic())
         return None if wait is None else time.monotonic() - self._blocked[1]

@@ -24,8 +24,9 @@ Offload = Any  # The object that owns the module hooks and the coordinator.
 _STOCK_HOOK_HOMES = (parameter_offload.__name__, "deepspeed.utils.nvtx")
 # What DeepSpeed adds to each module of an engine's model.
 MODULE_ATTRIBUTES = {
-    "_external_params", "_original_parameters", "applied_pre_backward_ref_cnt", "ds_external_parameters",
-    "ds_grads_remaining", "ds_id", "ds_inflight_param_registry", "ds_recompute_parameters", "post_bwd_fn", "pre_bwd_fn",
+    "_external_params", "_original_parameters", "all_parameters", "applied_pre_backward_ref_cnt",
+    "ds_external_parameters", "ds_grads_remaining", "ds_id", "ds_inflight_param_registry", "ds_recompute_parameters",
+    "post_bwd_fn", "pre_bwd_fn",
 }  # fmt: skip
 REDUCE_BUCKET = "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"
 _GRADIENT_SHARDS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"

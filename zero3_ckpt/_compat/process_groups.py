@@ -1,11 +1,13 @@
 """The private parts of torch.distributed. Only uneven ranks listen to its collectives, which takes patches."""
 
+import dis
 import sys
 import traceback
 import zlib
 from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
+from threading import Thread
 from types import FrameType
 from typing import Any
 
@@ -71,9 +73,9 @@ def is_alive(group: dist.ProcessGroup) -> bool:
     return group in dist.distributed_c10d._world.pg_group_ranks
 
 
-def running_collective(thread: int, ranks: tuple[int, ...]) -> Hashable:
+def running_collective(thread: Thread, ranks: tuple[int, ...]) -> Hashable:
     """Identifies the collective that another thread is inside of, if it has all these ranks. Otherwise this is None."""
-    innermost = sys._current_frames().get(thread)
+    innermost = sys._current_frames().get(thread.ident or 0)
     calls = [] if innermost is None else _calls_of_c10d(innermost)
     # A function for objects may be unpickling, after its collectives have ended.
     if not calls or any(word in calls[0].f_code.co_name for word in ("send", "recv", "object")):
@@ -85,14 +87,20 @@ def running_collective(thread: int, ranks: tuple[int, ...]) -> Hashable:
     return (id(calls[0]), _sequence_number(group)) if members.keys() >= set(ranks) else None
 
 
-def possible_wait(thread: int) -> Hashable:
+def possible_wait(thread: Thread) -> Hashable:
     """Identifies where another thread is, if it could be waiting there for a collective that it started earlier."""
-    frame = sys._current_frames().get(thread)
+    frame = sys._current_frames().get(thread.ident or 0)
     if frame is None or not dist.is_initialized():
         return None
     # gloo holds a thread up only in `wait()`. With a device's backend, any read of a result does.
-    may_wait = dist.get_backend() != "gloo" or "wait" in frame.f_code.co_names
+    may_wait = dist.get_backend() != "gloo" or _last_loaded(frame) == "wait"
     return (id(frame), frame.f_lasti) if may_wait else None
+
+
+def _last_loaded(frame: FrameType) -> object:
+    """While the frame calls a method without arguments, this is that method's name."""
+    done = [step for step in dis.get_instructions(frame.f_code) if step.offset <= frame.f_lasti]
+    return next((step.argval for step in reversed(done) if step.opname.startswith("LOAD_")), None)
 
 
 def _calls_of_c10d(innermost: FrameType) -> list[FrameType]:

@@ -23,8 +23,8 @@ def on_new_engine(undo: ExitStack, callback: Callable[[Any], None], first: bool 
 
 def _construct(construct: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
     model = next((value for value in (*args, *kwargs.values()) if isinstance(value, nn.Module)), None)
-    with building_an_engine(model):
-        construct(*args, **kwargs)
+    with building_an_engine(model, kwargs) as arguments:
+        construct(*args, **arguments)
     try:
         for callback in list(_callbacks) if isinstance(engine, DeepSpeedEngine) else ():
             callback(engine)

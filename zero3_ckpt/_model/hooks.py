@@ -25,7 +25,7 @@ class LoneCalls(Protocol):
         """Call this before each of them."""
 
     def call_ended(self) -> None:
-        """Call this after one that may have started no collective."""
+        """Call this after each of them."""
 
 
 def connect(undo: ExitStack, state: ModelState, lone_calls: LoneCalls) -> tuple[Hook, Hook]:
@@ -61,6 +61,8 @@ def connect(undo: ExitStack, state: ModelState, lone_calls: LoneCalls) -> tuple[
 
     @torch.compiler.disable
     def enter(module: nn.Module, inputs: Any) -> None:
+        if state.lone_call is module:
+            state.lone_call = None  # torch runs no hook after a KeyboardInterrupt.
         if state.lone_call is not None or not state.serves(module):
             return
         if not running and not torch_internals.in_backward():
@@ -82,7 +84,7 @@ def connect(undo: ExitStack, state: ModelState, lone_calls: LoneCalls) -> tuple[
     @torch.compiler.disable
     def leave(module: nn.Module, output: Any) -> Any:
         output = state.leave(module, output)
-        if not running and state.prefetcher.cache.is_settled:
+        if not running:
             lone_calls.call_ended()
         return output
 

@@ -43,6 +43,13 @@ def scope(code: Code) -> Iterator[None]:
         running.code = before
 
 
+@contextmanager
+def outside_deepspeed() -> Iterator[None]:
+    """Surrounds the user's code that DeepSpeed's may be calling."""
+    with scope(Code.USER if is_deepspeed() else running.code):
+        yield
+
+
 def is_deepspeed() -> bool:
     return running.code is Code.DEEPSPEED
 

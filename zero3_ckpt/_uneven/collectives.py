@@ -65,7 +65,7 @@ class NegotiatedCollectives(Collectives):
     def before_meeting(self) -> bool:
         if self._negotiation.failure is not None:
             return True  # No rank serves any more, but all may still save.
-        self._negotiation.serve_until(Point.MEETING)
+        self._negotiation.serve_and_explain(Point.MEETING)
         return not self._negotiation.is_any_rank_further
 
     def forward_ended(self, is_evaluation: bool) -> None:

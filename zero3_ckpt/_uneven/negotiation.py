@@ -60,7 +60,7 @@ _DOING = {
     Point.BACKWARD_BEGINS: "is about to start a backward",
     Point.BACKWARD_ENDED: "has finished a backward",
     Point.STEP: "is about to take an optimizer step",
-    Point.EXIT: "has come to the end of its program",
+    Point.EXIT: "is about to destroy its process group or to exit",
     Point.BARRIER: "waits for the others in your own",
 }
 _ADVICE = (
@@ -167,6 +167,12 @@ class Negotiation:
         while not self._round(point):
             pass
 
+    def serve_and_explain(self, point: Point) -> None:
+        """Like `serve_until`, for a point at which stock would not wait. A long wait is reported."""
+        message = f"rank {self.channel.rank} {_DOING[point]}, and serves the uneven ranks until all have come as far."
+        with self.channel.explaining_a_long_wait(message):
+            self.serve_until(point)
+
     @contextmanager
     def lockstep(self) -> Iterator[None]:
         """Inside this, all ranks are known to issue the same collectives, so those need no barrier."""
@@ -190,7 +196,7 @@ class Negotiation:
         """The others may have more batches to evaluate, which needs this rank's process group."""
         if self._slots_of and not self.channel.ending.is_failure():  # A failed rank must not keep the job alive.
             with suppress(RuntimeError):
-                self.serve_until(Point.EXIT)
+                self.serve_and_explain(Point.EXIT)
         self._stop("This rank has destroyed its process group, or come to the end of its program.")
 
     def _round(self, point: Point, bits: int = 0, details: Sequence[str] = ()) -> bool:

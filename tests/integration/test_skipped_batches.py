@@ -1,5 +1,7 @@
 """A forward or backward fails, and the loop has all ranks skip that batch."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -85,3 +87,35 @@ def test_a_failed_call_that_gathered_nothing_waits_for_no_check():
         return weights(engine)
 
     assert_like_plain(program, ROOMY)
+
+
+@on_ranks(timeout=45)
+def test_a_rank_fails_before_a_collective_of_the_forwards_own_and_makes_up_for_it():
+    def count_failures(has_failed):
+        failures = torch.tensor(float(has_failed), device=device())
+        dist.all_reduce(failures)
+        if failures:
+            raise OverflowError("Some rank has failed.")
+
+    def program(job):
+        model = stack()
+        blocks = nn.Sequential(*model).forward
+
+        def forward(x, divisor):
+            loss = blocks(x).pow(2).mean() * (1 / divisor)
+            count_failures(False)
+            return loss
+
+        model.forward = forward
+        engine = job.engine(model)
+        for step in range(3):
+            with suppress(OverflowError):
+                try:
+                    loss = engine(job.batch(step), 0 if (step, dist.get_rank()) == (1, 1) else 1)
+                except ZeroDivisionError:
+                    count_failures(True)
+                engine.backward(loss)
+                engine.step()
+        return weights(engine)
+
+    assert_like_plain(program)

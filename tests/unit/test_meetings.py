@@ -109,6 +109,15 @@ def test_a_lone_reader_waits_once_and_again_after_all_others_have_read():
     assert readers.patience(0, "b", HERE)
 
 
+def test_a_reader_waits_long_only_for_ranks_that_have_been_reading_at_its_position():
+    for position, is_long in [(HERE, True), (AHEAD, False)]:
+        readers = Readers(range(2))
+        readers.patience(0, "a", HERE)
+        readers.note_lone_read(0, "a", has_waited=True)
+        readers.patience(1, "a", HERE)
+        assert (readers.patience(0, "b", position) > 1) == is_long
+
+
 def test_no_rank_waits_for_one_that_has_made_the_read_already():
     readers = Readers(range(2))
     readers.patience(0, "a", HERE)

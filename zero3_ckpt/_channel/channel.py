@@ -23,7 +23,7 @@ from zero3_ckpt._channel.link import Ask, ChannelError, Link
 from zero3_ckpt._channel.meetings import SILENT_WAIT, Kind, Outcome, Presence, Whereabouts
 from zero3_ckpt._channel.progress import Progress
 from zero3_ckpt._channel.watchdog import Watchdog, explain_long_waits
-from zero3_ckpt._compat import engines
+from zero3_ckpt._compat import engines, process_groups
 from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core.context import CommContext, agree
 from zero3_ckpt._errors import RankMismatchError, Zero3CkptError, Zero3CkptWarning
@@ -189,7 +189,7 @@ class Channel:
                     awaited_processes=awaited_processes(),
                 )
             case "hash":
-                return self._watchdog.hash_at(*arguments)
+                return self._watchdog.hash_at(*arguments, is_waiting=process_groups.is_waiting(progress.model_thread()))
             case "latest entry":
                 return self._watchdog.latest_entry()
             case "explain":

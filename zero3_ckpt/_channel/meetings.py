@@ -153,6 +153,7 @@ class Readers:
         self._latest_read: dict[int, int] = {}  # This and the next have a count of `_reads` for each rank.
         self._left_alone_at: dict[int, int] = {}
         self._position: Position = []
+        self._first_read_at_position = 0
         self._lone_reads: dict[Hashable, Counter[int]] = defaultdict(Counter)  # Those at `_position`.
 
     def patience(self, rank: int, read: Hashable, position: Position) -> int:
@@ -162,12 +163,14 @@ class Readers:
         self._latest_read[rank] = self._reads
         if position > self._position:
             self._position = position
+            self._first_read_at_position = self._reads
             self._lone_reads.clear()
         if rank in self._left_alone_at:
             if any(self._latest_read.get(other, 0) <= self._left_alone_at[rank] for other in self._ranks):
                 return 0
             del self._left_alone_at[rank]
-            patience = MOST_PATIENCE  # The others are behind, and reading alone slows them.
+            if min(self._latest_read.values()) >= self._first_read_at_position:
+                patience = MOST_PATIENCE  # The others are behind in the same loop, and reading alone slows them.
         # A rank that is ahead has already made this read alone.
         counts = self._lone_reads.get(read, Counter())
         return patience if max(counts.values(), default=0) <= counts[rank] else 0

@@ -5,6 +5,7 @@ are in. And when the first rank has started no collective for long, the hub look
 """
 
 import asyncio
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -17,6 +18,7 @@ from zero3_ckpt._core.ranks.rank_check import FailureWatch
 from zero3_ckpt._errors import UNEVEN_RANKS_REMEDY, RankMismatchError, abbreviate
 
 LONG_WAIT = 60.0  # In seconds.
+_STANDSTILL = 3.0  # A collective that this rank has left ends on the others within this many seconds.
 _MOST_RANKS_LISTED = 8
 _DOING = {
     Collective.ALL_GATHER: "an all-gather of {}",
@@ -29,7 +31,7 @@ _DOING = {
     Collective.AGREEMENT: "an agreement during a step, a write, a save or a load",
 }
 # A rank that has no entry at a position says why.
-_COMING, _FAILED = "coming", "failed"
+_COMING, _WAITING, _FAILED = "coming", "waiting", "failed"
 
 
 class Watchdog(FailureWatch):
@@ -46,11 +48,18 @@ class Watchdog(FailureWatch):
         self.is_in_doubt = True
 
     def others_go_on_to(self, collective: Collective) -> bool:
+        if isinstance(sys.exc_info()[1], SystemExit | KeyboardInterrupt):
+            return False
         expected = self._log.hash_after(collective, ())
+        last_progress = time.monotonic()
         for answers in self._answers_about(self._log.length + 1):
             hashes = [answer for answer in answers.values() if isinstance(answer, int)]
-            if hashes or self._are_complete(answers, awaited=[_COMING]):
+            if hashes or self._are_complete(answers, awaited=[_COMING, _WAITING]):
                 return expected in hashes
+            if not self._are_complete(answers, awaited=[_COMING]):
+                last_progress = time.monotonic()
+            elif time.monotonic() - last_progress > _STANDSTILL:
+                break  # They wait for this rank in a collective of the forward's own.
         return False
 
     def ask_other_ranks(self) -> None:
@@ -65,18 +74,20 @@ class Watchdog(FailureWatch):
                 with suppress(ChannelError):
                     self._survey("explain", self._rank, verdict)
                 raise RankMismatchError(verdict)
-            if self._are_complete(answers, awaited=[_COMING, _FAILED]):
+            if self._are_complete(answers, awaited=[_COMING, _WAITING, _FAILED]):
                 break
         self.is_in_doubt = False
 
-    def hash_at(self, position: int) -> int | str:
+    def hash_at(self, position: int, *, is_waiting: bool) -> int | str:
         """Answers another rank, on the channel's thread."""
         for entry in list(self._log.recent):
             if entry.position == position:
                 return entry.hash
         if self.has_finished or self._log.length >= position:
             return LOST
-        return _FAILED if self.is_in_doubt else _COMING
+        if self.is_in_doubt:
+            return _FAILED
+        return _WAITING if is_waiting else _COMING
 
     def _answers_about(self, position: int) -> Iterator[dict[int, Any]]:
         """If some rank gives no answer in time, this one goes ahead."""

@@ -87,6 +87,12 @@ def running_collective(thread: Thread, ranks: tuple[int, ...]) -> Hashable:
     return (id(calls[0]), _sequence_number(group)) if members.keys() >= set(ranks) else None
 
 
+def is_waiting(thread: Thread) -> bool:
+    """Whether another thread is inside torch.distributed, or in the `wait()` of something that it has started."""
+    frame = sys._current_frames().get(thread.ident or 0)
+    return frame is not None and (bool(_calls_of_c10d(frame)) or _last_loaded(frame) == "wait")
+
+
 def possible_wait(thread: Thread) -> Hashable:
     """Identifies where another thread is, if it could be waiting there for a collective that it started earlier."""
     frame = sys._current_frames().get(thread.ident or 0)

@@ -50,8 +50,8 @@ def assert_right(*arguments, **variables):
     [
         ("fails", "raise SystemExit(3)", 3),
         ("fails_in_a_child", "1 / 0", 1),
-        *slow(("fails_and_destroys_at_exit", "1 / 0", 1)),
-        *slow(("fails", "sys.exit('no data')", 1), ("fails", "exit(2)", 2), ("fails_in_a_child", "sys.exit(1)", 1)),
+        *slow(("fails_and_destroys_at_exit", "1 / 0", 1), ("fails", "exit(4)", 4)),
+        *slow(("fails", "sys.exit('no data')", 1), ("fails", "quit(2)", 2), ("fails_in_a_child", "sys.exit(1)", 1)),
     ],
 )
 def test_a_rank_that_fails_ends_while_the_other_is_busy(scenario, statement, code):

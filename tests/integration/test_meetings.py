@@ -2,11 +2,12 @@
 
 import io
 import os
+import random
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, suppress
 from unittest import mock
 
 import pytest
@@ -19,7 +20,7 @@ from tests.support import ranks
 from tests.support.jobs import ROOMY, Job, assert_like_plain, stack, weights
 from tests.support.ranks import on_ranks, slow
 from tests.support.training import device, uneven_ranks
-from zero3_ckpt._channel import channel, meetings, network, progress
+from zero3_ckpt._channel import channel, meetings, network
 from zero3_ckpt._channel.link import Link
 
 pytestmark = pytest.mark.core
@@ -195,7 +196,7 @@ def test_a_step_whose_hook_waits_for_a_reading_thread_gets_an_error():
                     thread.submit(model[0][0].weight.tolist).result()
 
             engine.basic_optimizer.register_step_pre_hook(hook)
-            with mock.patch.multiple(progress, SILENT_WAIT=0.1, LONGEST_CHANGE=0.1):
+            with mock.patch.multiple(channel, SILENT_WAIT=0.1, LONGEST_CHANGE=0.1):
                 job.train(engine, 1)
 
     Job().run(program)
@@ -358,3 +359,26 @@ def test_training_goes_on_after_an_interrupted_lone_call():
         return weights(engine)
 
     assert_like_plain(program)
+
+
+@on_ranks(fresh=True, timeout=90)
+def test_reads_that_are_interrupted_anywhere_leave_no_lock_held():
+    def program(job):
+        engine, model = trained(job)
+        expected, weight = weights(engine)["0.0.0.weight"], model[0][0].weight
+        if dist.get_rank() == 0:
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            for _ in range(2000):
+                interrupt_reads_of(weight)
+            with ThreadPoolExecutor(1) as thread:
+                assert torch.equal(thread.submit(weight.data.clone).result(), expected)
+        dist.barrier()
+
+    def interrupt_reads_of(weight):
+        with suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 2e-3))
+            for _ in range(20):  # Python ignores an exception in a finalizer.
+                weight.data.clone()
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+    Job().run(program)

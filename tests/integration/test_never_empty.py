@@ -6,6 +6,7 @@ import io
 import pickle
 import signal
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest import mock
@@ -23,6 +24,7 @@ import zero3_ckpt
 from tests.support.jobs import ROOMY, SETTINGS, WIDTH, Job, assert_like_plain, stack, weights
 from tests.support.ranks import on_ranks, spread
 from tests.support.training import make_config
+from zero3_ckpt._core import bits
 from zero3_ckpt._core.param import ShardedParam
 
 pytestmark = pytest.mark.core
@@ -345,3 +347,30 @@ def test_a_loss_uses_a_weight_under_a_transform(transform):
         return weights(engine)
 
     assert_like_plain(program, ROOMY)
+
+
+@on_ranks(timeout=60)
+def test_an_evaluation_ends_while_a_thread_takes_one_of_its_weights():
+    def program(job):
+        engine = job.engine(model := stack())
+        job.train(engine, 1)
+        is_reading, has_ended, readings = threading.Event(), threading.Event(), []
+
+        def slow_checksum(vector, checksum=bits.checksum):
+            if threading.current_thread() is not threading.main_thread():
+                is_reading.set()
+                has_ended.wait(30)
+            return checksum(vector)
+
+        def start_reading(layer, _):
+            readings.append(thread.submit(view.clone))
+            is_reading.wait(30)
+
+        view = model[0][0].weight.detach()
+        with ThreadPoolExecutor(1) as thread, mock.patch.object(bits, "checksum", slow_checksum), torch.no_grad():
+            with model[0][0].register_forward_pre_hook(start_reading):
+                engine(job.batch(0))
+            has_ended.set()
+            assert is_reading.is_set() and torch.equal(readings[0].result(), view)
+
+    Job().run(program)

@@ -20,6 +20,7 @@ import zero3_ckpt
 from tests.support import jobs, ranks, resuming, training
 from tests.support.ranks import slow
 from tests.support.resuming import STEPS, Setup
+from zero3_ckpt._channel import network
 
 ADAM = Setup()
 ASYNCHRONOUS = replace(ADAM, config={"checkpoint": {"writer": {"type": "python", "decoupled": True}}})
@@ -327,6 +328,13 @@ def save_asynchronously(folder, then):
 @pytest.mark.parametrize("then", ["wait", "step", "save", "destroy"])
 def test_an_asynchronous_save_is_published_whatever_follows(then, tmp_path):
     ranks.run(save_asynchronously, tmp_path, then, fresh=True)
+
+
+@pytest.mark.slow
+@ranks.on_ranks(fresh=True)
+def test_an_asynchronous_save_needs_no_channel(tmp_path):
+    with mock.patch.object(network, "connect", return_value=None), pytest.warns(match="cannot connect"):
+        save_asynchronously(tmp_path, "step")
 
 
 @ranks.on_ranks

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from sys import exit  # noqa: F401
 
 import deepspeed
 import psutil

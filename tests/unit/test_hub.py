@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import resource
 import socket
 from collections import Counter
 
@@ -40,6 +41,8 @@ class Ranks:
         self.asked, self.said, self.position = Counter(), [], HERE
         self.is_running = asyncio.Event()
         self.is_running.set()
+        self.has_reached = [asyncio.Event(), asyncio.Event()]  # For each version of the shards.
+        self.has_reached[0].set()
         hub = Hub(tuple(range(size)), functools.partial(self.answer, 0))
         self.ask, self.pipes, self.tasks = [functools.partial(hub.answer, 0)], {}, []
         for rank in range(1, size):
@@ -53,6 +56,8 @@ class Ranks:
         self.asked[rank] += 1
         if rank:
             await self.is_running.wait()
+        if question == "shard":
+            await self.has_reached[arguments[1]].wait()
         if question == "say":
             self.said.append((rank, *arguments))
         return bytearray([arguments[0], rank % 256]) if question == "shard" else Whereabouts(self.position)
@@ -98,6 +103,15 @@ async def test_a_late_answer_to_an_interrupted_read_reaches_no_other_read(ranks)
     assert list(await second) == [7, 0, 7, 1, 7, 2]
 
 
+@with_ranks(2)
+async def test_a_read_that_waits_for_a_later_version_holds_up_none_of_the_present_one(ranks):
+    later = asyncio.create_task(ranks.ask[0]("fetch", 5, 1))
+    await asyncio.sleep(0.01)
+    assert list(await ranks.ask[1]("fetch", 7, 0)) == [7, 0, 7, 1]
+    ranks.has_reached[1].set()
+    assert list(await later) == [5, 0, 5, 1]
+
+
 @with_ranks(3)
 async def test_a_rank_that_has_gone_fails_reads_and_meetings(ranks):
     ranks.pipes[2].close()
@@ -132,8 +146,18 @@ async def test_a_lone_read_asks_each_of_a_thousand_ranks_once(ranks):
         assert set(ranks.asked.values()) == {1} or not read  # The first also asks where they are.
 
 
+def test_the_hub_makes_room_for_a_descriptor_for_each_rank():
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, before[1]))
+    try:
+        network.listen(callers=1023)[0].close()
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == 2047
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
 def test_only_a_process_with_the_secret_is_let_in():
-    listener, invitation = network.listen()
+    listener, invitation = network.listen(callers=2)
     invitation = invitation._replace(hosts=["127.0.0.1"])
 
     async def knock(secret):

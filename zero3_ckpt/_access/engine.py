@@ -68,7 +68,7 @@ class GuardedEngine:
                 weight.dtype_fixed_by.add(self)
                 undo.callback(weight.dtype_fixed_by.remove, self)
         with self.changing_shards():
-            pass  # DeepSpeed has just moved the shards into its flat buffers.
+            state.streams.synchronize()  # DeepSpeed has just moved the shards into its flat buffers.
 
     def all_ranks_come_to(self, topic: str) -> None:
         """Call this before a save, which would hang alone, and a load, which changes what a slower rank may read."""

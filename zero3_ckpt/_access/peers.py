@@ -34,7 +34,7 @@ def all_read(channel: Channel, weight: ShardedParam) -> bool:
     if not (runs_the_model(channel) and process_groups.is_alive(weight.group)):
         return False
     details = (weight.index, progress.position())
-    if progress.is_changing:  # This is a hook inside the step, where no rank can read alone.
+    if progress.is_changing():  # This is a hook inside the step, where no rank can read alone.
         return channel.meet(Kind.OPTIONAL, "read a weight in its step", _LONGEST_OPTIONAL_WAIT, details).has_met()
     started = sum(progress.collectives_since_change().values())
     return channel.meet(Kind.READ, "read a weight", _PATIENCE, (details, started)).has_met()

@@ -224,7 +224,7 @@ class WeightAccess:
 
     def _all_ranks_write(self) -> bool:
         with self.channel().progress.no_change:
-            if self.channel().progress.is_changing:
+            if self.channel().progress.is_changing():
                 raise Zero3CkptError(
                     f"Your code changed {self.name} inside the optimizer's step, as a hook may. ZeRO-3 is rewriting "
                     "its shards there. Make the change after engine.step() has returned."

@@ -5,12 +5,13 @@ import concurrent.futures
 import math
 import multiprocessing.util
 import os
+import queue
 import socket
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -21,7 +22,7 @@ from zero3_ckpt._channel.ending import Ending, awaited_processes, note_exit_code
 from zero3_ckpt._channel.hub import LOST, Hub
 from zero3_ckpt._channel.link import Ask, ChannelError, Link
 from zero3_ckpt._channel.meetings import SILENT_WAIT, Kind, Outcome, Presence, Whereabouts
-from zero3_ckpt._channel.progress import Progress
+from zero3_ckpt._channel.progress import LONGEST_CHANGE, Progress
 from zero3_ckpt._channel.watchdog import Watchdog, explain_long_waits
 from zero3_ckpt._compat import engines, process_groups
 from zero3_ckpt._compat.torch_internals import outside_modes
@@ -59,6 +60,10 @@ def explain(error: BaseException) -> None:
             raise RankMismatchError(explanation) from error
 
 
+def _say(message: str) -> None:
+    print(f"zero3_ckpt: {message}", file=sys.stderr, flush=True)
+
+
 class Channel:
     """Any thread of the rank may call this.
 
@@ -74,7 +79,7 @@ class Channel:
         # The fake backend, which simulations use, has no other ranks to ask.
         self.has_others = len(self.ranks) > 1 and dist.get_backend(group) != "fake"
         self.explanation = (-1, 0, "")  # The version of the shards at which a rank has given up, that rank, and why.
-        self.before_end: list[Callable[[], None]] = []  # These run when the program has finished without failing.
+        self.before_end: list[Callable[[], None]] = []  # These run before it ends, unless the program has failed.
         self.ending = Ending()
         self._is_ending = False
         self._process = os.getpid()
@@ -83,6 +88,8 @@ class Channel:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._closing = ExitStack()
         self._ask_hub: Ask
+        # Unlike atexit, this also runs in a rank that multiprocessing has forked, and not in that rank's children.
+        self._at_exit = multiprocessing.util.Finalize(None, self._end, exitpriority=0)
         if self.has_others:
             self._connect(group)
 
@@ -111,8 +118,13 @@ class Channel:
 
     def post(self, topic: str, note: Any) -> None:
         """Like `exchange`, for a rank that does not stay for the others' notes."""
+        question = ("meet", Kind.EXCHANGE, topic, "", self.progress.position(), note, math.inf)
+
+        async def ask() -> None:
+            await self._ask_hub(*question)
+
         with suppress(ChannelError):
-            self._start(("meet", Kind.EXCHANGE, topic, "", self.progress.position(), note, math.inf))
+            asyncio.run_coroutine_threadsafe(ask(), self._open_loop())
 
     def survey(self, *question: Any) -> dict[int, Any]:
         """Asks every rank's thread, and returns the answers that come soon. Raises ChannelError without a hub."""
@@ -126,9 +138,17 @@ class Channel:
 
     def fetch(self, index: int) -> bytearray:
         """Returns the bytes of all shards of a parameter, or raises ChannelError. See [Note: reading alone]."""
+        progress = self.progress
         try:
-            with self.progress.between_changes():
-                rows = self._ask(("fetch", index, self.progress.version(), self.progress.is_torn), LONGEST_STALL)
+            # A hook in the step may itself be waiting for this thread.
+            if not progress.wait_for_change(SILENT_WAIT):
+                _say(f"a thread has waited {SILENT_WAIT:g} s for a step's end, to read a weight.")
+            if not progress.wait_for_change(LONGEST_CHANGE):
+                raise ChannelError("another thread does not finish its step. Wait for this read before engine.step()")
+            with progress.no_change:
+                if progress.is_changing():
+                    raise ChannelError("this thread is in the middle of a step, a write or a load")
+                rows = self._ask(("fetch", index, progress.version(), progress.is_torn), LONGEST_STALL)
         finally:
             if self._is_ending and threading.current_thread().daemon:
                 threading.Event().wait()  # Going back into torch as the interpreter ends would abort the process.
@@ -140,40 +160,57 @@ class Channel:
 
         async def say_later() -> None:
             await asyncio.sleep(SILENT_WAIT)
-            await self._answer("say", message)
+            _say(message)
 
-        with ExitStack() as undo:
-            if self._loop is not None:
-                undo.callback(asyncio.run_coroutine_threadsafe(say_later(), self._loop).cancel)
+        with self._running(say_later) if self.is_connected() else nullcontext():
             yield
 
+    def is_connected(self) -> bool:
+        return self._loop is not None
+
     def close(self) -> None:
+        self._finish_work()
         self._closing.close()
+        self._at_exit.cancel()
 
     def _ask(self, question: tuple[Any, ...], timeout: float) -> Any:
-        answer = self._start(question)
-        has_ended = threading.Event()
-        answer.add_done_callback(lambda _: has_ended.set())
-        try:
-            # The future's own timeout could not be told from a TimeoutError that a signal handler raises.
-            if not has_ended.wait(None if timeout == math.inf else timeout):
-                raise ChannelError(f"some rank has not answered for {timeout:.0f} s")
-            if answer.cancelled():
-                raise ChannelError("this rank has closed its connection")
-            return answer.result()
-        finally:
-            answer.cancel()  # After an interruption, the hub must not take this rank for present.
+        with self._running(lambda: self._ask_hub(*question)) as ended:
+            try:
+                task = ended.get(timeout=None if timeout == math.inf else timeout)
+            except queue.Empty:
+                raise ChannelError(f"some rank has not answered for {timeout:.0f} s") from None
+        if task.cancelled():
+            raise ChannelError("this rank has closed its connection")
+        return task.result()
 
-    def _start(self, question: tuple[Any, ...]) -> concurrent.futures.Future[Any]:
+    @contextmanager
+    def _running(self, work: Callable[[], Awaitable[Any]]) -> Iterator[queue.SimpleQueue[asyncio.Future[Any]]]:
+        """Has the thread do the work until the block ends. The queue gets the task once that has ended.
+
+        A signal handler may raise anywhere in here. So the two threads share no lock, as a concurrent future has.
+        """
+        loop = self._open_loop()
+        ended: queue.SimpleQueue[asyncio.Future[Any]] = queue.SimpleQueue()
+        on_exit = ExitStack()
+
+        def start() -> None:
+            task = asyncio.ensure_future(work())
+            task.add_done_callback(ended.put)
+            on_exit.callback(task.cancel)  # After an interruption, the hub must not take this rank for present.
+
+        try:
+            loop.call_soon_threadsafe(start)
+            yield ended
+        finally:
+            with suppress(RuntimeError):  # The loop may have been closed.
+                loop.call_soon_threadsafe(on_exit.close)
+
+    def _open_loop(self) -> asyncio.AbstractEventLoop:
         if os.getpid() != self._process:
             raise ChannelError("a forked process, such as a data loader's worker, is no rank, and needs a copy")
         if self._loop is None:
             raise ChannelError("this rank has no connection to the others")
-
-        async def ask() -> Any:
-            return await self._ask_hub(*question)
-
-        return asyncio.run_coroutine_threadsafe(ask(), self._loop)
+        return self._loop
 
     async def _answer(self, question: str, *arguments: Any) -> Any:
         progress = self.progress
@@ -196,7 +233,7 @@ class Channel:
                 rank, reason = arguments
                 self.explanation = (progress.version(), rank, reason)
             case "say":
-                print(f"zero3_ckpt: {arguments[0]}", file=sys.stderr, flush=True)
+                _say(*arguments)
         return None
 
     # Its start and its end
@@ -205,26 +242,24 @@ class Channel:
     def _connect(self, group: dist.ProcessGroup) -> None:
         invitations: list[Any] = [None]
         if self.rank == self.ranks[0]:
-            listener, invitations[0] = network.listen()
+            listener, invitations[0] = network.listen(callers=len(self.ranks) - 1)
             self._start_thread(partial(self._be_hub, listener, invitations[0]))
         dist.broadcast_object_list(invitations, self.ranks[0], group, engines.device())  # type: ignore[arg-type]
         if self.rank != self.ranks[0] and (connection := network.connect(invitations[0], self.rank)) is not None:
             self._start_thread(partial(self._follow_hub, connection))
         if agree(group, int(self._loop is None)) != [0]:
-            self.close()
+            self._closing.close()
             warnings.warn(
                 f"Some rank cannot connect to rank {self.ranks[0]} at port {invitations[0].port} of "
                 f"{', '.join(invitations[0].hosts)}. Using a weight outside its module's call will raise, also in a "
-                "constructor under zero.Init. Let the nodes reach each other at any port, as NCCL and gloo need too.",
+                "constructor under zero.Init, and so will uneven ranks and the rank guard. "
+                "Let the nodes reach each other at any port, as NCCL and gloo need too.",
                 Zero3CkptWarning,
                 stacklevel=1,
             )
             return
         self.context.failure_watch = self._watchdog
         note_exit_code()
-        # Unlike atexit, this also runs in a rank that multiprocessing has forked, and not in that rank's children.
-        at_exit = multiprocessing.util.Finalize(None, self._end, exitpriority=0)
-        self._closing.callback(at_exit.cancel)
 
     def _start_thread(self, start: Callable[[], Coroutine[Any, Any, Any]]) -> None:
         started: concurrent.futures.Future[Any] = concurrent.futures.Future()
@@ -260,9 +295,15 @@ class Channel:
         return watching
 
     async def _follow_hub(self, connection: socket.socket) -> asyncio.Task[None]:
-        link = Link(*await asyncio.open_connection(sock=connection), self.ranks[0], self._answer)
+        reader, writer = await asyncio.open_connection(sock=connection)
+        network.read_in_large_pieces(writer)
+        link = Link(reader, writer, self.ranks[0], self._answer)
         self._ask_hub = link.ask
         return asyncio.create_task(link.run())
+
+    def _finish_work(self) -> None:
+        for finish in list(self.before_end):
+            finish()
 
     def _end(self) -> None:
         """A rank that has failed leaves at once, so that its launcher stops the job."""
@@ -273,8 +314,7 @@ class Channel:
             self._is_ending = True
             if has_failed:
                 return
-            for finish in list(self.before_end):
-                finish()
+            self._finish_work()
             self._watchdog.has_finished = True
             if shards.served:
                 self.meet(Kind.END, "end its program", math.inf)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from multiprocessing.process import BaseProcess
 from subprocess import Popen
+from types import ModuleType
 from typing import Any
 
 from torch.multiprocessing import ProcessContext
@@ -62,7 +63,10 @@ def awaited_processes() -> list[int]:
 def install(undo: ExitStack) -> None:
     """This cannot wait for a channel, because `sys.exit(main())` looks the function up first."""
     if sys.version_info < (3, 12):
-        patch(undo, sys, "sys.exit", _exit_with_an_object)
+        exit_ = sys.exit
+        for module in list(sys.modules.values()):  # This includes those that have done `from sys import exit`.
+            if type(module) is ModuleType and vars(module).get("exit") is exit_:
+                patch(undo, module, "sys.exit", _exit_with_an_object)
 
 
 def _exit_with_an_object(exit_: Callable[..., None], *args: Any) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from zero3_ckpt._channel.link import Ask, ChannelError, Link
 from zero3_ckpt._channel.meetings import (
@@ -40,7 +41,7 @@ class Hub:
         self._failed_exchanges: dict[_Key, Outcome] = {}  # A rank that comes too late gets the same outcome.
         self._surveys: dict[str, asyncio.Task[dict[int, Any]]] = {}
         self._readers = Readers(ranks)
-        self._one_fetch = asyncio.Lock()
+        self._fetching: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()  # By the shards' version.
 
     async def serve(self, rank: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         link = Link(reader, writer, rank, partial(self.answer, rank))
@@ -75,10 +76,13 @@ class Hub:
         answers = await asyncio.shield(self._surveys[key])
         return dict.fromkeys(self._lost, LOST) | answers
 
-    async def _fetch(self, *shard: Any) -> bytearray:
-        """Joins the shards of one weight. This rank holds only one at a time, however many ranks read."""
-        async with self._one_fetch:
-            asked = [self._ask[rank]("shard", *shard) for rank in self._ranks]
+    async def _fetch(self, index: int, version: int, *details: Any) -> bytearray:
+        """Joins the shards of one weight at a time, however many ranks read.
+
+        A read of a later version has a turn of its own, since it may be waiting for a rank that reads an earlier one.
+        """
+        async with self._fetching.setdefault(version, asyncio.Lock()):
+            asked = [self._ask[rank]("shard", index, version, *details) for rank in self._ranks]
             return bytearray().join(await asyncio.gather(*asked))
 
     # Meetings

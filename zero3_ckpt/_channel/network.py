@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import resource
 import secrets
 import socket
 import struct
@@ -24,7 +25,12 @@ class Invitation(NamedTuple):
     secret: bytes  # The caller shows its first half, and the hub the second.
 
 
-def listen() -> tuple[socket.socket, Invitation]:
+def listen(callers: int) -> tuple[socket.socket, Invitation]:
+    # Each caller takes a descriptor. The usual limit is 1,024, and the program needs most of that itself.
+    most_open, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < most_open < 10 * callers:
+        wanted = most_open + callers
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, ceiling) if ceiling > 0 else wanted, ceiling))
     has_ipv6 = socket.has_dualstack_ipv6()
     listener = socket.create_server(
         ("", 0), family=socket.AF_INET6 if has_ipv6 else socket.AF_INET, dualstack_ipv6=has_ipv6
@@ -48,10 +54,16 @@ async def admit(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, invi
         shown, rank = _GREETING.unpack(await asyncio.wait_for(reader.readexactly(_GREETING.size), _HANDSHAKE_TIMEOUT))
         if secrets.compare_digest(shown, invitation.secret[:_SECRET_LENGTH]):
             _set_options(writer.get_extra_info("socket"))
+            read_in_large_pieces(writer)
             writer.write(invitation.secret[_SECRET_LENGTH:])
             return rank
     writer.close()
     return None
+
+
+def read_in_large_pieces(writer: asyncio.StreamWriter) -> None:
+    """While the program's thread runs Python, each piece waits 5 ms for the interpreter's lock."""
+    writer.transport.max_size = 2**22  # type: ignore[attr-defined]
 
 
 def _own_hosts() -> list[str]:

@@ -1,6 +1,5 @@
 """How far this rank has got, in terms that other ranks can compare with their own."""
 
-import sys
 import threading
 import time
 from collections import Counter
@@ -9,8 +8,7 @@ from contextlib import contextmanager
 
 import torch.distributed as dist
 
-from zero3_ckpt._channel.link import ChannelError
-from zero3_ckpt._channel.meetings import SILENT_WAIT, Position
+from zero3_ckpt._channel.meetings import Position
 from zero3_ckpt._compat import process_groups
 from zero3_ckpt._core.ranks.log import CollectiveLog
 
@@ -33,7 +31,7 @@ class Progress:
         self.may_be_alone = False  # Its code has used a weight outside every call, as saving does.
         # A thread that saves in the background holds this while it reads, so that a step cannot tear the weight.
         self.no_change = threading.RLock()
-        self.is_changing = False
+        self._changer: threading.Thread | None = None
         self.has_begun_change = False
         self.is_torn = False  # The latest change raised on this rank, and may have been finished on others.
 
@@ -54,35 +52,30 @@ class Progress:
     def changing_shards(self, has_begun: bool = True) -> Iterator[None]:
         """Pass False if the ranks may yet stop without a change, and set `has_begun_change` once they cannot."""
         with self.no_change:
-            was_changing, self.is_changing = self.is_changing, True
+            outer_changer, self._changer = self._changer, threading.current_thread()
             self.has_begun_change = has_begun
             is_torn = True
             try:
                 yield
                 is_torn = False
             finally:
-                self.is_changing = was_changing
+                self._changer = outer_changer
                 if self.has_begun_change or not is_torn:
                     self.is_torn = is_torn
                     self._latest_change = (self.version() + 1, self._log.length + self._other_events)
                     self._collectives_before = process_groups.collectives_started(self._ranks)
 
-    @contextmanager
-    def between_changes(self) -> Iterator[None]:
-        """Surrounds a read by this rank alone. A hook in the step may itself be waiting for the reader."""
-        if not self.no_change.acquire(timeout=SILENT_WAIT):
-            print(
-                f"zero3_ckpt: a thread has waited {SILENT_WAIT:g} s for a step's end, to read a weight.",
-                file=sys.stderr,
-            )
-            if not self.no_change.acquire(timeout=LONGEST_CHANGE):
-                raise ChannelError("another thread does not finish its step. Wait for this read before engine.step()")
-        try:
-            if self.is_changing:
-                raise ChannelError("this thread is in the middle of a step, a write or a load")
-            yield
-        finally:
-            self.no_change.release()
+    def is_changing(self) -> bool:
+        return self._changer is not None
+
+    def wait_for_change(self, seconds: float) -> bool:
+        """Returns whether no other thread is changing shards. Unlike a timed `acquire`, it is safe to interrupt."""
+        deadline = time.monotonic() + seconds
+        while self._changer not in (None, threading.current_thread()):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.002)
+        return True
 
     def call_begins(self) -> None:
         self.latest_call = self.position()

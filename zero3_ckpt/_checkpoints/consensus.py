@@ -111,13 +111,13 @@ class BackgroundConsensus(Consensus):
 
     def __init__(self, engine: engines.Engine, outcome: str, save_id: int) -> None:
         super().__init__(engine, outcome, is_save=True)
-        self._channel = open_channel(self._group)
+        self.channel = open_channel(self._group)
         self._topics = (f"save {save_id}, round {number}" for number in itertools.count())
         self._timeout = process_groups.timeout()
 
     def _first_failure(self, own: _Failure | None) -> _Failure | None:
-        failures = self._channel.exchange(next(self._topics), own, self._timeout)
-        for rank in self._channel.ranks:
+        failures = self.channel.exchange(next(self._topics), own, self._timeout)
+        for rank in self.channel.ranks:
             if (failure := failures.get(rank, (rank, "It does not answer.", None))) is not None:
                 return _Failure(*failure)
         return None

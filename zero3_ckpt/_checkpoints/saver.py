@@ -14,9 +14,8 @@ from typing import Any
 
 import torch
 
-from zero3_ckpt._channel.channel import open_channel
 from zero3_ckpt._checkpoints import checksums, record
-from zero3_ckpt._checkpoints.consensus import BackgroundConsensus
+from zero3_ckpt._checkpoints.consensus import BackgroundConsensus, Consensus
 from zero3_ckpt._checkpoints.save import NOT_SAVED, Save
 from zero3_ckpt._compat import engines, writers
 from zero3_ckpt._errors import Zero3CkptWarning
@@ -98,21 +97,24 @@ class _BackgroundSave:
         self._engine = engine
         self._writer = engine.checkpoint_engine
         self._save = save
-        self._consensus = BackgroundConsensus(engine, NOT_SAVED, save.staging.save_id)
         self._error: Exception | None = None
         # The engine's own undo would close too soon: `destroy` waits for the writer last.
         self._undo = ExitStack()
         patch(self._undo, self._writer, "checkpoint_engine.commit", self._commit)
         patch(self._undo, self._writer, "checkpoint_engine.cleanup", self._clean_up)
         save.staging.tag_folder.mkdir(parents=True, exist_ok=True)  # The program may now put files of its own there.
-        self._thread = threading.Thread(target=self._run, name="zero3_ckpt save", daemon=True)
-        self._thread.start()
-        before_end = open_channel(engines.process_group(engine)).before_end
-        before_end.append(self._thread.join)  # The others would not wait for the files of a rank that has finished.
-        self._undo.callback(before_end.remove, self._thread.join)
+        consensus = BackgroundConsensus(engine, NOT_SAVED, save.staging.save_id)
+        channel = consensus.channel
+        if channel.has_others and not channel.is_connected():
+            self._run(save.consensus)  # The ranks can agree only in collectives, so the program has to wait.
+            return
+        thread = threading.Thread(target=self._run, args=(consensus,), name="zero3_ckpt save", daemon=True)
+        thread.start()
+        channel.before_end.append(thread.join)  # The others would not wait for the files of a rank that has finished.
+        self._undo.callback(channel.before_end.remove, thread.join)
+        self._undo.callback(thread.join)
 
     def join(self) -> None:
-        self._thread.join()
         self._undo.close()
         error, self._error = self._error, None
         if error is not None:
@@ -130,9 +132,9 @@ class _BackgroundSave:
         finally:
             clean_up()
 
-    def _run(self) -> None:
+    def _run(self, consensus: Consensus) -> None:
         try:
-            self._save.finish(self._consensus, self._wait_for_files)
+            self._save.finish(consensus, self._wait_for_files)
         except Exception as error:
             print(f"zero3_ckpt: {error}", file=sys.stderr, flush=True)  # There may be no later call to raise it.
             self._error = error

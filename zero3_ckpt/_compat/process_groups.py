@@ -23,6 +23,8 @@ _METHODS = (
     "reduce_scatter_single", "reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced", "scatter",
 )  # fmt: skip
 
+_WAITING_MODULES = ("torch.distributed.distributed_c10d", "torch.distributed.utils", "torch.nn.parallel.distributed")
+
 Listener = Callable[[int, list[int], str], None]  # It gets the group's number, its ranks, and the collective's name.
 _listeners: list[Listener] = []
 
@@ -88,9 +90,11 @@ def running_collective(thread: Thread, ranks: tuple[int, ...]) -> Hashable:
 
 
 def is_waiting(thread: Thread) -> bool:
-    """Whether another thread is inside torch.distributed, or in the `wait()` of something that it has started."""
+    """Whether another thread is inside torch.distributed or DDP, or in the `wait()` of a handle."""
     frame = sys._current_frames().get(thread.ident or 0)
-    return frame is not None and (bool(_calls_of_c10d(frame)) or _last_loaded(frame) == "wait")
+    if frame is None:
+        return False
+    return frame.f_globals.get("__name__", "").startswith(_WAITING_MODULES) or _last_loaded(frame) == "wait"
 
 
 def possible_wait(thread: Thread) -> Hashable:
@@ -98,9 +102,8 @@ def possible_wait(thread: Thread) -> Hashable:
     frame = sys._current_frames().get(thread.ident or 0)
     if frame is None or not dist.is_initialized():
         return None
-    # gloo holds a thread up only in `wait()`. With a device's backend, any read of a result does.
-    may_wait = dist.get_backend() != "gloo" or _last_loaded(frame) == "wait"
-    return (id(frame), frame.f_lasti) if may_wait else None
+    # With a device's backend, any read of a result may hold a thread up.
+    return (id(frame), frame.f_lasti) if dist.get_backend() != "gloo" or is_waiting(thread) else None
 
 
 def _last_loaded(frame: FrameType) -> object:

@@ -361,10 +361,11 @@ class ShardedParam:
     @outside_modes
     def before_data_is_taken(self) -> None:
         """A write through `.data` leaves no trace, so the running call compares checksums as a first call does."""
-        if self.edits.unwatched_in is not None and self.parameter.ds_status is AVAILABLE:
-            self.edits.unwatched_in[self] = bits.checksum(self.parameter.reshape(-1))
+        checksums, self.edits.unwatched_in = self.edits.unwatched_in, None
+        data = get_data(self.parameter)  # The caller may be another thread, beside which the call goes on and ends.
+        if checksums is not None and self.parameter.ds_status is AVAILABLE:
+            checksums[self] = bits.checksum(data.reshape(-1))
             self.edits.is_edited = None
-        self.edits.unwatched_in = None
 
     @outside_modes
     def overwrite(self, values: Tensor) -> None:

@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stderr, suppress
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -176,7 +177,10 @@ def test_a_lone_cast_sees_the_others_wait_on_the_thread_that_trains(wait):
         def train_and_cast():
             job.train(engine, 1)
             dtype = model.half()[0][0].weight.detach().clone().dtype if dist.get_rank() == 0 else torch.float16
-            dist.barrier() if wait == "barrier" else dist.all_reduce(job.batch(0), async_op=True).wait()
+            if wait == "barrier":
+                dist.barrier()
+            else:
+                dist.all_reduce(job.batch(0), async_op=True).wait(timedelta(minutes=1))
             return dtype
 
         with ThreadPoolExecutor(1) as thread:

@@ -312,7 +312,7 @@ def test_a_pickled_model_and_a_checkpoints_client_state_have_whole_weights(tmp_p
     Job().run(program)
 
 
-@pytest.mark.parametrize("chooser", ["optimizer", "model_parameters"])
+@pytest.mark.parametrize("chooser", ["optimizer", "model_parameters", "group"])
 @on_ranks
 def test_code_that_initialize_runs_chooses_parameters_by_their_true_shapes(chooser):
     def program(job):
@@ -320,11 +320,15 @@ def test_code_that_initialize_runs_chooses_parameters_by_their_true_shapes(choos
             model = stack()
 
         def matrices(parameters):
-            return (parameter for parameter in parameters if parameter.ndim == 2)
+            assert dist.get_rank() or model[0][0].weight.norm() > 0
+            yield from (parameter for parameter in parameters if parameter.ndim == 2)
 
-        arguments = {"optimizer": lambda parameters: torch.optim.SGD(matrices(parameters), lr=0.1)}
-        if chooser == "model_parameters":
-            arguments = {"optimizer": partial(torch.optim.SGD, lr=0.1), chooser: matrices(model.parameters())}
+        sgd = partial(torch.optim.SGD, lr=0.1)
+        arguments = {
+            "optimizer": {"optimizer": lambda parameters: sgd(matrices(parameters))},
+            "model_parameters": {"optimizer": sgd, "model_parameters": matrices(model.parameters())},
+            "group": {"optimizer": sgd, "model_parameters": [{"params": matrices(model.parameters())}]},
+        }[chooser]
         engine, optimizer, *_ = deepspeed.initialize(model=model, config=make_config(), **arguments)
         assert [parameter.ds_shape for parameter in optimizer.fp16_groups[0]] == [(WIDTH, WIDTH)] * len(model)
         engine.destroy()
@@ -332,21 +336,34 @@ def test_code_that_initialize_runs_chooses_parameters_by_their_true_shapes(choos
     Job().run(program)
 
 
-@pytest.mark.parametrize("transform", ["grad", "vmap"])
+@pytest.mark.parametrize("setting", ["roomy", "lean"])
+@pytest.mark.parametrize("transform", ["grad", "vmap", "both"])
 @on_ranks
-def test_a_loss_uses_a_weight_under_a_transform(transform):
+def test_a_loss_uses_a_weight_under_a_transform(transform, setting):
     def program(job):
         engine = job.engine(model := stack())
 
         def scaled(x):
             return (x * model[0][0].bias).pow(2).sum()
 
-        function = torch.func.grad(scaled) if transform == "grad" else torch.vmap(scaled)
+        gradient = torch.func.grad(scaled)
+        function = {"grad": gradient, "vmap": torch.vmap(scaled), "both": torch.vmap(gradient)}[transform]
         engine.backward(function(engine(job.batch(0))).sum())
         engine.step()
         return weights(engine)
 
-    assert_like_plain(program, ROOMY)
+    assert_like_plain(program, SETTINGS[setting])
+
+
+@on_ranks
+def test_a_state_dict_has_a_weight_that_is_released_while_it_is_detached():
+    def program(job):
+        job.engine(model := stack())
+        empty = torch.empty(0)
+        with job.gathered(model.parameters()), mock.patch.object(nn.Parameter, "detach", lambda _: empty):
+            assert model.state_dict()["0.0.weight"].shape == (WIDTH, WIDTH)
+
+    Job().run(program)
 
 
 @on_ranks(timeout=60)

@@ -52,7 +52,12 @@ def test_linear_layers_can_be_converted(conversion):
 
 
 class Constructing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+
     def forward(self, x):
+        x = x * self.scale.detach()
         return x * torch.tensor([x.shape[0], 2]).sum() + torch.as_tensor([1.0]) + x
 
 

@@ -3,7 +3,6 @@
 import pytest
 
 from zero3_ckpt._channel.meetings import (
-    CALLING,
     Kind,
     Meeting,
     Presence,
@@ -40,16 +39,16 @@ def test_one_rank_that_has_gone_past_ends_the_wait(position):
 
 
 def test_a_call_that_the_others_began_without_asking_is_told_apart():
-    calling = Meeting(Kind.OPTIONAL, CALLING, HERE, 0.0, notes={0: None})
+    calling = Meeting(Kind.OPTIONAL, "call a", HERE, 0.0, notes={0: None})
     for position in (HERE, AHEAD):
-        assert obstacle(calling, [Whereabouts(position, latest_call=HERE)]).others_call
-    assert obstacle(meeting(Kind.REQUIRED), [Whereabouts(HERE, latest_call=HERE)]) is None
+        assert obstacle(calling, [Whereabouts(position, latest_call=["call a", HERE])]).others_call
+    assert obstacle(calling, [Whereabouts(HERE, latest_call=["call b", HERE])]) is None
 
 
 def test_a_rank_that_joins_a_process_waits_for_the_meeting_only_if_that_process_is_in_it():
-    ending = Meeting(Kind.END, "end", HERE, 0.0, notes={0: Presence(0, process=4711)})
-    assert obstacle(ending, [Whereabouts(HERE, awaited_processes=[4711])]) is not None
-    assert obstacle(ending, [Whereabouts(HERE, awaited_processes=[4712])]) is None
+    ending = Meeting(Kind.END, "end", HERE, 0.0, notes={0: Presence(0, process="4711 on a")})
+    assert obstacle(ending, [Whereabouts(HERE, awaited_processes=["4711 on a"])]) is not None
+    assert obstacle(ending, [Whereabouts(HERE, awaited_processes=["4711 on b"])]) is None
 
 
 def test_nothing_is_refused_in_its_first_moment():

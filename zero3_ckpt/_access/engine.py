@@ -1,19 +1,21 @@
 """Guards a patched engine's parameters. The wrappers of the engine's methods call this."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from zero3_ckpt._access import guard, peers, process
 from zero3_ckpt._access.weight import channels_of, weights_of
-from zero3_ckpt._channel.channel import channel_of
+from zero3_ckpt._channel.channel import Channel, channel_of
 from zero3_ckpt._compat import engines, module_tree
 from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._core.streams import Streams
-from zero3_ckpt._model.scope import Code, outside_deepspeed, scope
+from zero3_ckpt._model.scope import Code, is_deepspeed, scope
+from zero3_ckpt._patches import patch
 
 _EVERY_RANK = (
     "Each rank holds its own shards, so call engine.save_checkpoint, save_16bit_model or load_checkpoint on every "
@@ -29,22 +31,32 @@ def building_an_engine(model: nn.Module | None, arguments: dict[str, Any]) -> It
     for channel in channels:
         channel.progress.note_event()
     with peers.changing_shards(channels), scope(Code.DEEPSPEED):
-        yield _with_true_shapes(arguments) if channels else arguments
+        yield _with_users_view(arguments, channels) if channels else arguments
 
 
-def _with_true_shapes(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Two of them may run the user's code inside the constructor, which often chooses parameters by their shapes."""
+def _with_users_view(arguments: dict[str, Any], channels: list[Channel]) -> dict[str, Any]:
+    """An optimizer's factory and a generator of parameters run the user's code, before any shard has moved."""
+
+    @contextmanager
+    def as_user() -> Iterator[None]:
+        with ExitStack() as undo, scope(Code.USER):
+            for channel in channels:
+                undo.enter_context(channel.progress.pausing_change())
+            yield
 
     def listed_on_first_use(parameters: Iterator[Any]) -> Iterator[Any]:
-        with outside_deepspeed():
+        with as_user():
             listed = list(parameters)
         yield from listed
 
     arguments = dict(arguments)
     if isinstance(parameters := arguments.get("model_parameters"), Iterator):
         arguments["model_parameters"] = listed_on_first_use(parameters)
+    for group in parameters if isinstance(parameters, list | tuple) else ():
+        if isinstance(group, dict) and isinstance(group.get("params"), Iterator):
+            group["params"] = listed_on_first_use(group["params"])
     if callable(optimizer := arguments.get("optimizer")) and not isinstance(optimizer, Optimizer):
-        arguments["optimizer"] = outside_deepspeed()(optimizer)
+        arguments["optimizer"] = as_user()(optimizer)
     return arguments
 
 
@@ -52,6 +64,17 @@ def unguard(model: nn.Module) -> None:
     """Call this when a stock engine has taken the model."""
     for weight in weights_of(module_tree.as_deepspeed_sees(model)):
         guard.unguard(weight.parameter)
+
+
+def _save_own_weights(
+    module: nn.Module, save: Callable[..., None], destination: dict[str, Any], prefix: str, keep_vars: bool
+) -> None:
+    """`detach` lets other threads run, and one may release a lent weight meanwhile. `.data` lets none run."""
+    save(destination, prefix, keep_vars)
+    for name, parameter in module._parameters.items():
+        saved = destination.get(prefix + name)
+        if parameter is not None and type(saved) is Tensor and saved.shape == (0,) and not is_deepspeed():
+            destination[prefix + name] = parameter.data
 
 
 class GuardedEngine:
@@ -63,6 +86,8 @@ class GuardedEngine:
         self._weights = [guard.guard(weight.parameter) for weight in state.weights]
         self._sets_of_ranks = [channel.ranks for channel in channels_of(self._weights)]
         state.prefetcher.cache.all_ranks_come = self._all_ranks_check_the_cache
+        for module in filter(module_tree.own_parameters, module_tree.modules(state.model)):
+            patch(undo, module, "module._save_to_state_dict", partial(_save_own_weights, module))
         if engines.dtype_in_config(engine) is not None:
             for weight in self._weights:
                 weight.dtype_fixed_by.add(self)

@@ -35,7 +35,9 @@ _OF_THE_LAYOUT = {
     "size", "storage_offset", "stride",
 }  # fmt: skip
 # A lazy view has methods of its own for these.
-_OF_THE_MEMORY = {"__dlpack__", "__float__", "__index__", "data_ptr", "numpy", "storage", "tolist", "untyped_storage"}
+_OF_THE_MEMORY = {
+    "__complex__", "__dlpack__", "__float__", "__index__", "data_ptr", "numpy", "storage", "tolist", "untyped_storage",
+}  # fmt: skip
 _NOT_DIFFERENTIABLE = {"data", "detach", "__format__", *_OF_THE_MEMORY}
 
 

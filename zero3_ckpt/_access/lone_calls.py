@@ -12,7 +12,6 @@ from torch import nn
 from zero3_ckpt._access import peers
 from zero3_ckpt._access.weight import modifier_block
 from zero3_ckpt._channel.channel import Channel, channel_of
-from zero3_ckpt._channel.meetings import CALLING
 from zero3_ckpt._compat import module_tree
 from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core.param import ShardedParam, is_sharded, missing, weight_of
@@ -25,19 +24,20 @@ class LoneCalls:
     def __init__(self, state: ModelState) -> None:
         self._state = state
         self._ranks = state.gatherer.rank_check.ranks
+        self._topic = f"call the model that has weight number {state.weights[0].index}"
 
     def is_alone(self, module: nn.Module) -> bool:
         channel = channel_of(self._ranks)
         may_be_alone = modifier_block.depth or (channel.progress.may_be_alone and not torch.is_grad_enabled())
         if may_be_alone and self._state.collectives.ranks_call_alike and self._lacks_other_ranks(module, channel):
             return True
-        channel.progress.call_begins()
+        channel.progress.call_begins(self._topic)
         return False
 
     def call_ended(self) -> None:
         """A call that started no collective must not be taken for the one that another rank is about to make."""
         progress = channel_of(self._ranks).progress
-        if progress.latest_call == progress.position():
+        if progress.latest_call == [self._topic, progress.position()]:
             progress.latest_call = None
 
     @outside_modes
@@ -51,7 +51,7 @@ class LoneCalls:
             absent = [weight for weight in absent if weight.cached is None]
         if not absent:
             return False
-        outcome = peers.try_to_meet(channel, CALLING)
+        outcome = peers.try_to_meet(channel, self._topic)
         # If the channel is broken, the call goes ahead as it would on stock.
         channel.progress.may_be_alone = not (outcome.has_met() or outcome.others_call or outcome.has_lost_contact)
         return channel.progress.may_be_alone

@@ -10,7 +10,7 @@ import wrapt
 from deepspeed.runtime.zero import partition_parameters
 from torch import Tensor, nn
 
-from zero3_ckpt._access import guard, peers, positions, views
+from zero3_ckpt._access import guard, positions, views
 from zero3_ckpt._access.views import LazyView
 from zero3_ckpt._access.weight import ACCESS
 from zero3_ckpt._compat import subclasses, torch_internals
@@ -24,7 +24,6 @@ from zero3_ckpt._patches import Shared, patch_item
 def patch_data(undo: ExitStack) -> None:
     patch_item(undo, Tensor, "Tensor.data", property(get_data, _set_data))
     patch_item(undo, nn.Parameter, "Parameter.data", property(_get_data, _set_data))
-    patch_item(undo, nn.Parameter, "Parameter.detach", _detach)
     patch_item(undo, nn.Parameter, "Parameter.__new__", staticmethod(_with_real_values(nn.Parameter.__new__)))
 
 
@@ -89,13 +88,6 @@ def _get_data(parameter: nn.Parameter) -> Tensor:
     if weight is not None and weight.edits.unwatched_in is not None:
         weight.before_data_is_taken()
     return get_data(parameter)
-
-
-def _detach(parameter: nn.Parameter) -> Tensor:
-    """torch's own lets other threads run, and one of those may release a lent weight meanwhile. `.data` does not."""
-    weight = vars(parameter).get(ACCESS)
-    is_beside_the_model = weight is not None and not peers.runs_the_model(weight.channel())
-    return parameter.data if is_beside_the_model else Tensor.detach(parameter)
 
 
 def _set_data(tensor: Tensor, values: Tensor) -> None:

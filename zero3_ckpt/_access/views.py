@@ -172,8 +172,11 @@ class LazyView(Tensor):
         return self._on_host().tolist()
 
     def __float__(self) -> float:
-        """torch's constructors call this and the next for the items of a list, with its dispatcher turned off."""
+        """torch's constructors call this and the next two for the items of a list, with its dispatcher turned off."""
         return float(readback.to_host(self.within(self.source.read())))
+
+    def __complex__(self) -> complex:
+        return complex(readback.to_host(self.within(self.source.read())))
 
     def __index__(self) -> int:
         return readback.to_host(self.within(self.source.read())).__index__()

@@ -18,7 +18,7 @@ from typing import Any
 import torch.distributed as dist
 
 from zero3_ckpt._channel import network, shards
-from zero3_ckpt._channel.ending import Ending, awaited_processes, note_exit_code
+from zero3_ckpt._channel.ending import Ending, awaited_processes, name_of, note_exit_code
 from zero3_ckpt._channel.hub import LOST, Hub
 from zero3_ckpt._channel.link import Ask, ChannelError, Link
 from zero3_ckpt._channel.meetings import SILENT_WAIT, Kind, Outcome, Presence, Whereabouts
@@ -88,16 +88,16 @@ class Channel:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._closing = ExitStack()
         self._ask_hub: Ask
-        # Unlike atexit, this also runs in a rank that multiprocessing has forked, and not in that rank's children.
-        self._at_exit = multiprocessing.util.Finalize(None, self._end, exitpriority=0)
         if self.has_others:
             self._connect(group)
+        # Unlike atexit, this also runs in a rank that multiprocessing has forked, and not in that rank's children.
+        self._at_exit = multiprocessing.util.Finalize(None, self._end, exitpriority=0)
 
     def meet(self, kind: Kind, topic: str, timeout: float, details: object = "") -> Outcome:
         """Waits for the ranks that name the same topic and details. See [Note: meetings]."""
         if not self.has_others:
             return Outcome()
-        note = Presence(self.progress.default_collectives(), self._process)
+        note = Presence(self.progress.default_collectives(), name_of(self._process))
         question = ("meet", kind, topic, str(details), self.progress.position(), note, timeout)
         try:
             # A rank that left before a stalled hub had decided might be the only one that had not met.
@@ -222,11 +222,11 @@ class Channel:
                     progress.position(),
                     progress.latest_call,
                     progress.seconds_blocked(*arguments),
-                    has_weights=len(shards.served) > 0,
+                    has_weights=self._server.has_shards(),
                     awaited_processes=awaited_processes(),
                 )
             case "hash":
-                return self._watchdog.hash_at(*arguments, is_waiting=process_groups.is_waiting(progress.model_thread()))
+                return self._watchdog.hash_at(*arguments, is_waiting=process_groups.is_waiting(progress.model_frame()))
             case "latest entry":
                 return self._watchdog.latest_entry()
             case "explain":
@@ -316,5 +316,5 @@ class Channel:
                 return
             self._finish_work()
             self._watchdog.has_finished = True
-            if shards.served:
+            if self._server.has_shards():
                 self.meet(Kind.END, "end its program", math.inf)

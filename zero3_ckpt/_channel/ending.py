@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import socket
 import sys
 import threading
 import traceback
@@ -14,8 +15,9 @@ from typing import Any
 
 from torch.multiprocessing import ProcessContext
 
-from zero3_ckpt._patches import patch
+from zero3_ckpt._patches import patch, patch_item
 
+_HANDLED_AT = "_zero3_ckpt_handled_at"
 _exit_codes: list[Any] = []
 
 
@@ -27,11 +29,14 @@ class Ending:
         bootstrap = BaseProcess._bootstrap.__code__  # type: ignore[attr-defined]
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is bootstrap]
         self._bootstrap = frames[0] if frames else None
-        self._survived = id(sys.exc_info()[1])  # A retry runs in an `except` block, or in a process forked from one.
+        # A retry runs in an `except` block, or in a process forked from one. That error counts if it travels on.
+        if (error := sys.exc_info()[1]) is not None:
+            vars(error)[_HANDLED_AT] = id(error.__traceback__)
 
     def is_failure(self) -> bool:
         """This may also be asked in an `except` or `finally` block, where a child process may run its handlers."""
-        if (error := sys.exc_info()[1]) is not None and id(error) != self._survived:
+        error = sys.exc_info()[1]
+        if error is not None and vars(error).get(_HANDLED_AT) != id(error.__traceback__):
             return not isinstance(error, SystemExit) or error.code not in (None, 0)
         if self._bootstrap is not None:
             return self._bootstrap.f_locals.get("exitcode", 0) != 0
@@ -47,8 +52,12 @@ class Ending:
             threading._shutdown()  # type: ignore[attr-defined]
 
 
-def awaited_processes() -> list[int]:
-    """The ids of the children that the main thread is joining. One rank may have started the others."""
+def name_of(process: int) -> str:
+    return f"{process} on {socket.gethostname()}"
+
+
+def awaited_processes() -> list[str]:
+    """The names of the children that the main thread is joining. One rank may have started the others."""
     innermost = sys._current_frames().get(threading.main_thread().ident or 0)
     found = []
     for frame, _ in traceback.walk_stack(innermost) if innermost else ():
@@ -57,16 +66,17 @@ def awaited_processes() -> list[int]:
             found += owner.pids()
         elif isinstance(owner, BaseProcess | Popen):
             found.append(owner.pid)
-    return found
+    return list(map(name_of, found))
 
 
 def install(undo: ExitStack) -> None:
     """This cannot wait for a channel, because `sys.exit(main())` looks the function up first."""
     if sys.version_info < (3, 12):
         exit_ = sys.exit
-        for module in list(sys.modules.values()):  # This includes those that have done `from sys import exit`.
+        patch(undo, sys, "sys.exit", _exit_with_an_object)
+        for module in list(sys.modules.values()):  # Some have done `from sys import exit`.
             if type(module) is ModuleType and vars(module).get("exit") is exit_:
-                patch(undo, module, "sys.exit", _exit_with_an_object)
+                patch_item(undo, module, "importer.exit", sys.exit)
 
 
 def _exit_with_an_object(exit_: Callable[..., None], *args: Any) -> None:

@@ -15,7 +15,6 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 Position = list[int]  # See `Progress.position`.
-CALLING = "call a model"  # The topic of a rank that does not know whether the others are going to do that too.
 
 
 class Kind(IntEnum):
@@ -41,17 +40,17 @@ class Presence(NamedTuple):
     """The note of a rank in any meeting but an exchange."""
 
     default_collectives: int  # See `Progress.seconds_blocked`.
-    process: int
+    process: str
 
 
 class Whereabouts(NamedTuple):
     """What a rank that is absent says of itself."""
 
     position: Position
-    latest_call: Position | None = None  # Where its latest call of a model began.
+    latest_call: list[Any] | None = None  # See `Progress`.
     seconds_blocked: float | None = None  # How long it has been seen inside one collective of all ranks.
     has_weights: bool = True
-    awaited_processes: Sequence[int] = ()  # The ids of the children that it is joining.
+    awaited_processes: Sequence[str] = ()  # The children that it is joining.
 
 
 class Outcome(NamedTuple):
@@ -107,7 +106,7 @@ def find_obstacle(
 def _gone_past(meeting: Meeting, absent: Mapping[int, Whereabouts | None]) -> Outcome | None:
     for rank, found in absent.items():
         # A call may wait for this rank in the program's own code, before it has moved the position.
-        if found is not None and meeting.topic == CALLING and found.latest_call == meeting.position:
+        if found is not None and found.latest_call == [meeting.topic, meeting.position]:
             return Outcome(f"rank {rank} has begun that call", others_call=True)
         if found is not None and found.position > meeting.position:
             return Outcome(f"rank {rank} has gone on")

@@ -1,10 +1,14 @@
 """How far this rank has got, in terms that other ranks can compare with their own."""
 
+import concurrent.futures.thread
+import sys
 import threading
 import time
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from types import FrameType
+from typing import Any
 
 import torch.distributed as dist
 
@@ -27,7 +31,7 @@ class Progress:
         self._blocked: tuple[Hashable, float] = (None, 0.0)  # What the model's thread was last seen in, and since when.
         self._caller = threading.current_thread()  # The one that has last called a model.
         self.round: object = None  # With uneven ranks, this stands for the round that the model's thread waits in.
-        self.latest_call: Position | None = None  # Where its latest call of a model began.
+        self.latest_call: list[Any] | None = None  # The topic of its latest call of a model, and where that began.
         self.may_be_alone = False  # Its code has used a weight outside every call, as saving does.
         # A thread that saves in the background holds this while it reads, so that a step cannot tear the weight.
         self.no_change = threading.RLock()
@@ -65,6 +69,15 @@ class Progress:
                     self._latest_change = (self.version() + 1, self._log.length + self._other_events)
                     self._collectives_before = process_groups.collectives_started(self._ranks)
 
+    @contextmanager
+    def pausing_change(self) -> Iterator[None]:
+        """Surrounds a part of a change in which every shard is as it was."""
+        changer, self._changer = self._changer, None
+        try:
+            yield
+        finally:
+            self._changer = changer
+
     def is_changing(self) -> bool:
         return self._changer is not None
 
@@ -77,12 +90,20 @@ class Progress:
             time.sleep(0.002)
         return True
 
-    def call_begins(self) -> None:
-        self.latest_call = self.position()
+    def call_begins(self, topic: str) -> None:
+        self.latest_call = [topic, self.position()]
         self._caller = threading.current_thread()
 
     def model_thread(self) -> threading.Thread:
-        return self._caller if self._caller.is_alive() else threading.main_thread()
+        """Before Python 3.13, an interrupted `is_alive()` would mark the thread as dead."""
+        return self._caller if self._caller in threading.enumerate() else threading.main_thread()
+
+    def model_frame(self) -> FrameType | None:
+        """Where the model's thread is. A pool's idle worker goes on only when the main thread gives it work."""
+        frames = sys._current_frames()
+        frame = frames.get(self.model_thread().ident or 0)
+        is_idle = frame is None or frame.f_globals is vars(concurrent.futures.thread)
+        return frames.get(threading.main_thread().ident or 0) if is_idle else frame
 
     def collectives_since_change(self) -> Counter[str]:
         """By group. Sends and other threads move these too, so they never decide alone where a rank is."""
@@ -94,17 +115,14 @@ class Progress:
         return 0 if world is None else self.collectives_since_change()[world.group_name]
 
     def seconds_blocked(self, default_collectives: int) -> float | None:
-        """How long the model's or the main thread has been seen waiting in one collective of all these ranks, if it is.
+        """How long the model's thread has been seen waiting in one collective of all these ranks, if it is.
 
         The argument is the count of the ranks that ask. A thread that stands still may wait for one that they lack.
         """
-        wait = (
-            self.round
-            or process_groups.running_collective(self.model_thread(), self._ranks)
-            or process_groups.running_collective(threading.main_thread(), self._ranks)
-        )
+        frame = self.model_frame()
+        wait = self.round or process_groups.running_collective(frame, self._ranks)
         if wait is None and self.default_collectives() > default_collectives:
-            wait = process_groups.possible_wait(self.model_thread())
+            wait = process_groups.possible_wait(frame)
         if wait != self._blocked[0]:
             self._blocked = (wait, time.monotonic())
         return None if wait is None else time.monotonic() - self._blocked[1]

@@ -49,9 +49,16 @@ class ShardServer:
             raise ChannelError(f"rank {self._rank} has dropped its shard")
         return shard.numpy().data
 
+    def has_shards(self) -> bool:
+        return any(self._is_shared(reference()) for reference in served.valuerefs())
+
+    def _is_shared(self, parameter: Any) -> bool:
+        """Whether it is alive, and sharded over the channel's ranks."""
+        return parameter is not None and (weight_of(parameter).rank, weight_of(parameter).ranks) == self._place
+
     @outside_modes
     def _on_host(self, parameter: Any) -> Tensor | None:
-        if parameter is None or (weight_of(parameter).rank, weight_of(parameter).ranks) != self._place:
+        if not self._is_shared(parameter):
             return None
         shard = parameter.ds_tensor
         if shard.final_location == "nvme":

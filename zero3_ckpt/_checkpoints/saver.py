@@ -98,6 +98,7 @@ class _BackgroundSave:
         self._writer = engine.checkpoint_engine
         self._save = save
         self._error: Exception | None = None
+        self._thread: threading.Thread | None = None
         # The engine's own undo would close too soon: `destroy` waits for the writer last.
         self._undo = ExitStack()
         patch(self._undo, self._writer, "checkpoint_engine.commit", self._commit)
@@ -108,13 +109,15 @@ class _BackgroundSave:
         if channel.has_others and not channel.is_connected():
             self._run(save.consensus)  # The ranks can agree only in collectives, so the program has to wait.
             return
-        thread = threading.Thread(target=self._run, args=(consensus,), name="zero3_ckpt save", daemon=True)
-        thread.start()
-        channel.before_end.append(thread.join)  # The others would not wait for the files of a rank that has finished.
-        self._undo.callback(channel.before_end.remove, thread.join)
-        self._undo.callback(thread.join)
+        self._thread = threading.Thread(target=self._run, args=(consensus,), name="zero3_ckpt save", daemon=True)
+        self._thread.start()
+        # The others would not wait for the files of a rank that has finished.
+        channel.before_end.append(self._thread.join)
+        self._undo.callback(channel.before_end.remove, self._thread.join)
 
     def join(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
         self._undo.close()
         error, self._error = self._error, None
         if error is not None:

@@ -1,13 +1,12 @@
 """The private parts of torch.distributed. Only uneven ranks listen to its collectives, which takes patches."""
 
-import dis
+import linecache
 import sys
 import traceback
 import zlib
 from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
-from threading import Thread
 from types import FrameType
 from typing import Any
 
@@ -75,9 +74,8 @@ def is_alive(group: dist.ProcessGroup) -> bool:
     return group in dist.distributed_c10d._world.pg_group_ranks
 
 
-def running_collective(thread: Thread, ranks: tuple[int, ...]) -> Hashable:
-    """Identifies the collective that another thread is inside of, if it has all these ranks. Otherwise this is None."""
-    innermost = sys._current_frames().get(thread.ident or 0)
+def running_collective(innermost: FrameType | None, ranks: tuple[int, ...]) -> Hashable:
+    """Identifies the collective that a thread is inside of, if it has all these ranks. Otherwise this is None."""
     calls = [] if innermost is None else _calls_of_c10d(innermost)
     # A function for objects may be unpickling, after its collectives have ended.
     if not calls or any(word in calls[0].f_code.co_name for word in ("send", "recv", "object")):
@@ -89,27 +87,20 @@ def running_collective(thread: Thread, ranks: tuple[int, ...]) -> Hashable:
     return (id(calls[0]), _sequence_number(group)) if members.keys() >= set(ranks) else None
 
 
-def is_waiting(thread: Thread) -> bool:
-    """Whether another thread is inside torch.distributed or DDP, or in the `wait()` of a handle."""
-    frame = sys._current_frames().get(thread.ident or 0)
+def is_waiting(frame: FrameType | None) -> bool:
+    """Whether a thread's innermost frame is inside torch.distributed or DDP, or calls the `wait` of a handle."""
     if frame is None:
         return False
-    return frame.f_globals.get("__name__", "").startswith(_WAITING_MODULES) or _last_loaded(frame) == "wait"
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+    return frame.f_globals.get("__name__") in _WAITING_MODULES or ".wait(" in line
 
 
-def possible_wait(thread: Thread) -> Hashable:
-    """Identifies where another thread is, if it could be waiting there for a collective that it started earlier."""
-    frame = sys._current_frames().get(thread.ident or 0)
+def possible_wait(frame: FrameType | None) -> Hashable:
+    """Identifies where a thread is, if it could be waiting there for a collective that it started earlier."""
     if frame is None or not dist.is_initialized():
         return None
     # With a device's backend, any read of a result may hold a thread up.
-    return (id(frame), frame.f_lasti) if dist.get_backend() != "gloo" or is_waiting(thread) else None
-
-
-def _last_loaded(frame: FrameType) -> object:
-    """While the frame calls a method without arguments, this is that method's name."""
-    done = [step for step in dis.get_instructions(frame.f_code) if step.offset <= frame.f_lasti]
-    return next((step.argval for step in reversed(done) if step.opname.startswith("LOAD_")), None)
+    return (id(frame), frame.f_lasti) if dist.get_backend() != "gloo" or is_waiting(frame) else None
 
 
 def _calls_of_c10d(innermost: FrameType) -> list[FrameType]:

@@ -249,14 +249,18 @@ class ShardedParam:
     @contextmanager
     def with_its_shape(self) -> Iterator[None]:
         """Gives a released parameter its shape and no values, since autograd takes a gradient's shape from it."""
-        parameter = self.parameter
-        data = get_data(parameter)
-        if parameter.ds_status is not AVAILABLE:
-            set_data(parameter, data.new_empty(()).expand(parameter.ds_shape))
+        data = self._swap_for_its_shape()
         try:
             yield
         finally:
-            set_data(parameter, data)
+            set_data(self.parameter, data)
+
+    @outside_modes
+    def _swap_for_its_shape(self) -> Tensor:
+        data = get_data(self.parameter)
+        if self.parameter.ds_status is not AVAILABLE:
+            set_data(self.parameter, data.new_empty(()).expand(self.parameter.ds_shape))
+        return data
 
     @outside_modes
     def set_grad(self, gradient: Tensor) -> None:

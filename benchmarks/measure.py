@@ -7,6 +7,7 @@ import os
 import time
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from unittest import mock
 
 import deepspeed
@@ -97,6 +98,10 @@ class HeapSampler(TorchDispatchMode):
         return result
 
 
+def sgd(model: torch.nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1e-6)
+
+
 class Run:
     """One engine with its own copy of the model. A real-size model is never whole, and its values mean nothing."""
 
@@ -108,6 +113,7 @@ class Run:
         is_real_size: bool = False,
         limit: int | None = None,
         node_size: int = 1,
+        make_optimizer: Callable[[torch.nn.Module], torch.optim.Optimizer] = sgd,
     ) -> None:
         """A `node_size` above 1 means hpZ for ZeRO-3. FSDP2 then shards inside each node, and replicates across."""
         self.node_size = node_size
@@ -123,7 +129,7 @@ class Run:
             self._shard(model, units, engine_name, limit)
         if is_real_size:
             model.to_empty(device=self.device)  # Pages that nothing touches take no memory.
-        self.optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1e-6)
+        self.optimizer = make_optimizer(model)
         self.model = model if self.is_fsdp2 else self._initialize(model, engine_name)
         self.linear = TORCH_LINEAR if self.is_fsdp2 else torch.nn.functional.linear
 
@@ -174,10 +180,13 @@ class Run:
         else:
             self.model.step()
 
-    def time_a_step(self) -> float:
-        started = time.perf_counter()
+    def step(self) -> None:
         self.differentiate()
         self.update()
+
+    def time_a_step(self) -> float:
+        started = time.perf_counter()
+        self.step()
         deepspeed.get_accelerator().synchronize()
         return time.perf_counter() - started
 

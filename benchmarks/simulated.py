@@ -3,6 +3,8 @@
 import argparse
 import multiprocessing
 import os
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 os.environ.update(
     DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", RANK="0", LOCAL_RANK="0", LOCAL_SIZE="8", HF_HUB_OFFLINE="1"
@@ -13,6 +15,7 @@ import torch  # noqa: E402
 from measure import ENGINES, Run, start_quietly  # noqa: E402
 from workloads import Llama, Wan  # noqa: E402
 
+T = TypeVar("T")
 LLAMA_8B = {"depth": 32, "width": 4096, "vocabulary": 128_256, "checkpointing": True}
 JOBS = {
     "llama-8b-lora-twice": Llama(calls=2, lora=True, tokens=2048, **LLAMA_8B),
@@ -24,26 +27,30 @@ ALL_ENGINES = [*ENGINES, "tuned-fsdp2"]
 _STEPS_TO_WARM_UP = 3  # The first step has no plan, and the second starts with an empty cache.
 
 
+def warmed_up(name: str, engine: str, **options: Any) -> Run:
+    """Call this under `simulated_gpu.Operators`. The options are those of `Run`."""
+    run = Run(JOBS[name], engine, torch.bfloat16, is_real_size=True, **options)
+    for parameter in run.model.parameters():  # They came from the meta device, so no operator has counted them.
+        simulated_gpu.Memory.note(getattr(parameter, "_local_tensor", parameter).untyped_storage())
+    simulated_gpu.Memory.peak = simulated_gpu.Memory.in_use  # A real job is built in shards, and this one whole.
+    for _ in range(_STEPS_TO_WARM_UP):
+        run.step()
+    return run
+
+
+def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
+    """The simulator and each engine change their process."""
+    with multiprocessing.get_context("fork").Pool(1) as process:
+        return process.apply(function, arguments)
+
+
 def predict(
     name: str, engine: str, network: simulated_gpu.Network, limit: int | None, device_gib: float
 ) -> tuple[float, int]:
-    os.environ["WORLD_SIZE"] = str(network.ranks)
-    simulated_gpu.become_rank_0_of(network, int(device_gib * 2**30))
+    simulated_gpu.become_rank_of(network, int(device_gib * 2**30))
     start_quietly("gloo")
     with simulated_gpu.Operators():
-        run = Run(JOBS[name], engine, torch.bfloat16, is_real_size=True, limit=limit)
-        for parameter in run.model.parameters():  # They came from the meta device, so no operator has counted them.
-            simulated_gpu.Memory.note(getattr(parameter, "_local_tensor", parameter).untyped_storage())
-
-        simulated_gpu.Memory.peak = simulated_gpu.Memory.in_use  # A real job is built in shards, and this one whole.
-
-        def step() -> None:
-            run.differentiate()
-            run.update()
-
-        for _ in range(_STEPS_TO_WARM_UP):
-            step()
-        return simulated_gpu.measure(step)
+        return simulated_gpu.measure(warmed_up(name, engine, limit=limit).step)
 
 
 if __name__ == "__main__":
@@ -58,6 +65,5 @@ if __name__ == "__main__":
     print("| Job | Engine | Simulated step ms | Simulated peak GiB |\n|---|---|--:|--:|")
     for name in arguments.jobs:
         for engine in arguments.engines:
-            with multiprocessing.get_context("fork").Pool(1) as process:  # Each engine changes its process.
-                seconds, peak = process.apply(predict, (name, engine, network, arguments.limit, arguments.device))
+            seconds, peak = in_new_process(predict, name, engine, network, arguments.limit, arguments.device)
             print(f"| {name} | {engine} | {1000 * seconds:.0f} | {peak / 2**30:.1f} |", flush=True)

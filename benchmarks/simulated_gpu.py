@@ -6,6 +6,7 @@ The host's clock advances by a fixed amount for each bytecode, so the figures ar
 
 import contextlib
 import functools
+import os
 import sys
 import weakref
 from typing import NamedTuple
@@ -260,7 +261,25 @@ def _collective(passes: int, network: Network):
     return start
 
 
-def become_rank_0_of(network: Network, capacity: int) -> None:
+def _all_to_all(network: Network):
+    """It lasts until the busiest link is done, which need not be this rank's.
+
+    All ranks hold equal shards, so a peer exchanges with every rank as much as it does with this one.
+    """
+    ranks, bandwidth, latency = network
+
+    @takes(PER_COLLECTIVE)
+    def start(output, input, output_split_sizes, input_split_sizes, group=None, async_op=False):
+        largest = max(*output_split_sizes, *input_split_sizes) * input.itemsize
+        NETWORK.wait_stream(Stream.current)
+        NETWORK.enqueue(latency + largest * (ranks - 1) / bandwidth)
+        transfer = Transfer((output, input))
+        return transfer if async_op else transfer.wait() and None
+
+    return start
+
+
+def become_rank_of(network: Network, capacity: int, rank: int = 0) -> None:
     """The device reports this capacity, and never refuses memory."""
 
     class Accelerator(type(deepspeed.get_accelerator())):
@@ -290,7 +309,9 @@ def become_rank_0_of(network: Network, capacity: int) -> None:
     for name in dir(dist):
         if name.startswith(("all_gather", "reduce_scatter", "all_reduce", "broadcast", "barrier")):
             setattr(dist, name, _collective(2 if name == "all_reduce" else 1, network))
-    dist.init_process_group("fake", rank=0, world_size=network.ranks, store=FakeStore())
+    dist.all_to_all_single = _all_to_all(network)
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(network.ranks))
+    dist.init_process_group("fake", rank=rank, world_size=network.ranks, store=FakeStore())
 
 
 def measure(step) -> tuple[float, int]:

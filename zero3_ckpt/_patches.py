@@ -74,17 +74,6 @@ def patch(undo: ExitStack, target: Any, label: str, wrapper: Callable[..., Any],
     undo.callback(deactivate)
 
 
-def patch_decorated(undo: ExitStack, module: Any, label: str, wrapper: Callable[..., Any]) -> None:
-    """Like `patch`, for a decorated function. It replaces what the decorator calls, so it reaches every alias."""
-    decorated = getattr(module, label.rpartition(".")[2])
-    original = inspect.unwrap(decorated)
-    # The innermost decorator is the one that holds the original in its closure.
-    innermost = inspect.unwrap(decorated, stop=lambda function: vars(function)["__wrapped__"] is original)
-    (cell,) = [cell for cell in innermost.__closure__ if cell.cell_contents is original]
-    cell.cell_contents = torch.compiler.disable(functools.partial(wrapper, original))
-    undo.callback(setattr, cell, "cell_contents", original)
-
-
 def _method_of_class(instance: Any, name: str) -> Callable[..., Any]:
     """The method is looked up on each call, so that a later patch of the class is not lost."""
 

@@ -116,11 +116,10 @@ def test_all_ranks_raise_if_one_clips_alone():
         engine = job.engine(stack())
         before = weights(engine)
         engine.backward(engine(job.batch(0)).sum())
-        with pytest.raises(zero3_ckpt.RankMismatchError, match="clipped"):
-            if dist.get_rank() == 0:
-                clip_grad_norm_(engine.module.parameters(), 1)
-            else:
-                engine.step()
+        if dist.get_rank() == 0:
+            clip_grad_norm_(engine.module.parameters(), 1)
+        with pytest.raises(zero3_ckpt.RankMismatchError, match="store changes to 6 gradients"):
+            engine.step()
         torch.testing.assert_close(weights(engine), before, atol=0, rtol=0)
 
     Job().run(program)

@@ -1,19 +1,14 @@
-"""Empty and wholly frozen parameter groups, and optimizers that need whole tensors."""
-
-import random
+"""Empty and wholly frozen parameter groups."""
 
 import deepspeed
-import numpy
 import pytest
 import torch
-from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from tests.support.ddp import assert_like_ddp
-from tests.support.jobs import OFFLOAD, Job, our_warnings, stack, weights
+from tests.support.jobs import OFFLOAD, Job, stack, weights
 from tests.support.ranks import on_ranks
 from tests.support.training import make_config, stock
-from zero3_ckpt._optimizer.shape_probe import needs_whole_tensors
 
 pytestmark = pytest.mark.core
 
@@ -72,56 +67,3 @@ def test_a_scheduler_that_deepspeed_makes_sees_the_groups_that_it_does_on_stock(
     Job().train(engine, 1)
     assert scheduler.get_last_lr() == pytest.approx([0.01, 0.015, 0.025])
     engine.destroy()
-
-
-class NormalizedSgd(torch.optim.Optimizer):
-    def __init__(self, params, lr=0.0):
-        super().__init__(params, {"lr": lr})
-
-    @torch.no_grad()
-    def step(self):
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                parameter -= group["lr"] * parameter.grad / parameter.grad.norm()
-
-
-class NeedsAnArgument(torch.optim.SGD):
-    def __init__(self, params, required):
-        super().__init__(params)
-
-
-@pytest.mark.parametrize(
-    ("kind", "expected"),
-    [
-        *[(getattr(torch.optim, name), False) for name in ("SGD", "RMSprop", "NAdam", "RAdam", "Adadelta", "ASGD")],
-        (lambda parameters: NeedsAnArgument(parameters, 1), False),
-        (torch.optim.Adafactor, True),
-        (NormalizedSgd, True),
-    ],
-)
-def test_the_probe_tells_optimizers_apart_and_changes_nothing(kind, expected):
-    optimizer = kind([nn.Parameter(torch.ones(2, 2))])
-    before, random_state = optimizer.state_dict(), torch.get_rng_state()
-    assert needs_whole_tensors(optimizer, torch.device("cpu")) is expected
-    assert optimizer.state_dict() == before and torch.equal(torch.get_rng_state(), random_state)
-
-
-def test_the_probe_draws_none_of_the_programs_random_numbers():
-    class Noisy(torch.optim.SGD):
-        def step(self):
-            self.noise = random.random() + numpy.random.rand()
-            super().step()
-
-    random.seed(0), numpy.random.seed(0)
-    expected = random.random(), numpy.random.rand()
-    random.seed(0), numpy.random.seed(0)
-    needs_whole_tensors(Noisy([nn.Parameter(torch.ones(2, 2))]), torch.device("cpu"))
-    assert (random.random(), numpy.random.rand()) == expected
-
-
-@on_ranks
-def test_initialize_warns_of_an_optimizer_that_needs_shapes():
-    with our_warnings() as messages:
-        Job().run(lambda job: job.engine(stack()))
-        Job().run(lambda job: job.engine(stack(), lambda model: torch.optim.Adafactor(model.parameters())))
-    assert len(messages) == 1 and messages[0].startswith("Adafactor needs each parameter's shape")

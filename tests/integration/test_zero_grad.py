@@ -9,7 +9,7 @@ import zero3_ckpt
 from tests.support import jobs, loops, models
 from tests.support.models import Model, features
 from tests.support.ranks import on_ranks
-from tests.support.training import batch, device, engine_for, sgd, stock, torch_linear, trainable, weights_of
+from tests.support.training import adamw, batch, device, engine_for, sgd, stock, torch_linear, trainable, weights_of
 
 pytestmark = pytest.mark.core
 
@@ -74,22 +74,38 @@ def clearing_first(engine, a, b):
     engine.backward(loss)
 
 
-def clearing_before_the_step(engine, a, b):
-    engine.backward(engine(a, b))
-    engine.zero_grad()
-
-
-@pytest.mark.parametrize(
-    ("loop", "steps", "warns"),
-    [(clearing_first, 1, False), (clearing_first, 2, True), (clearing_before_the_step, 1, True)],
-)
+@pytest.mark.parametrize(("steps", "warns"), [(1, False), (2, True)])
 @on_ranks
-def test_loops_that_work_on_stock_keep_their_results(loop, steps, warns):
+def test_a_loop_that_clears_first_keeps_its_result_from_stock(steps, warns):
     with stock():
-        expected, _ = final_weights(loop, gradient_accumulation_steps=steps)
-    weights, messages = final_weights(loop, gradient_accumulation_steps=steps)
+        expected, _ = final_weights(clearing_first, gradient_accumulation_steps=steps)
+    weights, messages = final_weights(clearing_first, gradient_accumulation_steps=steps)
     torch.testing.assert_close(weights, expected)
     assert ["engine.optimizer.zero_grad()" in message for message in messages] == [True] * warns
+
+
+def drop_batches(job, dropped, micro_batches=1):
+    engine = job.engine(jobs.stack(), adamw, micro_batches)
+    for index in range(4 * micro_batches):
+        engine.backward(engine(job.batch(index)).pow(2).mean())
+        if (index + 1) / micro_batches - 1 in dropped:
+            engine.module.zero_grad()
+            assert all(parameter.grad is None for parameter in engine.module.parameters())
+        engine.step()
+    return jobs.weights(engine)
+
+
+@pytest.mark.parametrize("zero", [{}, jobs.OFFLOAD], ids=["lean", "offload"])
+@on_ranks
+def test_a_bad_batch_can_be_dropped_before_the_step(zero):
+    jobs.assert_like_plain(lambda job: drop_batches(job, [0, 1, 3]), zero)
+    jobs.assert_like_plain(lambda job: drop_batches(job, [1], micro_batches=2), zero)
+
+
+@on_ranks
+def test_a_loop_that_drops_each_of_its_first_batches_is_told_which_call_to_remove():
+    with pytest.raises(zero3_ckpt.Zero3CkptError, match=r"zero_grad\(\) at .*test_zero_grad.py:\d+ has discarded"):
+        jobs.Job().run(lambda job: drop_batches(job, [0, 1, 2]))
 
 
 class BackwardInForward(torch.autograd.Function):

@@ -42,8 +42,9 @@ class PlainEngine:
     def step(self):
         self.count += 1
         if self.count % self.micro_batches == 0:
-            for parameter in self.optimizer.param_groups[0]["params"]:
-                _average_gradient(parameter)
+            for group in self.optimizer.param_groups:
+                for parameter in group["params"]:
+                    _average_gradient(parameter)
             self.optimizer.step()
             self.optimizer.zero_grad()
 

@@ -44,6 +44,8 @@ FEATURES = {
     "fused Adam": "test_freezing.py::test_torchs_fused_adam_matches_ddp",
     "clipping": "test_clipping.py::test_every_kind_of_clipping_matches_ddp",
     "groups": "test_optimizer_groups.py::test_each_group_keeps_its_own_options_and_schedule",
+    "optimizers": "test_optimizers.py::test_each_placement_matches_plain_pytorch",
+    ".grad": "test_grad_views.py::test_every_use_matches_ddp",
     "loss.backward": "test_gradients.py::test_loss_backward_under_accumulation_is_right_or_refused",
     "zero_grad": "test_zero_grad.py::test_a_gan_trains_like_plain_pytorch",
     "edits in forward": "test_forward_edits.py::test_an_edit_that_starts_later",

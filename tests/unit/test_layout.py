@@ -13,13 +13,14 @@ from tests.support.patch_list import documented_patches
 PATHS = sorted((ROOT / "zero3_ckpt").rglob("*.py"))
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path for path in PATHS}
 TREES = {name: ast.parse(path.read_text()) for name, path in MODULES.items()}
-# A folder or a module may import those of the layers before its own. The features do not import each other.
+# A folder or a module may import those of the layers before its own.
 LAYERS = [
     ["_errors", "_log", "_patches"],
     ["_switches", "_compat"],
     ["_core"],
     ["_channel", "_model"],
-    ["_access", "_checkpoints", "_optimizer", "_uneven"],
+    ["_access", "_checkpoints", "_uneven"],
+    ["_optimizer"],
     ["_engine"],
     ["patch", "_whole_weights"],
     ["diagnostics"],
@@ -123,7 +124,7 @@ def test_no_model_is_walked_through_methods_that_its_class_may_override():
 def patches():
     """The label of each patch, with the module that makes it."""
     for name, call in nodes(ast.Call):
-        if ast.unparse(call.func) in ("patch", "patch_item", "patch_decorated") and name != "zero3_ckpt._patches":
+        if ast.unparse(call.func) in ("patch", "patch_item") and name != "zero3_ckpt._patches":
             label = call.args[2]
             # A label that is computed stands for several attributes of one owner.
             yield name, label.value if isinstance(label, ast.Constant) else f"{label.values[0].value}*"

@@ -69,11 +69,13 @@ def unguard(model: nn.Module) -> None:
 def _save_own_weights(
     module: nn.Module, save: Callable[..., None], destination: dict[str, Any], prefix: str, keep_vars: bool
 ) -> None:
-    """`detach` lets other threads run, and one may release a lent weight meanwhile. `.data` lets none run."""
+    """`detach` lets other threads run, and one may release or step a weight meanwhile. `.data` lets none run."""
     save(destination, prefix, keep_vars)
     for name, parameter in module._parameters.items():
         saved = destination.get(prefix + name)
-        if parameter is not None and type(saved) is Tensor and saved.shape == (0,) and not is_deepspeed():
+        if parameter is None or type(saved) is not Tensor or is_deepspeed():
+            continue
+        if saved.shape != getattr(parameter, "ds_shape", saved.shape):
             destination[prefix + name] = parameter.data
 
 

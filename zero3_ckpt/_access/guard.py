@@ -106,12 +106,14 @@ class Guarded(nn.Parameter):
         kwargs = kwargs or {}
         name = getattr(function, "__name__", "")
         if name in ("__get__", "__set__", "__delete__"):
-            is_assignment = name == "__set__"
+            is_assignment = name != "__get__"
             name = (
                 "data" if function.__self__ is vars(Tensor).get("data") else getattr(function.__self__, "__name__", "")
             )
             if name == "data" and is_assignment and _intercepts(args[0]):
                 return _assign(*args)
+            if name in ("grad", "_grad") and not is_deepspeed():
+                return _set_gradient(*args) if is_assignment else _get_gradient(*args)
             needs_values = name in _PROPERTIES_WITH_VALUES and not is_assignment
         else:
             needs_values = name not in _METHODS_WITHOUT_VALUES
@@ -218,6 +220,22 @@ class _LinkedLater(_Read):
         with torch.enable_grad():
             _view_of(ctx.weight.parameter, is_differentiable=True).backward(gradient)
         return None, None
+
+
+def _get_gradient(parameter: Any) -> Tensor | None:
+    weight: WeightAccess = vars(parameter)[ACCESS]
+    for gradients in weight.gradients:
+        if (gradient := gradients.get(weight.sharded)) is not None:
+            return gradient
+    with subclasses.without_subclass_functions():
+        return parameter.grad
+
+
+def _set_gradient(parameter: Any, gradient: Tensor | None = None) -> None:
+    weight: WeightAccess = vars(parameter)[ACCESS]
+    if not any(gradients.assign(weight.sharded, gradient) for gradients in weight.gradients):
+        with subclasses.without_subclass_functions():
+            parameter.grad = gradient
 
 
 def _assign(parameter: Any, values: Tensor) -> None:

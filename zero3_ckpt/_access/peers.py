@@ -10,7 +10,6 @@ from zero3_ckpt._channel.channel import Channel
 from zero3_ckpt._channel.link import ChannelError
 from zero3_ckpt._channel.meetings import Kind, Outcome
 from zero3_ckpt._compat import process_groups, torch_internals
-from zero3_ckpt._core.param import ShardedParam
 from zero3_ckpt._errors import RankMismatchError
 from zero3_ckpt._model.scope import is_signal_handler
 
@@ -26,14 +25,14 @@ def runs_the_model(channel: Channel) -> bool:
     return is_models_thread and not is_signal_handler()
 
 
-def all_read(channel: Channel, weight: ShardedParam) -> bool:
-    """Whether all ranks are now reading this weight, and have started the same collectives. One more is then safe."""
+def all_read(channel: Channel, group: dist.ProcessGroup, what: object) -> bool:
+    """Whether all ranks are now reading the same, and have started the same collectives. One more is then safe."""
     if not channel.has_others:
         return True
     progress = channel.progress
-    if not (runs_the_model(channel) and process_groups.is_alive(weight.group)):
+    if not (runs_the_model(channel) and process_groups.is_alive(group)):
         return False
-    details = (weight.index, progress.position())
+    details = (what, progress.position())
     if progress.is_changing():  # This is a hook inside the step, where no rank can read alone.
         return channel.meet(Kind.OPTIONAL, "read a weight in its step", _LONGEST_OPTIONAL_WAIT, details).has_met()
     started = sum(progress.collectives_since_change().values())

@@ -1,6 +1,7 @@
 """The few ways in which torch takes a tensor's memory without any operator. A sharded weight has none to take."""
 
 import functools
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -17,7 +18,7 @@ from zero3_ckpt._compat import subclasses, torch_internals
 from zero3_ckpt._compat.torch_internals import get_data, set_data
 from zero3_ckpt._core.param import RECORD
 from zero3_ckpt._core.watched_shards import WatchedShard
-from zero3_ckpt._model.scope import is_deepspeed
+from zero3_ckpt._model.scope import is_deepspeed, is_signal_handler
 from zero3_ckpt._patches import Shared, patch_item
 
 
@@ -85,8 +86,11 @@ def _real(tensor: Any) -> Any:
 
 def _get_data(parameter: nn.Parameter) -> Tensor:
     weight = vars(parameter).get(RECORD)
-    if weight is not None and weight.edits.unwatched_in is not None:
-        weight.before_data_is_taken()
+    if weight is not None:
+        if weight.edits.unwatched_in is not None:
+            weight.before_data_is_taken()
+        if (loan := weight.loan) is not None and (loan.thread != threading.get_ident() or is_signal_handler()):
+            return views.view_of(vars(parameter)[ACCESS])  # Only the optimizer is to see its master.
     return get_data(parameter)
 
 
@@ -96,7 +100,7 @@ def _set_data(tensor: Tensor, values: Tensor) -> None:
     weight = vars(tensor).get(ACCESS)
     if weight is not None and weight.sharded.running_passes and weight.is_lent() and not is_deepspeed():
         views.part_from(weight, weight.own_data())  # Earlier views keep the old values.
-    if type(tensor) is LazyView:
+    if isinstance(tensor, LazyView):
         tensor.rebind(values)
     set_data(tensor, values)
 

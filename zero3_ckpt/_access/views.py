@@ -31,10 +31,10 @@ _sources = weakref.WeakKeyDictionary()
 class Source:
     """What the lazy views of one weight share, as plain views share a storage. It lives as long as they do."""
 
-    def __init__(self, weight: WeightAccess) -> None:
+    def __init__(self, weight: WeightAccess, layout: Tensor, device: torch.device) -> None:
         self.weight = weight
-        self.layout = weight.layout()
-        self.device = weight.device()
+        self.layout = layout
+        self.device = device
         self.old_values: Tensor | None = None  # Once the weight's `.data` is replaced, earlier views keep these.
         self._pickled: tuple[int, weakref.ref[torch.UntypedStorage]] | None = None
         self._filled_at: int | None = None
@@ -102,7 +102,7 @@ def view_of(weight: WeightAccess) -> "LazyView":
     weight.channel().progress.may_be_alone = True
     by_dtype = _sources.setdefault(weight, weakref.WeakValueDictionary())
     if (source := by_dtype.get(weight.dtype())) is None:
-        source = by_dtype[weight.dtype()] = Source(weight)
+        source = by_dtype[weight.dtype()] = Source(weight, weight.layout(), weight.device())
     return LazyView(source, source.layout, weight.device())
 
 
@@ -144,7 +144,7 @@ class LazyView(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operator: Operator, _: Any, args: Any, kwargs: Any = None) -> Any:  # type: ignore[override]
-        return _dispatch(operator, args, kwargs or {})
+        return dispatch(operator, args, kwargs or {})
 
     def is_whole(self) -> bool:
         whole = self.source.layout
@@ -152,8 +152,7 @@ class LazyView(Tensor):
 
     def rebind(self, values: Tensor) -> None:
         """Assigning to a view's `.data` parts it from the weight."""
-        self.source = Source(self.source.weight)
-        self.source.device = values.device
+        self.source = Source(self.source.weight, self.source.layout, values.device)
         self.source.old_values = torch.empty_strided((0,), (1,), dtype=torch.uint8, device=values.device)
         self.source.old_values.set_(values.untyped_storage())
 
@@ -225,7 +224,7 @@ class _LazyStorage:
         return getattr(self._source.memory(is_filled).untyped_storage(), name)
 
 
-def _dispatch(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def dispatch(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = subclasses.name_of(operator)
     if torch.Tag.inplace_view in operator.tags and name != "detach_" and isinstance(args[0], LazyView):
         raise Zero3CkptError(
@@ -252,7 +251,7 @@ def _make_views(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any
     # Autograd links a view to its base, which works only if both or neither are inference tensors.
     with torch.inference_mode(base.is_inference()):
         layouts = operator(base.within(base.source.layout), *args[1:], **kwargs)
-        return map_instances(Tensor, lambda layout: LazyView(base.source, layout, base.device), layouts)
+        return map_instances(Tensor, lambda layout: type(base)(base.source, layout, base.device), layouts)
 
 
 def _placeholder(view: LazyView) -> Tensor:

@@ -5,7 +5,7 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from deepspeed import comm
@@ -19,7 +19,7 @@ from zero3_ckpt._compat import engines
 from zero3_ckpt._compat.torch_internals import get_data, outside_modes
 from zero3_ckpt._core import bits, readback
 from zero3_ckpt._core.context import agree
-from zero3_ckpt._core.param import AVAILABLE, RECORD, weight_of
+from zero3_ckpt._core.param import AVAILABLE, RECORD, ShardedParam, weight_of
 from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._core.streams import Streams
 from zero3_ckpt._errors import RankMismatchError, Zero3CkptError, Zero3CkptWarning
@@ -42,6 +42,16 @@ class _ModifierBlock(threading.local):
 modifier_block = _ModifierBlock()
 
 
+class Gradients(Protocol):
+    """Stands behind `.grad` between an engine's backward and its step. `_optimizer/` has the only one."""
+
+    def get(self, weight: ShardedParam) -> Tensor | None:
+        """Returns None where the parameter's own `.grad` counts."""
+
+    def assign(self, weight: ShardedParam, gradient: Tensor | None) -> bool:
+        """Returns False where the parameter's own `.grad` has to take it."""
+
+
 class WeightAccess:
     """The user's side of one `ShardedParam`. The guarded parameter and its lazy views call it."""
 
@@ -57,6 +67,7 @@ class WeightAccess:
         self.addressed_view: Tensor | None = None
         self.refusal: str | None = None  # The message of the latest, which `load_state_dict` would swallow.
         self._pages: mmap.mmap | None = None
+        self.gradients: list[Gradients] = []  # Those of each engine that has it and trains.
 
     @property
     def name(self) -> str:
@@ -74,21 +85,21 @@ class WeightAccess:
     @outside_modes
     def layout(self) -> Tensor:
         """A meta tensor with its shape, strides and dtype."""
-        parameter = self.parameter
-        return torch.empty_strided(parameter.ds_shape, self.sharded.strides, dtype=parameter.dtype, device="meta")
+        return torch.empty_strided(self.parameter.ds_shape, self.sharded.strides, dtype=self.dtype(), device="meta")
 
     @outside_modes
     def dtype(self) -> torch.dtype:
-        return self.parameter.dtype
+        return self.own_data().dtype
 
     @outside_modes
     def own_data(self) -> Tensor:
         """What DeepSpeed has in `.data`, which is empty unless it is gathered."""
-        return get_data(self.parameter)
+        data, loan = get_data(self.parameter), self.sharded.loan
+        return data if loan is None else loan.own_data
 
     @outside_modes
     def device(self) -> torch.device:
-        return self.parameter.device
+        return self.own_data().device
 
     def reserved_pages(self, nbytes: int) -> mmap.mmap:
         """Address space of its size, which gives it an address that no other tensor has."""
@@ -101,6 +112,8 @@ class WeightAccess:
 
     def is_lent(self) -> bool:
         """Whether a pass or the user's own gather has made it an ordinary tensor, and decides what a change means."""
+        if self.sharded.loan is not None:
+            return False  # The optimizer has put its master there.
         if type(self.parameter) is not self.sharded.idle_class:
             return True
         # `parameter.all_gather()` does so without a change of class.
@@ -117,7 +130,7 @@ class WeightAccess:
 
     def _data_if(self, is_whole: bool) -> Tensor | None:
         """Another thread, or the code that a signal has interrupted, may be about to release it."""
-        data = self.parameter.data
+        data = self.parameter.data if is_whole else self.own_data()
         return data if is_whole and data.numel() == self.sharded.size else None
 
     # Reading
@@ -125,10 +138,9 @@ class WeightAccess:
     @outside_modes
     def read(self, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Tensor:
         """Its values, which the caller must not change. They have the parameter's own device and dtype by default."""
-        parameter = self.parameter
         if (values := self._data_if(self.is_whole_here())) is None:
             values = self._from_shards()
-        return readback.to_device(values.to(dtype or parameter.dtype), device or parameter.device)
+        return readback.to_device(values.to(dtype or self.dtype()), device or self.device())
 
     def _from_shards(self) -> Tensor:
         if not self.sharded.size:
@@ -137,7 +149,7 @@ class WeightAccess:
             self._insist("read", "Where the patch is off, all ranks have to touch the same weights.")
         elif self.sharded.is_quantized():
             self._insist("read", "Its shards are quantized, so all ranks have to read it together.")
-        elif not peers.all_read(self.channel(), self.sharded):
+        elif not peers.all_read(self.channel(), self.sharded.group, self.sharded.index):
             return self._fetch_alone()
         return self._all_gather()
 

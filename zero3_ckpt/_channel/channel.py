@@ -136,8 +136,8 @@ class Channel:
         except ChannelError:
             return True
 
-    def fetch(self, index: int) -> bytearray:
-        """Returns the bytes of all shards of a parameter, or raises ChannelError. See [Note: reading alone]."""
+    def fetch(self, index: int | list[Any]) -> bytearray:
+        """Returns the bytes of all shards of a tensor, or raises ChannelError. See [Note: reading alone]."""
         progress = self.progress
         try:
             # A hook in the step may itself be waiting for this thread.

@@ -76,7 +76,7 @@ class Hub:
         answers = await asyncio.shield(self._surveys[key])
         return dict.fromkeys(self._lost, LOST) | answers
 
-    async def _fetch(self, index: int, version: int, *details: Any) -> bytearray:
+    async def _fetch(self, index: int | list[Any], version: int, *details: Any) -> bytearray:
         """Joins the shards of one weight at a time, however many ranks read.
 
         A read of a later version has a turn of its own, since it may be waiting for a rank that reads an earlier one.

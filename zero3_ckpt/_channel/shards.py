@@ -9,7 +9,7 @@ import asyncio
 import time
 import weakref
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from deepspeed.accelerator import get_accelerator
@@ -27,6 +27,18 @@ _STREAM_PRIORITY = -2
 served: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
+class Provider(Protocol):
+    """Has other sharded tensors than weights. See [Note: sharded tensors]."""
+
+    version: int
+
+    def serve(self, what: str, *arguments: Any) -> Tensor | None:
+        """This rank's part of the answer."""
+
+
+providers: weakref.WeakValueDictionary[str, Provider] = weakref.WeakValueDictionary()
+
+
 class ShardServer:
     """Copies this rank's shards to the host, on the channel's thread."""
 
@@ -34,18 +46,25 @@ class ShardServer:
         self._rank = rank
         self._place = (ranks.index(rank), len(ranks))
         self._progress = progress
+        self._device = get_accelerator().current_device()
         self._stream: Any = None
 
-    async def shard(self, index: int, version: int, is_torn: bool) -> memoryview:
-        """The shard's bytes, once this rank has finished the step or write that the reader has."""
+    async def shard(self, index: int | list[Any], version: int, is_torn: bool) -> memoryview:
+        """The shard's bytes, once this rank has finished the step or write that the reader has.
+
+        `index` is a weight's, or else a provider's name, its version and a request.
+        """
+        name, own_version, *request = index if isinstance(index, list) else ("", 0)
+        provider = providers.get(name)
         deadline = time.monotonic() + LONGEST_CHANGE
-        while self._progress.version() < version:
+        while self._progress.version() < version or (provider is not None and provider.version < own_version):
             if time.monotonic() > deadline:
                 raise ChannelError(f"rank {self._rank} has not finished the last change to its shards")
             await asyncio.sleep(0.002)
         if is_torn != self._progress.is_torn:
             raise ChannelError("the last step or load raised on only some ranks. Resume from the last checkpoint")
-        if (shard := self._on_host(served.get(index))) is None:
+        shard = self._on_host(served.get(index)) if isinstance(index, int) else self._provided(provider, request)
+        if shard is None:
             raise ChannelError(f"rank {self._rank} has dropped its shard")
         return shard.numpy().data
 
@@ -67,16 +86,22 @@ class ShardServer:
             return torch.from_file(path, size=shard.ds_numel * shard.itemsize, dtype=torch.uint8, device="cpu")
         if shard.numel() != shard.ds_numel:
             return None
-        with self._own_stream(shard):
+        with self._own_stream():
             # NumPy would forbid DeepSpeed to resize the memory of the shard itself.
             return shard.detach().view(torch.uint8).to("cpu", copy=True)
 
-    def _own_stream(self, shard: Tensor) -> Any:
+    @outside_modes
+    def _provided(self, provider: Provider | None, request: list[Any]) -> Tensor | None:
+        with self._own_stream():
+            shard = None if provider is None else provider.serve(*request)
+            return None if shard is None else shard.view(torch.uint8).to("cpu", copy=True)
+
+    def _own_stream(self) -> Any:
         """The program's stream may be stuck behind a collective that waits for the reader."""
         accelerator = get_accelerator()
-        if accelerator.is_synchronized_device() or not accelerator.on_accelerator(shard):
+        if accelerator.is_synchronized_device():
             return nullcontext()
         if self._stream is None:
-            accelerator.set_device(shard.device.index)
+            accelerator.set_device(self._device)
             self._stream = accelerator.Stream(priority=_STREAM_PRIORITY)
         return accelerator.stream(self._stream)

@@ -24,7 +24,6 @@ _DOING = {
     Collective.ALL_GATHER: "an all-gather of {}",
     Collective.REDUCE: "a reduction of the gradient of {}",
     Collective.DISCARD: "the discarding of gradients",
-    Collective.NORM: "the norm of the gradients, in clip_grad_norm_",
     Collective.STEP: "the check before an optimizer step",
     Collective.CALL_CHECK: "the check after a call of the model",
     Collective.CACHE_CHECK: "the check of the kept weights at the start of a call",

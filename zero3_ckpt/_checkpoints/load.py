@@ -13,10 +13,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from zero3_ckpt._checkpoints import checks, files, leftovers, nvme, record, unsharded
+from zero3_ckpt._checkpoints import checks, files, leftovers, nvme, record, unsharded, whole_state
 from zero3_ckpt._checkpoints.checkpoint import Checkpoint, UniversalCheckpoint
 from zero3_ckpt._checkpoints.consensus import Consensus
 from zero3_ckpt._checkpoints.layout import Layout
+from zero3_ckpt._checkpoints.optimizer_state import OptimizerState
 from zero3_ckpt._checkpoints.shards import NewShards, is_packed_away, is_trained_by_another_engine, write_shard
 from zero3_ckpt._checkpoints.stamp import Stamp, count_in
 from zero3_ckpt._compat import engines, writers
@@ -163,6 +164,8 @@ class Load:
         checkpoint.check_files()
         if self._request.custom_load_fn is None:
             checks.check_shapes(checkpoint.layout, self._layout)
+        if self._loads_optimizer and checkpoint.layout.sub_groups:
+            whole_state.check_optimizer(engine.optimizer, checkpoint.optimizer_states)
         return checkpoint
 
     def _can_stock_load(self, checkpoint: Checkpoint) -> bool:
@@ -251,5 +254,5 @@ class Load:
         if model_states["lr_scheduler"] is None:
             raise Zero3CkptError("The saved job had no scheduler. Pass load_lr_scheduler_states=False.")
         state = shards.optimizer_state
-        if state is not None and state.group_order != list(range(state.saved_group_count)):
+        if isinstance(state, OptimizerState) and state.group_order != list(range(state.saved_group_count)):
             unsharded.reorder_schedule(model_states["lr_scheduler"], state.group_order)

@@ -29,6 +29,10 @@ class OptimizerState:
         self._layout = layout
         self._optimizer = optimizer
         saved = checkpoint.optimizer_states["optimizer_state_dict"]
+        if saved.keys() != {"state", "param_groups"}:
+            raise Zero3CkptError(
+                f"The optimizer's state cannot be cut anew, because it has a format of its own. {_SAME_RANKS_REMEDY}"
+            )
         self._saved_groups: list[dict[str, Any]] = saved["param_groups"]
         self._saved_states: dict[int, dict[str, Any]] = saved["state"]
         self._check_ranks_agree()

@@ -9,6 +9,7 @@ from zero3_ckpt._checkpoints import nvme
 from zero3_ckpt._checkpoints.checkpoint import MASTER, Checkpoint
 from zero3_ckpt._checkpoints.layout import Layout
 from zero3_ckpt._checkpoints.optimizer_state import OptimizerState
+from zero3_ckpt._checkpoints.whole_state import WholeState, is_flat, record_in
 from zero3_ckpt._compat import engines
 from zero3_ckpt._core.param import weight_of
 from zero3_ckpt._errors import Zero3CkptError
@@ -21,7 +22,11 @@ class NewShards:
         self._optimizer: engines.Optimizer = engines.optimizer_of(engine)
         self._parameters = {name: parameter for parameter, name in engine.param_names.items()}
         self._layout = layout
-        self.optimizer_state = OptimizerState(checkpoint, layout, self._optimizer) if loads_optimizer else None
+        self.optimizer_state: OptimizerState | WholeState | None = None
+        if loads_optimizer and (record := record_in(checkpoint.optimizer_states)) and not is_flat(self._optimizer):
+            self.optimizer_state = WholeState(checkpoint, layout, self._optimizer, record)
+        elif loads_optimizer:
+            self.optimizer_state = OptimizerState(checkpoint, layout, self._optimizer)
         self._masters = [self._new_master(sub_group) for sub_group in range(len(layout.sub_groups))]
         saved = checkpoint.layout
         untrained = layout.frozen.keys() & saved.frozen.keys()

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
+from deepspeed import comm
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
@@ -32,6 +33,14 @@ def join(vectors: Sequence[Tensor], out: Tensor) -> None:
         return
     for part, vector in zip(out.split_with_sizes([len(vector) for vector in vectors]), vectors, strict=True):
         part.copy_(vector, non_blocking=True)
+
+
+def all_gather(vector: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Returns each rank's vector as a row, on the device."""
+    sent = vector.to(get_accelerator().current_device_name()).contiguous().view(torch.uint8)
+    rows = sent.new_empty(group.size(), len(sent))
+    comm.allgather_fn(rows.view(-1), sent, group=group)
+    return rows.view(vector.dtype)
 
 
 def copy_from_first_rank(tensor: Tensor, group: dist.ProcessGroup) -> None:

@@ -1,9 +1,10 @@
 """The one object that changes a sharded parameter's `.data` and `ds_status`, and writes edits back to its shard."""
 
+import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from operator import attrgetter
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -31,6 +32,13 @@ class PendingGather(Protocol):
 
     def wait(self) -> None:
         """Finishes it, which leaves all of its weights gathered."""
+
+
+class Loan(NamedTuple):
+    """What has been put aside while an optimizer steps a parameter, and the thread on which it does."""
+
+    own_data: Tensor
+    thread: int
 
 
 class ShardedParam:
@@ -85,6 +93,7 @@ class ShardedParam:
         self.made_on: tuple[Any, Any] | None = None  # The stream that wrote it, and an event that follows the write.
         self.version: int = parameter._version  # As of the last change in place that the patch knows of.
 
+        self.loan: Loan | None = None  # This is set while the parameter holds a master, for the optimizer's step.
         self.casts = Casts(parameter)
         self.edits = EditRecord()
         self.hpz = HpzRecord()
@@ -271,6 +280,27 @@ class ShardedParam:
         else:
             parameter.grad = torch.empty_like(parameter)
             parameter.grad.data = gradient
+
+    def lend_to_optimizer(self, master: Tensor, gradient: Tensor | None) -> None:
+        """Makes it an ordinary parameter with these values, for one call of `step`."""
+        parameter = self.parameter
+        assert self.loan is None, f"{self.name} is being stepped already"
+        self.loan = Loan(get_data(parameter), threading.get_ident())
+        parameter.__class__ = self.plain_class
+        set_data(parameter, master)
+        parameter.grad = gradient
+
+    def take_from_optimizer(self) -> Tensor:
+        """Returns the new master, which the optimizer may have put in the old one's place."""
+        parameter = self.parameter
+        assert self.loan is not None, f"{self.name} is not being stepped"
+        master = get_data(parameter)
+        parameter.grad = None
+        set_data(parameter, self.loan.own_data)
+        self.accept_version()
+        parameter.__class__ = self.idle_class
+        self.loan = None
+        return master
 
     def set_idle_class(self, idle_class: type) -> None:
         self.idle_class = idle_class

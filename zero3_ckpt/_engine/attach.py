@@ -16,6 +16,7 @@ from zero3_ckpt._engine import preflight
 from zero3_ckpt._engine.patched import PatchedEngine
 from zero3_ckpt._errors import Zero3CkptError, Zero3CkptWarning
 from zero3_ckpt._model import build
+from zero3_ckpt._optimizer.choice import choose
 from zero3_ckpt._switches import Options
 from zero3_ckpt._uneven import connect as uneven
 
@@ -45,12 +46,13 @@ def attach(engine: engines.Engine) -> None:
         return
     options = Options.from_environment()
     open_channel(engines.process_group(engine))
+    choice = None if engines.optimizer_of(engine) is None else choose(engine)
     negotiated = uneven.connect(engine) if options.uneven_ranks else None
     with ExitStack() as undo:
         try:
             state = build.state_of_engine(undo, engine, options, negotiated)
             uneven.serve_after_generation(undo, state)
-            patched = PatchedEngine(undo, engine, state, options)
+            patched = PatchedEngine(undo, engine, state, options, choice)
         except Exception as error:
             cause = f"patching this engine failed ({type(error).__name__}: {error}), and was undone"
             raise preflight.DEEPSPEED.refusal(cause) from error
@@ -58,7 +60,7 @@ def attach(engine: engines.Engine) -> None:
     if engine.global_rank == 0:
         _log.info(
             f"zero3_ckpt {zero3_ckpt.__version__}: this ZeRO-3 engine is patched ({type(engine.module).__name__}). "
-            f"Its blocks: {describe_blocks(state.groups.blocks)}"
+            f"{'' if choice is None else f'{choice.description}. '}Its blocks: {describe_blocks(state.groups.blocks)}"
         )
 
 

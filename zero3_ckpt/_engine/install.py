@@ -43,11 +43,11 @@ def install() -> None:
 
     from torch.nn.modules.module import register_module_module_registration_hook
 
-    from zero3_ckpt import _optimizer
     from zero3_ckpt._access import zero_init
     from zero3_ckpt._channel import ending
     from zero3_ckpt._compat import engines
     from zero3_ckpt._engine import attach, constructors, saving
+    from zero3_ckpt._optimizer.groups import record_given_groups
 
     if late := engines.stock_models():
         warnings.warn(
@@ -61,7 +61,7 @@ def install() -> None:
     zero_init.install(_undo)
     ending.install(_undo)
     saving.WRAPPED_SAVE.share(_undo)
-    _optimizer.record_given_groups(_undo)
+    record_given_groups(_undo)
     _undo.enter_context(register_module_module_registration_hook(attach.refuse_data_parallel))
 
 

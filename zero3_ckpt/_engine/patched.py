@@ -16,6 +16,7 @@ from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._engine.saving import Saving
 from zero3_ckpt._engine.training import Training
 from zero3_ckpt._model import hooks, hpz
+from zero3_ckpt._optimizer.choice import Choice
 from zero3_ckpt._patches import patch, patch_item
 from zero3_ckpt._switches import Options
 
@@ -25,7 +26,9 @@ _ATTRIBUTE = "_zero3_ckpt"
 class PatchedEngine:
     """Owns the patches that every engine gets, with an optimizer or without. `attach` makes one for each engine."""
 
-    def __init__(self, undo: ExitStack, engine: engines.Engine, state: ModelState, options: Options) -> None:
+    def __init__(
+        self, undo: ExitStack, engine: engines.Engine, state: ModelState, options: Options, choice: Choice | None
+    ) -> None:
         """Closing `undo` takes back all that this does. `take_over` does the rest."""
         self.state = state
         self.options = options
@@ -37,9 +40,9 @@ class PatchedEngine:
         self._wrap_methods(undo)
         hpz.take_over(undo, state, engines.may_quantize(engine))
         guarded = GuardedEngine(undo, engine, state)
-        training = None if state.step is None else Training(undo, engine, state, guarded)
-        Saving(undo, engine, state, guarded, None if training is None else training.group_layout)
-        if training is None and releases.supports_loss_backward(engine):
+        self.optimizer_state = None if choice is None else Training(undo, engine, state, guarded, choice).update.state
+        Saving(undo, engine, state, guarded, self.optimizer_state)
+        if choice is None and releases.supports_loss_backward(engine):
             patch(undo, engine, "engine._backward_prologue", self._unless_frozen)
             patch(undo, engine, "engine._backward_prologue_per_tensor", lambda scale, gradient: gradient)
         setattr(engine, _ATTRIBUTE, self)

@@ -1,7 +1,7 @@
 """Wraps the methods with which an engine saves and loads."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 from deepspeed import DeepSpeedEngine
@@ -14,7 +14,7 @@ from zero3_ckpt._core import masters
 from zero3_ckpt._core.param import missing
 from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._model.scope import Code, scope
-from zero3_ckpt._optimizer.groups import GroupLayout
+from zero3_ckpt._optimizer.state import OptimizerState
 from zero3_ckpt._patches import Shared, patch
 
 _ATTRIBUTE = "_zero3_ckpt_saving"  # The engine's attribute that holds its `Saving`.
@@ -29,12 +29,12 @@ class Saving:
         engine: engines.Engine,
         state: ModelState,
         guarded: GuardedEngine,
-        group_layout: GroupLayout | None,
+        optimizer_state: OptimizerState | None,
     ) -> None:
         self._engine = engine
         self._state = state
         self._guarded = guarded
-        self._with_stock_groups = nullcontext if group_layout is None else group_layout.as_on_stock
+        self._optimizer_state = optimizer_state
         self._saver = Saver(engine)
         setattr(engine, _ATTRIBUTE, self)
         undo.callback(delattr, engine, _ATTRIBUTE)
@@ -62,7 +62,11 @@ class Saving:
         engine = self._engine
         offload: engines.Offload = engines.offload_of(engine)
         self._guarded.all_ranks_come_to("load a checkpoint")
-        with self._guarded.changing_shards(), self._with_stock_groups():
+        with ExitStack() as stack:
+            if self._optimizer_state is not None:
+                stack.enter_context(self._optimizer_state.changing())
+                stack.enter_context(self._optimizer_state.as_on_stock())
+            stack.enter_context(self._guarded.changing_shards())
             offload.partition_all_parameters()
             try:
                 self._saver.wait()

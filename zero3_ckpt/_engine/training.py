@@ -1,5 +1,6 @@
 """Wraps the backward and the step of an engine that has an optimizer."""
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -8,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zero3_ckpt import _optimizer
 from zero3_ckpt._access.engine import GuardedEngine
 from zero3_ckpt._channel.channel import explain
 from zero3_ckpt._compat import engines, releases, subclasses, torch_internals
@@ -21,20 +21,26 @@ from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._engine import gradient_norm
 from zero3_ckpt._engine.accumulation import Accumulation
 from zero3_ckpt._model.scope import Code, scope
+from zero3_ckpt._optimizer import direct_backward
+from zero3_ckpt._optimizer.choice import Choice
+from zero3_ckpt._optimizer.update import Update
 from zero3_ckpt._patches import patch
 
 
 class Training:
     """Owns the patches that only an engine with an optimizer gets: those of its backward and its step."""
 
-    def __init__(self, undo: ExitStack, engine: engines.Engine, state: ModelState, guarded: GuardedEngine) -> None:
+    def __init__(
+        self, undo: ExitStack, engine: engines.Engine, state: ModelState, guarded: GuardedEngine, choice: Choice
+    ) -> None:
         assert state.step is not None
         self._engine = engine
         self._state = state
         self._step = step = state.step
         self._guarded = guarded
         self._context = CommContext.of(engines.process_group(engine))
-        self._update, self.group_layout = _optimizer.attach(undo, engine, step.grad_sync.reducer, state.collectives)
+        self.update = Update(undo, engine, state, step, choice)
+        direct_backward.divide_at_the_loss(undo, engine)
         optimizer = engine.optimizer
         overwrites = releases.overwrites_gradients(optimizer)
         self._accumulation = Accumulation(undo, optimizer, state.streams) if overwrites else None
@@ -53,7 +59,7 @@ class Training:
 
         patch(undo, engine, "engine.step", self._engine_step)
         patch(undo, optimizer, "optimizer.step", self._optimizer_step)
-        patch(undo, optimizer, "optimizer._optimizer_step", self._step_sub_group)
+        patch(undo, optimizer, "optimizer._optimizer_step", self.update.step_sub_group)
         patch(undo, optimizer, "optimizer.offload_states", self._offload_states)
         patch(undo, optimizer, "optimizer.reload_states", self._reload_states)
         patch(undo, optimizer, "optimizer.set_full_hp_param", self._set_master)
@@ -109,8 +115,9 @@ class Training:
     def _zero_grad(self, zero_grad: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not torch_internals.in_backward():
             self._state.recover()
-            self._step.zero_grad()
-        return zero_grad(*args, **kwargs)
+            self._step.zero_grad(f"the zero_grad() at {_place_of_caller()}")
+        with scope(Code.DEEPSPEED):  # It is to see autograd's own `.grad`, since the rules above cover the shards.
+            return zero_grad(*args, **kwargs)
 
     def _set_master(
         self, set_master: Callable[..., None], value: Tensor, param: Any, *args: Any, **kwargs: Any
@@ -128,18 +135,18 @@ class Training:
         take_step = partial(optimizer_step, *args, **kwargs)
         if self._accumulation is not None:
             take_step = partial(self._accumulation.step, take_step)
-        with self._guarded.changing_shards(has_begun=False):
+        with self.update.around_step(), self._guarded.changing_shards(has_begun=False):
             state.unwind()
             state.recover()
             self._step.before_step()
-            self._update.check()
+            self.update.check()
             with state.collectives.stepping():
                 try:
                     any_lacks_a_gradient = self._context.check_before_step(state, self._step.grad_sync.reducer)
                     self._guarded.change_begins()
                     self._context.release_updated_weights(state)
                     with state.updating():
-                        result = self._update.run(take_step, any_lacks_a_gradient)
+                        result = self.update.run(take_step, any_lacks_a_gradient)
                 except BaseException as error:
                     for sibling in self._context.states:
                         sibling.gatherer.rank_check.failed_steps += 1
@@ -148,19 +155,21 @@ class Training:
             masters.forget_edits(self._engine.optimizer)
         return result
 
-    def _step_sub_group(self, step: Callable[..., None], sub_group: int, **options: Any) -> None:
-        """This runs the user's optimizer, with its hooks."""
-        with scope(Code.USER):
-            self._update.step_sub_group(step, sub_group, **options)
-
     def _offload_states(self, offload: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        with scope(Code.DEEPSPEED):
+        with self.update.state.moving(), scope(Code.DEEPSPEED):
             offload(*args, **kwargs)
 
     def _reload_states(self, reload: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        with scope(Code.DEEPSPEED):
+        with self.update.state.moving(), scope(Code.DEEPSPEED):
             reload(*args, **kwargs)
         self._guarded.restore_casts()
+
+
+def _place_of_caller() -> str:
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(("zero3_ckpt.", "torch.")):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def _run_loop_over_parameters(method: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -1,8 +1,8 @@
-"""Keeps the optimizer's parameter groups where the user put them.
+"""Keeps the optimizer's parameter groups as the user made them.
 
-DeepSpeed deletes each empty group, although a scheduler has one learning rate for every group. Older releases also
-skip a wholly frozen group when they number the others, and so train those with a neighbour's options. Both are put
-right here. Checkpoints keep DeepSpeed's own layout, so that stock DeepSpeed can load them.
+DeepSpeed takes the parameters out, and deletes each empty group, although a scheduler has one rate for every group.
+Older releases also skip a wholly frozen group when they number the others, and so train those with a neighbour's
+options. Checkpoints keep DeepSpeed's own layout, so that stock DeepSpeed can load them.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,6 +13,8 @@ from typing import Any
 from deepspeed import DeepSpeedEngine
 
 from zero3_ckpt._compat.engines import Engine, Parameter, torch_optimizers
+from zero3_ckpt._optimizer.flat_state import BEHIND, Lag
+from zero3_ckpt._optimizer.members import Member
 from zero3_ckpt._patches import patch
 
 _RECORD = "_zero3_ckpt_given_groups"  # The engine's attribute that holds its `GivenGroups`.
@@ -49,24 +51,39 @@ def _record_members(configure: Callable[..., Any], engine: Engine, optimizer: An
     return configure(optimizer)
 
 
-class GroupLayout:
-    """Gives one engine's optimizer the user's layout of groups, except while a checkpoint is saved or loaded."""
+@contextmanager
+def with_members(optimizer: Any, members: list[list[Any]]) -> Iterator[None]:
+    """Gives each group these parameters for the moment. A load may replace the groups meanwhile."""
+    before = [group["params"] for group in optimizer.param_groups]
+    _fill(optimizer, members)
+    try:
+        yield
+    finally:
+        _fill(optimizer, before)
 
-    def __init__(self, undo: ExitStack, engine: Engine) -> None:
-        self._optimizer = optimizer = engine.optimizer
+
+def _fill(optimizer: Any, members: list[list[Any]]) -> None:
+    for group, parameters in zip(optimizer.param_groups, members, strict=False):
+        group["params"] = parameters
+
+
+class GroupLayout:
+    """Gives one engine's optimizer the user's groups and parameters, except while DeepSpeed works on them."""
+
+    def __init__(self, undo: ExitStack, engine: Engine, sub_groups: list[list[Member]]) -> None:
+        self._zero = zero = engine.optimizer
+        self._sub_groups = sub_groups
         given = given_groups(engine)
         _put_users_optimizer_back(engine)
         self._empty = given.empty if _are_empty_groups_missed(engine, given) else {}
         # DeepSpeed trains sub-groups, which are pieces of the groups. These two map each to the index of its group.
-        self._stock_indices: dict[int, int] = optimizer.sub_group_to_group_id
+        self.stock_indices: dict[int, int] = zero.sub_group_to_group_id
         self._user_indices = self._find_user_indices(given)
-        self._is_stock_layout = True
-        if not self._empty and self._user_indices == self._stock_indices:
-            return
+        self.lags: dict[str, Lag] = {}
+        _fill(zero.optimizer, given.members)
+        undo.callback(lambda: _fill(zero.optimizer, [[] for _ in zero.optimizer.param_groups]))
         self._to_user_layout()
         undo.callback(self._to_stock_layout)
-        patch(undo, optimizer, "optimizer.state_dict", self._run_in_stock_layout)
-        patch(undo, optimizer, "optimizer.load_state_dict", self._run_in_stock_layout)
 
     def _find_user_indices(self, given: GivenGroups) -> dict[int, int]:
         count = len(given.members) + len(self._empty)
@@ -74,33 +91,44 @@ class GroupLayout:
         index_of = {
             id(member): index for index, members in zip(indices, given.members, strict=True) for member in members
         }
-        return {sub_group: index_of[id(members[0])] for sub_group, members in enumerate(self._optimizer.fp16_groups)}
+        return {sub_group: index_of[id(members[0])] for sub_group, members in enumerate(self._zero.fp16_groups)}
+
+    @contextmanager
+    def emptied(self) -> Iterator[None]:
+        """DeepSpeed expects no parameters in the groups, and puts its flat masters there."""
+        optimizer = self._zero.optimizer
+        for sub_group, members in enumerate(self._sub_groups if self.lags else ()):
+            if lags := {member.name: self.lags[member.name] for member in members if member.name in self.lags}:
+                group = optimizer.param_groups[self._zero.sub_group_to_group_id[sub_group]]
+                group[BEHIND] = group.get(BEHIND, {}) | lags
+        try:
+            with with_members(optimizer, [[] for _ in optimizer.param_groups]):
+                yield
+        finally:
+            self.lags.clear()
+            for group in optimizer.param_groups:
+                self.lags.update(group.pop(BEHIND, {}))
 
     @contextmanager
     def as_on_stock(self) -> Iterator[None]:
-        with ExitStack() as undo:
-            if not self._is_stock_layout:
-                self._to_stock_layout()
-                undo.callback(self._to_user_layout)
-            yield
-
-    def _run_in_stock_layout(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self.as_on_stock():
-            return method(*args, **kwargs)
+        self._to_stock_layout()
+        try:
+            with self.emptied():
+                yield
+        finally:
+            self._to_user_layout()
 
     def _to_user_layout(self) -> None:
-        for inner in torch_optimizers(self._optimizer):
+        for inner in torch_optimizers(self._zero):
             for index, group in self._empty.items():
                 inner.param_groups.insert(index, group)
-        self._optimizer.sub_group_to_group_id = self._user_indices
-        self._is_stock_layout = False
+        self._zero.sub_group_to_group_id = self._user_indices
 
     def _to_stock_layout(self) -> None:
-        for inner in torch_optimizers(self._optimizer):
+        for inner in torch_optimizers(self._zero):
             for index in reversed(self._empty):
                 del inner.param_groups[index]
-        self._optimizer.sub_group_to_group_id = self._stock_indices
-        self._is_stock_layout = True
+        self._zero.sub_group_to_group_id = self.stock_indices
 
 
 def _are_empty_groups_missed(engine: Engine, given: GivenGroups) -> bool:

@@ -4,16 +4,14 @@ DeepSpeed lays out its master weights, gradients and checkpoints once, for the p
 engine is built. It cannot train one that is unfrozen, or given to the optimizer, later.
 """
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import itertools
 from operator import attrgetter
-from typing import Any
 
 from zero3_ckpt._compat import engines, module_tree
 from zero3_ckpt._core.context import agree
+from zero3_ckpt._core.param import ShardedParam, weight_of
 from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._optimizer.groups import given_groups
-from zero3_ckpt._patches import patch
 
 _requires_grad = attrgetter("requires_grad")
 
@@ -21,30 +19,28 @@ _requires_grad = attrgetter("requires_grad")
 class UntrainedParameters:
     """The parameters that one engine's optimizer was given and DeepSpeed does not train. `Update` checks them."""
 
-    def __init__(self, undo: ExitStack, engine: engines.Engine) -> None:
+    def __init__(self, engine: engines.Engine) -> None:
         self._engine = engine
-        optimizer = engine.optimizer
-        trained = {id(parameter) for sub_group in optimizer.fp16_groups for parameter in sub_group}
+        self._trained = {
+            id(parameter): parameter for sub_group in engine.optimizer.fp16_groups for parameter in sub_group
+        }
         given = [parameter for members in given_groups(engine).members for parameter in members]
-        self._frozen_at_start = [
-            parameter for parameter in given if id(parameter) not in trained and parameter.ds_numel
-        ]
-        self._added: list[engines.Parameter] = []
-        patch(undo, engine.basic_optimizer, "client_optimizer.add_param_group", self._add_param_group)
+        self._frozen_at_start = [p for p in given if id(p) not in self._trained and p.ds_numel]
+        self._groups_at_start = self._ids_in_groups()
+        self.removed: set[ShardedParam] = set()  # The user's code has taken these out of the groups.
 
     def check(self) -> None:
         """Raises on every rank if the step would leave out a gradient. Nothing has been changed by then."""
         if any(map(_requires_grad, self._frozen_at_start)):
             self._check_unfrozen()
-        # Between steps, DeepSpeed keeps every group's list empty.
-        appended = [parameter for group in self._engine.basic_optimizer.param_groups for parameter in group["params"]]
-        if appended or self._added:
-            self._check_added([*appended, *self._added])
+        self.removed = set()
+        if (groups := self._ids_in_groups()) != self._groups_at_start:
+            self._check_added()
+            present = set(itertools.chain(*groups))
+            self.removed = {weight_of(parameter) for key, parameter in self._trained.items() if key not in present}
 
-    def _add_param_group(self, add_param_group: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """Saving a checkpoint empties the new group too, so its members are noted at once."""
-        add_param_group(*args, **kwargs)
-        self._added += self._engine.basic_optimizer.param_groups[-1]["params"]
+    def _ids_in_groups(self) -> list[list[int]]:
+        return [list(map(id, group["params"])) for group in self._engine.optimizer.optimizer.param_groups]
 
     def _check_unfrozen(self) -> None:
         """Code that toggles whole models may unfreeze a parameter that no loss reaches, which does no harm."""
@@ -59,11 +55,15 @@ class UntrainedParameters:
                 "leave it out of the optimizer."
             )
 
-    def _check_added(self, parameters: list[engines.Parameter]) -> None:
-        for parameter in parameters:
-            if parameter.requires_grad:
+    def _check_added(self) -> None:
+        groups = self._engine.optimizer.optimizer.param_groups
+        for group, ids in itertools.zip_longest(groups, self._groups_at_start, fillvalue=()):
+            at_start = set(ids)
+            added = [parameter for parameter in (group["params"] if group else ()) if id(parameter) not in at_start]
+            for parameter in filter(_requires_grad, added):
                 raise Zero3CkptError(
-                    f"{self._name_of(parameter)} was given to the optimizer after deepspeed.initialize, so ZeRO-3 "
+                    f"{self._name_of(parameter)} was given to the optimizer after deepspeed.initialize, or moved to "
+                    "another of its groups, so ZeRO-3 "
                     "cannot train it. No weight has changed. Make it a trainable part of the model, and give it to "
                     "the optimizer, before deepspeed.initialize. It stays where it is for as long as you then keep "
                     "it frozen or do not use it."

@@ -196,6 +196,7 @@ def on_gradient_delivered(undo: ExitStack, engine: engines.Engine, note: Callabl
         patched.state.observe(undo, _GradientObserver(note))
 
 
+@outside_modes
 def has_full_gradient(engine: engines.Engine, parameter: Parameter) -> bool:
     if parameter.grad is not None:
         return True
@@ -211,6 +212,13 @@ def when_destroyed(undo: ExitStack, offload: engines.Offload) -> None:
         original()
 
     patch(undo, offload, "offload.destroy", destroy)
+
+
+def optimizer_states(engine: engines.Engine) -> list[torch.Tensor]:
+    patched = PatchedEngine.of(engine)
+    if patched is not None and patched.optimizer_state is not None:
+        return patched.optimizer_state.tensors()
+    return [value for state in engine.optimizer.state.values() for value in state.values() if torch.is_tensor(value)]
 
 
 def gradient_buffers(optimizer: engines.Optimizer) -> tuple[list[torch.Tensor], list[torch.Tensor]]:

@@ -68,10 +68,24 @@ class Reducer:
         self.reduced.clear()
         self.computed.clear()
 
+    @outside_modes
+    def expect_assignment(self, weights: list[ShardedParam]) -> None:
+        """The user's code is about to write these shards. DeepSpeed would overwrite one that it has not written."""
+        if new := [weight for weight in weights if weight not in self.reduced]:
+            with self._streams.reducing():
+                for weight in new:
+                    zeros = weight.parameter.new_zeros(weight.shard_size)
+                    self.optimizer.partition_grads([weight.parameter], [zeros])
+            self._streams.end_reduction()
+        self.reduced.update(weights)
+        self.computed.update(weights)
+        self.observer.assigned(weights)
+
     def lacks_a_gradient(self) -> bool:
         """Whether there is a trained weight for which this rank has computed none in this step."""
         return len(self.computed) < len(self.dtypes)
 
+    @outside_modes
     def drop(self) -> None:
         """Discards every gradient that has not been reduced."""
         self.observer.dropped()

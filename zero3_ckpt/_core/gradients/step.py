@@ -16,6 +16,23 @@ from zero3_ckpt._errors import Zero3CkptError, Zero3CkptWarning
 _managed: list["Step"] = []
 
 
+# A loop that discards its gradients before each of this many first steps is not just dropping bad batches.
+_FIRST_STEPS = 3
+
+
+class GradientViews:
+    """What the user's code sees in `.grad`. `_optimizer/` has a subclass, and this one shows nothing."""
+
+    def before_backward(self) -> None:
+        """Gradients are about to be added to the shards."""
+
+    def backward_finished(self) -> None:
+        """They are all there."""
+
+    def cleared(self) -> None:
+        """The shards count as empty."""
+
+
 class Step:
     """Owns what one engine does with its gradients when a backward begins, ends or raises, and up to the step.
 
@@ -37,7 +54,10 @@ class Step:
         self._was_scaled_at_outputs = False  # DeepSpeed's hooks on the engine's outputs have seen this backward.
         self._has_micro_batches = False  # The shards hold gradients of earlier micro-batches of this step.
         self._has_failed = False  # A backward has raised since the last step.
-        self._zero_grad_is_deferred = False
+        self._deferred_zero_grad: str | None = None  # This names the call, for an error.
+        self._steps = 0
+        self._discarded_steps = 0
+        self.views = GradientViews()
         self._warnings_given: set[str] = set()
 
     # The start and end of a backward
@@ -64,8 +84,9 @@ class Step:
 
     def expect_gradients(self) -> None:
         """A backward that may write to `.grad` begins."""
-        if self._zero_grad_is_deferred:
-            self._zero_grad_is_deferred = False
+        self.views.before_backward()
+        if self._deferred_zero_grad:
+            self._deferred_zero_grad = None
             if self.state.contents is Contents.WHOLE_BATCH and not self._has_micro_batches:
                 self._optimizer.zero_grad()  # The loop has skipped its step, and starts afresh.
             else:
@@ -169,6 +190,7 @@ class Step:
         self._collectives.backward_ends()
         epilogue()
         self._reducer.observer.backward_finished()
+        self.views.backward_finished()
         if not has_new_gradients:
             return
         is_last = self._engine.is_gradient_accumulation_boundary()
@@ -186,6 +208,7 @@ class Step:
         if self._reducer.count != self._reductions_when_empty:
             self._rank_check.note(Collective.DISCARD)
         self._reductions_when_empty = self._reducer.count
+        self.views.cleared()
         zero_grad(*args, **kwargs)
         self._reducer.shards_cleared()
         self._reducer.observer.cleared()
@@ -193,8 +216,16 @@ class Step:
 
     # After backward
 
-    def zero_grad(self) -> None:
-        """The user is about to clear `.grad`, through the engine, the model or the client's optimizer."""
+    def has_finished_gradients(self) -> bool:
+        """Whether the shards have all of them, so that `.grad` can stand for the shards."""
+        return self.state.phase is Phase.IDLE and self.state.contents not in NOT_REDUCED
+
+    def is_discarding(self) -> bool:
+        """Whether a zero_grad() has followed the step's last backward."""
+        return self._deferred_zero_grad is not None and self.state.contents is Contents.WHOLE_BATCH
+
+    def zero_grad(self, call: str) -> None:
+        """The user is about to clear every `.grad`, in the way that `call` names."""
         action = ZERO_GRAD[self.state.contents]
         if action is ZeroGrad.SET_ASIDE:
             self._reducer.set_aside()
@@ -207,7 +238,11 @@ class Step:
                 )
             self._optimizer.zero_grad()
         elif action is ZeroGrad.DEFER:
-            self._zero_grad_is_deferred = True
+            self._deferred_zero_grad = call
+        elif self._reducer.reduced:
+            self._optimizer.zero_grad()  # The user's code has assigned these.
+        else:
+            self.views.cleared()
 
     def micro_step(self) -> None:
         """`engine.step()` was called, which may or may not lead to the optimizer's step."""
@@ -221,13 +256,24 @@ class Step:
                 "This step's gradients come from a loss.backward() that DeepSpeed did not see, so it has neither "
                 "scaled nor reduced them. Call engine.backward(loss) in its place."
             )
-        if self._zero_grad_is_deferred:
-            self._warn_of_kept_gradients("between backward and step")
+        if call := self._deferred_zero_grad:
+            self._discard_before_step(call)
         if self.state.contents is Contents.NOTHING or self._has_failed:
             self._engine.allreduce_gradients()  # No finished backward has handed these shards to the optimizer.
 
+    def _discard_before_step(self, call: str) -> None:
+        if self._steps == self._discarded_steps == _FIRST_STEPS - 1:
+            raise Zero3CkptError(
+                f"In each of the first {_FIRST_STEPS} steps, {call} has discarded the gradients between the backward "
+                "and the step, so nothing has been trained. Stock ZeRO-3 ignores that call. Remove it: engine.step() "
+                "clears the gradients."
+            )
+        self._discarded_steps += 1
+        self._optimizer.zero_grad()
+
     def stepping(self) -> None:
         """All checks have passed, and the optimizer is about to use the gradients."""
+        self._steps += 1
         self._clear()
         self._has_failed = False
         self.grad_sync.forget_calls()
@@ -235,7 +281,7 @@ class Step:
     def _clear(self) -> None:
         self.state.apply(Event.CLEARED)
         self._has_micro_batches = False
-        self._zero_grad_is_deferred = False
+        self._deferred_zero_grad = None
 
     def _warn_of_kept_gradients(self, when: str) -> None:
         self._warn_once(

@@ -22,8 +22,7 @@ class Collective(IntEnum):
     STEP = 4
     CACHE_CHECK = 5
     CALL_CHECK = 6
-    NORM = 7
-    AGREEMENT = 8
+    AGREEMENT = 7
 
 
 class Entry(NamedTuple):

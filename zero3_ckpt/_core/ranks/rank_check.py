@@ -17,8 +17,6 @@ from zero3_ckpt._core.param import ShardedParam
 from zero3_ckpt._core.ranks.log import Collective, CollectiveLog
 from zero3_ckpt._errors import UNEVEN_RANKS_REMEDY, RankMismatchError, Zero3CkptError
 
-_SINCE_THE_LAST_STEP = "gathered, reduced, clipped or discarded different things since the last step"
-
 
 class FailureWatch:
     """Follows up a forward or backward that has raised, and may have done so on this rank alone.
@@ -84,17 +82,9 @@ class RankCheck:
         log.recent.clear()
         log.hash = 0
         if highest != -lowest_negated:
-            self._fail_with_mismatch(_SINCE_THE_LAST_STEP, "gradients")
+            self._fail_with_mismatch("gathered, reduced or discarded different things since the last step", "gradients")
         log.steps += 1
         return fault, bool(any_lacks_one), bool(any_has_edits)
-
-    def compare_before_norm(self) -> None:
-        """This sends as many values as `compare`, so all raise if one rank takes a norm while the others step."""
-        log = self.log
-        self.note(Collective.NORM)
-        highest, lowest_negated, *_ = self._highest(self._digest(), -self._digest(), log.length, 0, 0, 0)
-        if highest != -lowest_negated:
-            self._fail_with_mismatch(_SINCE_THE_LAST_STEP, "gradients")
 
     @outside_modes
     def compare_after_call(self, fault: torch.Tensor | None, waits: bool) -> int:

@@ -108,6 +108,10 @@ class GradientCheck:
         if self.is_on and self.compared:
             self._sketch_backward()
 
+    def assigned(self, weights: Collection[ShardedParam]) -> None:
+        """The user's code has written these shards between two backwards."""
+        self._written.update(weights)
+
     def dropped(self) -> None:
         """The gradients that were not yet reduced are gone."""
         self._arrivals.clear()

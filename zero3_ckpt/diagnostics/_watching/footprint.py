@@ -139,7 +139,7 @@ class FootprintMeter:
         tensors = list(shards)
         if optimizer is not None:
             masters = optimizer.fp32_partitioned_groups_flat
-            states = [v for state in optimizer.optimizer.state.values() for v in state.values() if torch.is_tensor(v)]
+            states = _probes.optimizer_states(self._engine)
             gradients, buckets = _probes.gradient_buffers(optimizer)
             tensors.extend([*masters, *states, *gradients, *buckets])
             found.gradient_bytes_each = max(gradient.itemsize for gradient in gradients)

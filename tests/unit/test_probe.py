@@ -1,0 +1,75 @@
+"""The trial that chooses an optimizer's placement."""
+
+import copy
+import random
+
+import numpy
+import pytest
+import torch
+from torch import nn
+
+from tests.support import optimizers
+from zero3_ckpt._core.placement import Placement, owners_of
+from zero3_ckpt._optimizer.probe import probe
+
+
+def placement_of(make):
+    model = nn.Sequential(nn.Linear(6, 5), nn.Linear(5, 4))
+    optimizer = make(model)
+    before = copy.deepcopy((optimizer.state_dict(), model.state_dict()))
+    finding = probe(optimizer, list(model.parameters()), torch.device("cpu"))
+    assert repr(optimizer.state_dict()) == repr(before[0])
+    torch.testing.assert_close(model.state_dict(), before[1], atol=0, rtol=0)
+    return finding.placement.value
+
+
+@pytest.mark.parametrize("name", [*optimizers.OWN, *optimizers.TORCHS])
+def test_it_finds_the_cheapest_placement_and_changes_nothing(name):
+    make, expected = optimizers.ALL[name]
+    assert placement_of(make) == ("shards" if expected == "flat" else expected)
+
+
+def test_it_needs_no_constructor():
+    class NeedsAnArgument(torch.optim.SGD):
+        def __init__(self, params, required):
+            super().__init__(params)
+
+    assert placement_of(lambda model: NeedsAnArgument(model.parameters(), 1)) == "shards"
+
+
+def test_an_optimizer_that_cannot_be_tried_gets_whole_tensors_everywhere():
+    class HoldsTheModel(torch.optim.SGD):
+        def __init__(self, model):
+            super().__init__(model.parameters())
+            self.model = model
+
+    assert placement_of(HoldsTheModel) == Placement.REPLICAS.value
+
+
+def test_it_draws_none_of_the_programs_random_numbers():
+    class Noisy(torch.optim.SGD):
+        def step(self):
+            self.noise = draw()
+            super().step()
+
+    def draw():
+        return random.random(), numpy.random.rand(), torch.rand(()).item()
+
+    def seed():
+        random.seed(0), numpy.random.seed(0), torch.manual_seed(0)
+
+    parameter = nn.Parameter(torch.ones(2, 2))
+    seed()
+    expected = draw()
+    seed()
+    probe(Noisy([parameter]), [parameter], torch.device("cpu"))
+    assert draw() == expected
+
+
+@pytest.mark.parametrize("ranks", [1, 3, 8, 64])
+def test_no_owner_has_more_than_its_share_and_the_largest_tensor(ranks):
+    sizes = [random.Random(seed).choice([1, 40, 900, 3000]) for seed in range(100)] + [20_000]
+    loads = [0] * ranks
+    for size, owner in zip(sizes, owners_of(sizes, ranks), strict=True):
+        loads[owner] += size
+    assert max(loads) <= sum(sizes) / ranks + max(sizes)

@@ -111,18 +111,33 @@ def test_the_loss_scale_is_taken_out_and_an_overflow_still_skips_the_step():
 
 @pytest.mark.slow
 @on_ranks(fresh=True)
-def test_all_ranks_raise_if_one_clips_alone():
+def test_a_rank_that_clips_alone_raises_and_no_weight_changes():
     def program(job):
         engine = job.engine(stack())
         before = weights(engine)
         engine.backward(engine(job.batch(0)).sum())
         if dist.get_rank() == 0:
             clip_grad_norm_(engine.module.parameters(), 1)
-        with pytest.raises(zero3_ckpt.RankMismatchError, match="store changes to 6 gradients"):
+            with pytest.raises(zero3_ckpt.RankMismatchError, match="store changes to 6 gradients"):
+                engine.step()
+            engine.optimizer.zero_grad()
+        with pytest.raises(zero3_ckpt.RankMismatchError, match="discarded different things"):
             engine.step()
         torch.testing.assert_close(weights(engine), before, atol=0, rtol=0)
 
     Job().run(program)
+
+
+@on_ranks
+def test_one_rank_may_log_the_norm_by_clipping_to_infinity():
+    def program(job):
+        engine = job.engine(stack())
+        engine.backward(engine(job.batch(0)).sum())
+        norm = clip_grad_norm_(engine.module.parameters(), float("inf")) if dist.get_rank() == 0 else None
+        engine.step()
+        return weights(engine), norm
+
+    assert_like_ddp(program)
 
 
 @on_ranks

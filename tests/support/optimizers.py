@@ -2,7 +2,6 @@
 
 import importlib
 
-import torch
 from torch import optim
 
 

@@ -128,7 +128,8 @@ def snapshot(engine):
         for parameter in sub_group:
             name = engine.param_names[parameter]
             masters[name] = safe_get_full_fp32_param(parameter)
-            for key, value in list(zero.optimizer.state.get(master, {}).items()):
+            own = zero.optimizer.state.get(master) or zero.optimizer.state.get(parameter, {})  # Stock has the first.
+            for key, value in list(own.items()):
                 is_scalar = not torch.is_tensor(value) or value.dim() == 0
                 state = torch.as_tensor(value) if is_scalar else safe_get_full_optimizer_state(parameter, key)
                 states[f"{name}.{key}"] = state

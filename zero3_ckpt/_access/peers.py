@@ -1,7 +1,7 @@
 """Finds out whether the ranks that share a weight are all about to do the same with it. See [Note: meetings]."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 import torch.distributed as dist
@@ -44,15 +44,23 @@ def try_to_meet(channel: Channel, topic: str) -> Outcome:
     return _meet(channel, Kind.OPTIONAL, topic, _LONGEST_OPTIONAL_WAIT)
 
 
-def insist(channel: Channel, topic: str, remedy: str, also_on_stock: bool = False) -> None:
-    """Waits for all ranks, and raises if one is not going to come.
+def insist(
+    channel: Channel,
+    topic: str,
+    remedy: str,
+    also_on_stock: bool = False,
+    is_needless: Callable[[], bool] = lambda: False,
+) -> bool:
+    """Waits for all ranks. If one is not going to come, it raises, or returns False if `is_needless` says so.
 
     For what needs all ranks on stock too, the ranks may meet at any position, and a fault of the channel is no error.
     """
     timeout = max(_LONGEST_WAIT, process_groups.timeout()) if dist.is_initialized() else 0
     outcome = _meet(channel, Kind.REQUIRED, topic, timeout, at_any_position=also_on_stock)
     if outcome.has_met() or (also_on_stock and outcome.has_lost_contact):
-        return
+        return True
+    if is_needless():
+        return False
     message = f"Rank {channel.rank} began to {topic}, but {outcome.obstacle}. {remedy}"
     with suppress(ChannelError):
         channel.survey("explain", channel.rank, message)

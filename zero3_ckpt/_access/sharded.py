@@ -13,7 +13,7 @@ import itertools
 import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -100,10 +100,10 @@ class ShardedTensors:
 
     # Writing
 
-    def meet(self, keys: Sequence[str]) -> None:
+    def meet(self, keys: Sequence[str], is_needless: Callable[[], bool] = lambda: False) -> bool:
         topic = f"store changes to {len(keys)} {self.noun} (checksum {zlib.crc32(repr(sorted(keys)).encode()):x})"
         remedy = f"No weight has changed. Change or clip the same {self.noun} on every rank."
-        peers.insist(self._channel, topic, remedy)
+        return peers.insist(self._channel, topic, remedy, is_needless=is_needless)
 
     def changes(self) -> dict[str, ShardedSource]:
         sources = {key: view.source for key, view in self._views.items()}
@@ -111,8 +111,26 @@ class ShardedTensors:
 
     def store_changes(self) -> None:
         if changed := self.changes():
-            self.meet(list(changed))
-            self.store({key: source.values for key, source in changed.items()})
+            self.meet_and_store({key: source.values for key, source in changed.items()})
+
+    def meet_and_store(self, new_values: dict[str, Any]) -> None:
+        """A rank may be alone with a change that alters no value, as when it logs a norm by clipping to infinity."""
+        if self.meet(list(new_values), lambda: all(map(self._is_as_stored, new_values, new_values.values()))):
+            self.store(new_values)
+            return
+        for key in new_values.keys() & self._views.keys():
+            self._show_stored(key)
+
+    @outside_modes
+    def _is_as_stored(self, key: str, values: Any) -> bool:
+        if isinstance(values, Tensor):
+            return False
+        gathered: dict[Any, Tensor] = {}
+        return torch.equal(values.whole(gathered), self._values(key, values.weight).whole(gathered))
+
+    def _show_stored(self, key: str) -> None:
+        source = self._views[key].source
+        source.values = self._values(key, source.sharded)
 
     @outside_modes
     def store(self, new_values: dict[str, Any]) -> None:
@@ -141,8 +159,7 @@ class ShardedTensors:
         old = [weakref.ref(self._stored.pop(key)) for key in keys if key in self._stored]
         for key in keys:
             if key in self._views:
-                source = self._views[key].source
-                source.values = self._values(key, source.sharded)
+                self._show_stored(key)
         self._keep_old_values([stored for reference in old if (stored := reference()) is not None])
 
     def let_go(self, key: str) -> None:

@@ -1,8 +1,8 @@
 """Where an optimizer's step takes place, and how a checkpoint holds a state that is not flat.
 
 Such a state is saved in place of the torch optimizer's state dict, which is left without groups so that stock DeepSpeed
-refuses it. A flat state in an optimizer's own format gets the same entry beside that dict, since it could not be cut for
-another number of ranks. The entry `RECORD` has:
+refuses it. A flat state in an optimizer's own format gets the same entry beside that dict, since it could not be cut
+for another number of ranks. The entry `RECORD` has:
 
 format       1
 placement    The value of a `Placement`.

@@ -211,8 +211,7 @@ def test_what_was_left_out_of_the_optimizer_stays_and_costs_no_state():
         model[0].requires_grad_(True)
         job.train(engine)
         torch.testing.assert_close(weights(model[0]), before, atol=0, rtol=0)
-        (state,) = engine.optimizer.state.values()
-        assert state["exp_avg"].numel() * dist.get_world_size() == 2 * (WIDTH * WIDTH + WIDTH)
+        assert set(engine.optimizer.state) == set(model[1:].parameters())
 
     Job().run(program)
 

@@ -62,8 +62,14 @@ def copy_on_the_last_rank(model):
         return {name: [gradient.cpu().clone(), gradient.norm()] for name, gradient in gradients_of(model).items()}
 
 
+def keep_on_one_rank_and_scale_on_all(model):
+    doubled = model.blocks[0].main.weight.grad * 2 if dist.get_rank() == 0 else None
+    scale(model)
+    return doubled
+
+
 WITHOUT_TRAFFIC = [log_statistics, scale, assign_a_multiple, mask_rows, remove_one, assign_to_an_idle_one]
-USES = [*WITHOUT_TRAFFIC, centre_rows, keep_past_the_step, copy_on_the_last_rank]
+USES = [*WITHOUT_TRAFFIC, centre_rows, keep_past_the_step, copy_on_the_last_rank, keep_on_one_rank_and_scale_on_all]
 
 
 def use_in_turn(job, uses=USES, micro_batches=1, optimizer=adamw):

@@ -139,7 +139,8 @@ def test_it_keeps_its_parameters_and_its_hooks_run_once(name):
         names = {parameter: name for name, parameter in model.named_parameters()}
         assert optimizer.state and set(optimizer.state) <= set(names)
         places = {names[p]: index for index, group in enumerate(optimizer.param_groups) for p in group["params"]}
-        return weights(model), calls, places
+        assert job.is_plain or calls == [0, 1, 0, 1]  # torch may run them again in a subclass's `super().step()`.
+        return weights(model), places
 
     assert_like_plain(program, {"sub_group_size": 40})
 

@@ -249,7 +249,8 @@ def test_state_that_cannot_be_cut_anew_still_loads_on_the_same_ranks(optimizer, 
     for message in ranks.run(load_and_report, Setup(optimizer), tmp_path, size=3):
         assert f"state '{key}' cannot be cut anew" in message
     assert ranks.run(load_and_report, Setup(optimizer), tmp_path, size=3, load_optimizer_states=False) == [STEPS] * 3
-    assert ranks.run(load_and_report, Setup(optimizer), tmp_path) == [STEPS] * 2
+    for message in ranks.run(load_and_report, Setup(optimizer), tmp_path):
+        assert "so the job goes on as it was saved" in message
 
 
 def save_without_a_snapshot(setup, folder):

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import zero3_ckpt
-from tests.support import models, ranks
+from tests.support import models, optimizers, ranks
 from tests.support.faults import checked_steps
 from tests.support.models import Model
-from tests.support.ranks import on_ranks, release, slow
+from tests.support.ranks import on_ranks, release, slow, spread
 from tests.support.stream_patterns import PATTERNS, SETTINGS, WIDTH, ZERO, side_tower, unordered_accesses
 from tests.support.training import adamw, batch, engine_for, make_config, sgd
 
@@ -138,14 +138,14 @@ def test_reading_and_editing_whole_weights(setting):
     assert CHECKER.reports == set()
 
 
-def unordered_accesses_with_clipping_and_freezing(setting):
+def unordered_accesses_with_clipping_and_freezing(setting, optimizer=adamw):
     from tests.support.fake_gpu import device
     from tests.support.fake_gpu.checker import CHECKER
     from tests.support.fake_gpu.streams import AUTOGRAD
 
     zero, config = SETTINGS[setting]
     model = Model(side_tower, depth=3, width=WIDTH)
-    with checked_steps("0"), device.fake_gpu(), engine_for(model, {**ZERO, **zero}, adamw, **config) as engine:
+    with checked_steps("0"), device.fake_gpu(), engine_for(model, {**ZERO, **zero}, optimizer, **config) as engine:
         device.mark_what_is_offloaded(engine.optimizer)
         deepspeed.get_accelerator().synchronize()
         CHECKER.reports = set()
@@ -158,6 +158,10 @@ def unordered_accesses_with_clipping_and_freezing(setting):
                 engine.backward(loss)
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
                 torch.nn.utils.clip_grad_value_(model.parameters(), 0.001)
+                gradient = model.stem.weight.grad
+                gradient[0] = 0
+                gradient -= gradient.mean(1, keepdim=True)
+                model.stem.bias.grad = torch.ones_like(model.stem.bias.grad)
                 engine.step()
     return CHECKER.reports
 
@@ -166,6 +170,13 @@ def unordered_accesses_with_clipping_and_freezing(setting):
 @on_ranks
 def test_clipping_and_freezing(setting):
     reports = unordered_accesses_with_clipping_and_freezing(setting)
+    assert not reports, reports
+
+
+@pytest.mark.parametrize(("name", "setting"), spread(["adafactor", "one_step_size", "warms_up"], ["fp16", "offload"]))
+@on_ranks
+def test_each_placement_of_the_optimizer(name, setting):
+    reports = unordered_accesses_with_clipping_and_freezing(setting, optimizers.ALL[name][0])
     assert not reports, reports
 
 

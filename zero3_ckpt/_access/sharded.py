@@ -13,7 +13,7 @@ import itertools
 import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -100,45 +100,34 @@ class ShardedTensors:
 
     # Writing
 
-    def meet(self, keys: Sequence[str], is_needless: Callable[[], bool] = lambda: False) -> bool:
-        topic = f"store changes to {len(keys)} {self.noun} (checksum {zlib.crc32(repr(sorted(keys)).encode()):x})"
-        remedy = f"No weight has changed. Change or clip the same {self.noun} on every rank."
-        return peers.insist(self._channel, topic, remedy, is_needless=is_needless)
-
-    def changes(self) -> dict[str, ShardedSource]:
-        sources = {key: view.source for key, view in self._views.items()}
-        return {key: source for key, source in sources.items() if source.values is not self._stored.get(key)}
+    def changes(self) -> dict[str, Any]:
+        """The expression of each view that the user's code has changed."""
+        values = {key: view.source.values for key, view in self._views.items()}
+        return {key: new for key, new in values.items() if new is not self._stored.get(key)}
 
     def store_changes(self) -> None:
         if changed := self.changes():
-            self.meet_and_store({key: source.values for key, source in changed.items()})
-
-    def meet_and_store(self, new_values: dict[str, Any]) -> None:
-        """A rank may be alone with a change that alters no value, as when it logs a norm by clipping to infinity."""
-        if self.meet(list(new_values), lambda: all(map(self._is_as_stored, new_values, new_values.values()))):
-            self.store(new_values)
-            return
-        for key in new_values.keys() & self._views.keys():
-            self._show_stored(key)
-
-    @outside_modes
-    def _is_as_stored(self, key: str, values: Any) -> bool:
-        if isinstance(values, Tensor):
-            return False
-        gathered: dict[Any, Tensor] = {}
-        return torch.equal(values.whole(gathered), self._values(key, values.weight).whole(gathered))
-
-    def _show_stored(self, key: str) -> None:
-        source = self._views[key].source
-        source.values = self._values(key, source.sharded)
+            self.store(changed)
 
     @outside_modes
     def store(self, new_values: dict[str, Any]) -> None:
-        """Takes expressions or whole tensors, and empties its argument. All ranks have to have met."""
+        """Takes expressions or whole tensors, and empties its argument. Every rank has to call this."""
         new_shards = {key: self._evaluated(key, new_values.pop(key)) for key in list(new_values)}
-        self.outdate(list(new_shards))
-        self.write(new_shards.items())
-        self.changed()
+        self.outdate(list(new_shards))  # This may read the other ranks' shards, so none writes before they have met.
+        if self._meet(new_shards):
+            self.write(new_shards.items())
+            self.changed()
+
+    def _meet(self, new_shards: dict[str, Tensor]) -> bool:
+        """A rank may be alone with a change that alters no value, as when it logs a norm by clipping to infinity."""
+
+        def alters_nothing() -> bool:
+            return all(torch.equal(new.to(self.shard(key)), self.shard(key)) for key, new in new_shards.items())
+
+        checksum = zlib.crc32(repr(sorted(new_shards)).encode())
+        topic = f"store changes to {len(new_shards)} {self.noun} (checksum {checksum:x})"
+        remedy = f"No weight has changed. Change or clip the same {self.noun} on every rank."
+        return peers.insist(self._channel, topic, remedy, is_needless=alters_nothing)
 
     def weight_of(self, key: str) -> ShardedParam:
         return self._views[key].source.sharded
@@ -159,7 +148,8 @@ class ShardedTensors:
         old = [weakref.ref(self._stored.pop(key)) for key in keys if key in self._stored]
         for key in keys:
             if key in self._views:
-                self._show_stored(key)
+                source = self._views[key].source
+                source.values = self._values(key, source.sharded)
         self._keep_old_values([stored for reference in old if (stored := reference()) is not None])
 
     def let_go(self, key: str) -> None:

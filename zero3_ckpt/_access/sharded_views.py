@@ -58,15 +58,12 @@ class ShardedSource(Source):
             yield self.old_values
             return
         owner, key = self.owner
-        owner.meet([key])
         if needs_others:
             whole = self.read().clone()
         else:
             whole = torch.zeros(self.sharded.size, dtype=self.layout.dtype, device=self.device)
             own_part(self.sharded, whole).copy_(readback.to_device(self.values.shard(), self.device))
         yield whole
-        if needs_others:
-            owner.meet([key])  # A rank may have had to read alone, and may not have finished.
         owner.store({key: whole})
 
     def copy_on_host(self) -> Tensor:

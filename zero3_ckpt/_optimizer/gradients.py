@@ -160,10 +160,10 @@ class Gradients(ShardedTensors, GradientViews):
             self._assigned.clear()
             self._step.zero_grad("setting every `.grad` to None")
             return
-        new_values = {key: source.values for key, source in self.changes().items()}
+        new_values = self.changes()
         new_values.update({self._keys[weight]: self._values_of(weight) for weight in self._assigned})
         if new_values:
-            self.meet_and_store(new_values)
+            self.store(new_values)
             self._assigned.clear()
 
     def _has_removed_all(self) -> bool:

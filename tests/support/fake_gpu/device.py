@@ -15,7 +15,9 @@ from tests.support.fake_gpu.checker import CHECKER
 from tests.support.fake_gpu.streams import AUTOGRAD, HOST, NCCL, current_stream
 from zero3_ckpt._core.streams import Streams
 
-COLLECTIVES = ["all_reduce", "broadcast", "all_gather", "all_gather_into_tensor", "reduce_scatter_tensor"]
+COLLECTIVES = [
+    "all_reduce", "broadcast", "all_gather", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single",
+]  # fmt: skip
 
 
 class FakeGpu(type(get_accelerator())):

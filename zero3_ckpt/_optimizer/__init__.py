@@ -1,4 +1,4 @@
-"""Gives the optimizer and the training loop what they would have under DDP. `docs/gradients.md` describes the result.
+"""Gives the optimizer and the training loop what they would have under DDP. `docs/optimizers.md` has the result.
 
 choice, probe              choose what a parameter holds while it is stepped, which is its placement
 update                     takes the step, through `whole_tensors` or, on flat shards, `partial_steps`

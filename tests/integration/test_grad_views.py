@@ -53,6 +53,11 @@ def centre_rows(model):
     gradient -= gradient.mean(1, keepdim=True)
 
 
+def zero_and_refill_one(model):
+    model.zero_grad(set_to_none=False)
+    model.gain.grad.add_(0.5)
+
+
 def keep_past_the_step(model):
     return gradients_of(model), model.gain.grad * 2
 
@@ -69,7 +74,14 @@ def keep_on_one_rank_and_scale_on_all(model):
 
 
 WITHOUT_TRAFFIC = [log_statistics, scale, assign_a_multiple, mask_rows, remove_one, assign_to_an_idle_one]
-USES = [*WITHOUT_TRAFFIC, centre_rows, keep_past_the_step, copy_on_the_last_rank, keep_on_one_rank_and_scale_on_all]
+USES = [
+    *WITHOUT_TRAFFIC,
+    zero_and_refill_one,
+    centre_rows,
+    keep_past_the_step,
+    copy_on_the_last_rank,
+    keep_on_one_rank_and_scale_on_all,
+]
 
 
 def use_in_turn(job, uses=USES, micro_batches=1, optimizer=adamw):

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from types import MethodType
 from unittest import mock
 
 import pytest
@@ -179,6 +180,115 @@ def test_schedule_free_evaluates_its_average():
         optimizer.train()
         train(job, engine)
         return weights(model), output
+
+    assert_like_plain(program)
+
+
+@pytest.mark.parametrize("zero", slow(ROOMY, OFFLOAD), ids=["roomy", "offload"])
+@on_ranks
+def test_schedule_free_switches_the_masters_of_sixteen_bit_weights(zero):
+    def program(job, evaluates):
+        model = Branching()
+        optimizer = ALL["schedule_free"][0](model)
+        engine = job.engine(model, lambda _: optimizer)
+        train(job, engine)
+        trained = weights_of(model)
+        if evaluates:
+            optimizer.eval()
+            beta = optimizer.param_groups[0]["betas"][0]
+            for name, parameter in model.named_parameters():
+                average = trained[name].lerp(optimizer.state[parameter]["z"].clone().to(device()), 1 - 1 / beta)
+                torch.testing.assert_close(parameter.detach().clone(), average.bfloat16())
+            optimizer.train()
+        return weights_of(model)
+
+    expected = Job(False, zero, bf16={"enabled": True}).run(lambda job: program(job, evaluates=False))
+    found = Job(False, zero, bf16={"enabled": True}).run(lambda job: program(job, evaluates=True))
+    torch.testing.assert_close(found, expected, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "warms_up", "one_step_size"])
+@on_ranks
+def test_its_own_load_keeps_float32_states_of_sixteen_bit_weights(name):
+    def program(job, reloads):
+        engine = job.engine(Branching(), ALL[name][0])
+        train(job, engine)
+        if reloads:
+            engine.client_optimizer.load_state_dict(copy.deepcopy(engine.client_optimizer.state_dict()))
+        train(job, engine)
+        return weights_of(engine.module)
+
+    expected = Job(bf16={"enabled": True}).run(lambda job: program(job, reloads=False))
+    found = Job(bf16={"enabled": True}).run(lambda job: program(job, reloads=True))
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+@on_ranks
+def test_a_state_dict_that_would_lack_other_owners_states_is_refused():
+    def program(job):
+        engine = job.engine(Branching(), ALL["adafactor"][0])
+        train(job, engine, range(1))
+        with pytest.raises(zero3_ckpt.Zero3CkptError, match="engine.save_checkpoint"):
+            engine.client_optimizer.state_dict()
+
+    Job().run(program)
+
+
+def clip_in_the_step(optimizer, model):
+    original = optimizer.step
+
+    def step(_):
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        original()
+        model.blocks[0].main.weight.data[0] = 0
+
+    optimizer.step = MethodType(step, optimizer)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "adafactor"])
+@pytest.mark.parametrize("is_early", [True, False])
+@on_ranks
+def test_code_around_its_step_sees_whole_tensors(name, is_early):
+    def program(job):
+        model = Branching().to(device())
+        optimizer = ALL[name][0](model)
+        if is_early:
+            clip_in_the_step(optimizer, model)
+            torch.optim.lr_scheduler.ConstantLR(optimizer)
+        engine = job.engine(model, lambda _: optimizer)
+        if not is_early:
+            clip_in_the_step(optimizer, model)
+        train(job, engine)
+        return weights(model)
+
+    assert_like_plain(program)
+
+
+@on_ranks
+def test_an_optimizer_with_a_later_scheduler_steps_again_after_its_engine():
+    model = Branching().to(device())
+    optimizer = adamw(model)
+    Job().run(lambda job: (job.engine(model, lambda _: optimizer), torch.optim.lr_scheduler.ConstantLR(optimizer)))
+    plain = torch.nn.Parameter(torch.ones(2))
+    plain.grad = torch.ones(2)
+    optimizer.param_groups[0]["params"] = [plain]
+    optimizer.step()
+    assert (plain < 1).all()
+
+
+@on_ranks
+def test_the_users_own_entries_in_a_state_stay():
+    def program(job):
+        model = Branching().to(device())
+        optimizer = adamw(model)
+        engine = job.engine(model, lambda _: optimizer)
+        train(job, engine, range(2))
+        optimizer.state[model.gain]["history"] = [1.0]
+        for count, block in enumerate(model.blocks):
+            optimizer.state[block.main.weight]["count"] = count
+        train(job, engine)
+        counts = [optimizer.state[block.main.weight]["count"] for block in model.blocks]
+        return weights(model), counts, optimizer.state[model.gain]["history"]
 
     assert_like_plain(program)
 

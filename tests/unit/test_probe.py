@@ -29,6 +29,42 @@ def test_it_finds_the_cheapest_placement_and_changes_nothing(name):
     assert placement_of(make) == ("shards" if expected == "flat" else expected)
 
 
+def projects_only_at_a_right_angle(parameters):
+    for p in parameters:
+        if (p * p.grad).sum() == 0:
+            p.mul_(0.5)
+
+
+def treats_only_large_tensors_apart(parameters):
+    for p in parameters:
+        if p.shape[0] > 1000:
+            p.sub_(p.mean(0))
+
+
+def decays_faintly_by_all_gradients(parameters):
+    mean = float(sum(p.grad.abs().mean() for p in parameters))
+    for p in parameters:
+        p.mul_(1 - 1e-7 * min(mean, 5))
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        (projects_only_at_a_right_angle, "owners"),
+        (treats_only_large_tensors_apart, "owners"),
+        (decays_faintly_by_all_gradients, "replicas"),
+    ],
+)
+def test_it_sees_what_hardly_shows_in_the_results(rule, expected):
+    class WithARule(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            rule([p for p in self.param_groups[0]["params"] if p.grad is not None])
+            super().step()
+
+    assert placement_of(lambda model: WithARule(model.parameters())) == expected
+
+
 def test_it_needs_no_constructor():
     class NeedsAnArgument(torch.optim.SGD):
         def __init__(self, params, required):

@@ -97,10 +97,10 @@ class GuardedEngine:
         with self.changing_shards():
             state.streams.synchronize()  # DeepSpeed has just moved the shards into its flat buffers.
 
-    def all_ranks_come_to(self, topic: str) -> None:
+    def all_ranks_come_to(self, topic: str, remedy: str = _EVERY_RANK) -> None:
         """Call this before a save, which would hang alone, and a load, which changes what a slower rank may read."""
         for ranks in self._sets_of_ranks:
-            peers.insist(channel_of(ranks), topic, _EVERY_RANK, also_on_stock=True)
+            peers.insist(channel_of(ranks), topic, remedy, also_on_stock=True)
 
     @contextmanager
     def changing_shards(self, has_begun: bool = True) -> Iterator[None]:

@@ -23,6 +23,7 @@ from zero3_ckpt._engine.accumulation import Accumulation
 from zero3_ckpt._model.scope import Code, scope
 from zero3_ckpt._optimizer import direct_backward
 from zero3_ckpt._optimizer.choice import Choice
+from zero3_ckpt._optimizer.methods import OtherMethods, StepMethod
 from zero3_ckpt._optimizer.update import Update
 from zero3_ckpt._patches import patch
 
@@ -40,6 +41,8 @@ class Training:
         self._guarded = guarded
         self._context = CommContext.of(engines.process_group(engine))
         self.update = Update(undo, engine, state, step, choice)
+        self._step_method = StepMethod(undo, engine)
+        OtherMethods(undo, engine, self.update.state, guarded)
         direct_backward.divide_at_the_loss(undo, engine)
         optimizer = engine.optimizer
         overwrites = releases.overwrites_gradients(optimizer)
@@ -115,7 +118,10 @@ class Training:
     def _zero_grad(self, zero_grad: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not torch_internals.in_backward():
             self._state.recover()
-            self._step.zero_grad(f"the zero_grad() at {_place_of_caller()}")
+            call = f"the zero_grad() at {_place_of_caller()}"
+            sets_to_none = args[0] if args else kwargs.get("set_to_none", True)
+            if sets_to_none or not self.update.gradients.fill_with_zeros(call):
+                self._step.zero_grad(call)
         with scope(Code.DEEPSPEED):  # It is to see autograd's own `.grad`, since the rules above cover the shards.
             return zero_grad(*args, **kwargs)
 
@@ -131,8 +137,10 @@ class Training:
         return step(*args, **kwargs)
 
     def _optimizer_step(self, optimizer_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self._step_method.take(partial(self._take_step, partial(optimizer_step, *args, **kwargs)))
+
+    def _take_step(self, take_step: Callable[[], Any]) -> Any:
         state = self._state
-        take_step = partial(optimizer_step, *args, **kwargs)
         if self._accumulation is not None:
             take_step = partial(self._accumulation.step, take_step)
         with self.update.around_step(), self._guarded.changing_shards(has_begun=False):

@@ -14,6 +14,7 @@ from zero3_ckpt._core.context import agree
 from zero3_ckpt._core.placement import Placement, owners_of
 from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._optimizer.groups import given_groups, with_members
+from zero3_ckpt._optimizer.members import optimizers_in
 from zero3_ckpt._optimizer.probe import Finding, probe
 
 VARIABLE = "ZERO3_CKPT_PLACEMENT"
@@ -46,6 +47,8 @@ def choose(engine: engines.Engine) -> Choice:
     is_known = _is_known_to_suit_flat_shards(engine)
     if (wanted := _wanted()) is not None and not (is_known and _needs_flat_shards(engine)):
         finding = Finding(wanted, f"{VARIABLE} says so")
+    elif not is_known and _has_foreign_code_in_its_step(optimizer):
+        finding = Finding(Placement.REPLICAS, "code that cannot be tried is wrapped around its step")
     elif is_known:
         finding = Finding(Placement.FLAT, "")
     else:
@@ -84,9 +87,27 @@ def _needs_flat_shards(engine: engines.Engine) -> bool:
 def _is_known_to_suit_flat_shards(engine: engines.Engine) -> bool:
     optimizer = engine.basic_optimizer
     is_elementwise = type(optimizer) in _TORCHS_ELEMENTWISE or is_zero_supported_optimizer(optimizer)
+    return _needs_flat_shards(engine) or (is_elementwise and not _has_foreign_code_in_its_step(optimizer))
+
+
+def _has_foreign_code_in_its_step(outermost: optim.Optimizer) -> bool:
+    """The outermost optimizer's hooks do not count, since they run outside the engine's step."""
+    optimizers = optimizers_in(outermost)
+    tables = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+    own_tables = [getattr(outermost, name, None) for name in tables]
+    inner_tables = [getattr(inner, name, None) for inner in optimizers[1:] for name in tables]
+    has_inner_hooks = any(table and table not in own_tables for table in inner_tables)
+    return has_inner_hooks or any(map(_is_wrapped, optimizers))
+
+
+def _is_wrapped(optimizer: optim.Optimizer) -> bool:
+    """A scheduler's wrapper only notes the call, and that of an earlier engine passes it on."""
     step = vars(optimizer).get("step")
-    has_own_step = step is not None and not hasattr(step, "_wrapped_by_lr_sched")
-    return _needs_flat_shards(engine) or (is_elementwise and not has_own_step)
+    while step is not None and getattr(step, "__func__", step) is not type(optimizer).step:
+        if not getattr(step, "__globals__", {}).get("__name__", "").startswith(("torch.optim.", "zero3_ckpt.")):
+            return True
+        step = getattr(step, "__wrapped__", None)
+    return False
 
 
 def _uses_muon(engine: engines.Engine) -> bool:

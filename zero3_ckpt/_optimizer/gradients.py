@@ -18,6 +18,7 @@ from zero3_ckpt._compat import engines, releases, torch_internals
 from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core import readback
 from zero3_ckpt._core.gradients.step import GradientViews, Step
+from zero3_ckpt._core.gradients.step_state import Contents
 from zero3_ckpt._core.param import ShardedParam, weight_of
 from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._errors import Zero3CkptError
@@ -47,6 +48,8 @@ class Gradients(ShardedTensors, GradientViews):
         self._computed_here: set[ShardedParam] = set()  # As of the last backward, since another rank may ask later.
         self._computed_anywhere: set[ShardedParam] | None = None
         self._reductions = 0
+        self._zeros: dict[str, Any] = {}  # The expressions that `fill_with_zeros` has left.
+        self._zeroing_call: str | None = None
         self._norms: dict[float, dict[str, Tensor]] = {}
         # Tensor parallelism splits some parameters over ranks that share no shards.
         world: Any = dist.group.WORLD
@@ -95,6 +98,17 @@ class Gradients(ShardedTensors, GradientViews):
             del self._assigned[weight]
         return gradient is not None  # None also goes to the parameter, so that every engine hears of it.
 
+    def fill_with_zeros(self, call: str) -> bool:
+        """Does a `zero_grad(set_to_none=False)` after the step's last backward. Returns False at any other time."""
+        if not self._is_shown() or self._step.state.contents is not Contents.WHOLE_BATCH or self._step.is_discarding():
+            return False
+        for weight in self._weights:
+            if (gradient := self.get(weight)) is not None:
+                gradient.zero_()
+        self._zeros = self.changes()
+        self._zeroing_call = call
+        return True
+
     def _is_shown(self) -> bool:
         """A hook in backward gets autograd's own gradient, which is this rank's alone, as under DDP."""
         is_busy = torch_internals.in_backward() or self._state.is_busy() or self._channel.progress.is_changing()
@@ -121,6 +135,8 @@ class Gradients(ShardedTensors, GradientViews):
         new_values = {self.weight_of(key): shard for key, shard in values}
         removed = [weight for weight in new_values if self._assigned.get(weight, weight) is None]
         had_one = {weight for weight in new_values if weight in self._reducer.reduced}.difference(removed)
+        if self._zeroing_call:
+            had_one.clear()  # An overflow is gone with the old values.
         self._reducer.expect_assignment(list(new_values))
         self._state.streams.finish_reductions()
         self._shards.write([item for item in new_values.items() if item[0] in had_one], keeps_overflow=True)
@@ -162,9 +178,13 @@ class Gradients(ShardedTensors, GradientViews):
             return
         new_values = self.changes()
         new_values.update({self._keys[weight]: self._values_of(weight) for weight in self._assigned})
+        if self._zeroing_call and not self._assigned and new_values == self._zeros:
+            self._step.zeroed_by = self._zeroing_call
+        self._zeros = {}
         if new_values:
             self.store(new_values)
             self._assigned.clear()
+        self._zeroing_call = None
 
     def _has_removed_all(self) -> bool:
         """That is a `zero_grad()`, such as that of a module around the engine, and the same rules hold for it."""
@@ -199,6 +219,8 @@ class Gradients(ShardedTensors, GradientViews):
 
     def cleared(self) -> None:
         self._assigned.clear()
+        self._zeros = {}
+        self._zeroing_call = None
         self._norms.clear()
         for key in list(self._views):
             self.let_go(key)

@@ -2,13 +2,14 @@
 
 It trains copies of the optimizer on small stand-ins for its parameters: once plainly, and then as each rank of a small
 job would. A placement is exact if the ranks reach the plain weights, and agree on all that belongs to no parameter.
+Shards also need a step that `elementwise.py` finds nothing in, and owners one in which no tensor affects another.
 """
 
 import copy
 import math
 import random
 import warnings
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from zero3_ckpt._compat import engines, torch_internals
 from zero3_ckpt._core.placement import Placement
 from zero3_ckpt._optimizer import records
+from zero3_ckpt._optimizer.elementwise import noting_whole_uses
 from zero3_ckpt._optimizer.members import State, is_elementwise, is_scalar, optimizers_in, tables_of
 from zero3_ckpt._optimizer.state_views import is_whole
 
@@ -36,7 +38,6 @@ _MOST_ELEMENTS = 2**14  # 8-bit optimizers leave tensors of fewer than 4,096 ele
 _MOST_SAMPLES = 16
 _LEAST_RATE = 0.01  # The user's may still be zero, at the start of a warm-up.
 _NOT_OPTIONS = ("params", "param_names", "lr", "initial_lr")  # Groups that differ only in these are of one kind.
-_HOOK_TABLES = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
 Part = Callable[[int, Tensor], Tensor | None]  # What one rank holds of the stand-in with this index, if anything.
 
@@ -57,6 +58,7 @@ class _Result:
     values: list[Tensor]
     states: list[list[State]]  # For each stand-in, those in all tables.
     shared: Any
+    whole_uses: list[str]
 
 
 def probe(optimizer: Optimizer, trained: list[Any], device: torch.device) -> Finding:
@@ -69,7 +71,7 @@ def probe(optimizer: Optimizer, trained: list[Any], device: torch.device) -> Fin
             return Finding(Placement.REPLICAS, f"a copy of it could not be tried ({type(error).__name__}: {error})")
         tensors = [value for value in _pytree.tree_leaves(plain.states) if isinstance(value, Tensor)]
         bytes_each = sum(tensor.nbytes for tensor in tensors) / sum(values.numel() for values in plain.values)
-        if _succeeds(trial.is_exact_on_shards, plain):
+        if not plain.whole_uses and _succeeds(trial.is_exact_on_shards, plain):
             return Finding(Placement.SHARDS, "it treats each element alone", bytes_each)
         if hasattr(optimizer, "eval"):
             return Finding(Placement.REPLICAS, "it needs whole tensors, also between steps", bytes_each)
@@ -123,9 +125,15 @@ class _Trial:
 
             if not self._agree(self.run(owned), plain, owned):
                 return False
-        return True
+        return all(self._ignores_the_others(plain, rank) for rank in range(2))
+
+    def _ignores_the_others(self, plain: _Result, rank: int) -> bool:
+        """The shapes stay the same, so even an effect that is as small as rounding shows."""
+        found = self.run(lambda index, whole: whole if index % 2 == rank else 30 * whole)
+        return all(map(torch.equal, found.values[rank::2], plain.values[rank::2]))
 
     def run(self, part: Part) -> _Result:
+        whole_uses: list[str] = []
         optimizer, stand_ins = self._copy()
         sample = [stand_ins[parameter] for parameter in self._sample]
         others = [stand_ins[parameter] for parameter in self._trained.difference(self._sample)]
@@ -138,10 +146,11 @@ class _Trial:
                 whole = scale * (1 + index) * (self._random(100 + index, shape) + self._random(200 + step, shape) / 2)
                 is_idle = step in _IDLE_STEPS and 0 < index == len(sample) - 1
                 stand_in.grad = None if is_idle else part(index, whole)
-            optimizer.step()
+            with noting_whole_uses(whole_uses):
+                optimizer.step()
         with records.without_states(optimizer) as tables:
             states = [[table.get(stand_in, {}) for table in tables] for stand_in in sample]
-            return _Result([stand_in.detach() for stand_in in sample], states, _shared_part(optimizer))
+            return _Result([stand_in.detach() for stand_in in sample], states, _shared_part(optimizer), whole_uses)
 
     def _agree(self, found: _Result, plain: _Result, part: Part) -> bool:
         for index, (first, last) in enumerate(zip(self._first_values, plain.values, strict=True)):
@@ -170,11 +179,11 @@ class _Trial:
                     if is_whole(name, value, _shape_of(parameter)):
                         memo[id(value)] = values.abs()
         for original, new in zip(originals, copies, strict=True):
-            # A wrapper of `step`, such as a scheduler's, would lead to the original.
-            attributes = {name: value for name, value in vars(original).items() if name != "step"}
+            # A wrapper of a method, such as a scheduler's, would lead to the original. So might a hook.
+            attributes = {k: v for k, v in vars(original).items() if not callable(getattr(type(original), k, None))}
             if any(isinstance(value, nn.Module) for value in attributes.values()):
                 raise TypeError("it holds a module")
-            attributes.update({name: {} for name in _HOOK_TABLES if name in attributes})
+            attributes.update({name: OrderedDict() for name in attributes if name.endswith("_hooks")})
             vars(new).update(copy.deepcopy(attributes, memo))
         optimizer = copies[0]
         for group in optimizer.param_groups:

@@ -6,6 +6,7 @@ So it gets only what belongs to no parameter.
 
 import copy
 import itertools
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -89,4 +90,9 @@ def _restored(value: Any, master: Tensor, moves_scalars: bool) -> Any:
     def move(tensor: Tensor) -> Tensor:
         return tensor.to(master.device) if tensor.dim() or moves_scalars else tensor
 
-    return _pytree.tree_map_only(Tensor, move, copy.deepcopy(value))  # It may be mapped from the checkpoint's file.
+    return _pytree.tree_map_only(Tensor, move, copy_of(value))  # It may be mapped from the checkpoint's file.
+
+
+def copy_of(value: Any) -> Any:
+    """A quantized state may be of a subclass that can be saved and not cloned."""
+    return value.clone() if type(value) is Tensor else pickle.loads(pickle.dumps(value))

@@ -22,7 +22,7 @@ from zero3_ckpt._optimizer import flat_state, records
 from zero3_ckpt._optimizer.groups import GroupLayout
 from zero3_ckpt._optimizer.members import Member, State, Table, tables_of
 from zero3_ckpt._optimizer.state_views import StateViews, TableOnDemand, like_master
-from zero3_ckpt._optimizer.whole_tensors import Owners
+from zero3_ckpt._optimizer.whole_tensors import Owners, Replicas, Shards
 from zero3_ckpt._patches import patch
 
 
@@ -47,7 +47,7 @@ class OptimizerState:
         self._place(placement)
         self._views = StateViews(engine, self.members, lambda: self._flat or {})
         self._flat: Table | None = None  # The flat state, if `optimizer.state` only shows it.
-        self._is_hidden = False
+        self.is_hidden = False  # The views are out of the tables, as in a step.
         self._is_flat_now = False
         self._adopted: list[Table] = []
         if placement is Placement.FLAT and shows_flat_state:
@@ -62,10 +62,20 @@ class OptimizerState:
         values = _pytree.tree_leaves([state for table in tables for state in table.values()])
         return [value for value in values if type(value) is Tensor] + self._views.shards()
 
+    def mover(self) -> Shards:
+        if self.placement is Placement.OWNERS:
+            return self.owners
+        return Replicas(self.members) if self.placement is Placement.REPLICAS else Shards(self.members)
+
+    def shows_only_a_part(self) -> bool:
+        """Whether the user's code would miss states that other ranks own. There are none before a step or a load."""
+        is_spread = self.placement is Placement.OWNERS and any(member.weight.ranks > 1 for member in self.members)
+        return is_spread and self._views.version > 0 and not self.is_hidden
+
     @contextmanager
     def changing(self) -> Iterator[None]:
         """Surrounds a step or a load, from before the ranks have agreed to it."""
-        if self._is_hidden:
+        if self.is_hidden:
             yield
             return
         with self._hidden():
@@ -110,17 +120,17 @@ class OptimizerState:
     @contextmanager
     def _hidden(self) -> Iterator[None]:
         """Inside this, the tables hold real tensors."""
-        if self._is_hidden:
+        if self.is_hidden:
             yield
             return
         self._views.store_changes()
         self._views.hide(self._tables_of_shards())
         self._adopt_whole_states()
-        self._is_hidden = True
+        self.is_hidden = True
         try:
             yield
         finally:
-            self._is_hidden = False
+            self.is_hidden = False
             self._views.show(self._tables_of_shards())
 
     def _tables_of_shards(self) -> list[Table]:
@@ -143,7 +153,7 @@ class OptimizerState:
                     table.pop(parameter, None)
                 for name, value in (state := table.get(parameter, {})).items():
                     if isinstance(value, Tensor) and (value.dim() or (name != "step" and not parameter.ds_shape)):
-                        state[name] = like_master(value.clone(), parameter.dtype, master)
+                        state[name] = like_master(records.copy_of(value), parameter.dtype, master)
         self._adopted = tables
 
     def _show_flat_state(self, undo: ExitStack) -> None:
@@ -173,7 +183,7 @@ class OptimizerState:
             return
         shown, in_use = optimizer.state, self._tables_of_shards()
         if in_use:
-            self._join(shown, self._flat)
+            self._join(self._optimizers_own(shown), self._flat)
         optimizer.state = self._flat
         try:
             yield
@@ -240,6 +250,18 @@ class OptimizerState:
             for member in self.members
         )
 
+    def _optimizers_own(self, shown: Table) -> Table:
+        """Leaves out what the user's code has added to a parameter's state, which a flat state has no place for."""
+        assert self._flat is not None
+        own: Table = {}
+        for member in self.members:
+            state = shown.get(member.weight.parameter, {})
+            names = self._flat.get(self._masters()[member.sub_group], {})
+            if not names and ("step" in state or "momentum_buffer" in state):  # It was loaded before the first step.
+                names = state
+            own[member.weight.parameter] = {name: value for name, value in state.items() if name in names}
+        return own
+
     @outside_modes
     def _join(self, table: Table, flat: Table) -> None:
         for master, members in zip(self._masters(), self._sub_groups, strict=True):
@@ -249,12 +271,14 @@ class OptimizerState:
 
     @outside_modes
     def _split(self, flat: Table, table: Table) -> None:
-        """The user's code may hold a parameter's state, so that stays the same object."""
+        """The user's code may hold a parameter's state, so that stays the same object, with what was added to it."""
         for member in self.members:
-            state = flat_state.split(flat.get(self._masters()[member.sub_group], {}), member, self.groups.lags)
+            of_master = flat.get(self._masters()[member.sub_group], {})
+            state = flat_state.split(of_master, member, self.groups.lags)
             if state or member.weight.parameter in table:
                 shown: State = table.setdefault(member.weight.parameter, {})
-                shown.clear()
+                for name in of_master:
+                    shown.pop(name, None)
                 shown.update(state)
 
     def _pop_masters(self, table: Table) -> Table:

@@ -4,10 +4,9 @@ DeepSpeed's step still looks for an overflow, clips, unscales, and copies the ma
 the user's optimizer is replaced, unless that is known to treat flat shards right.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import MethodType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -23,11 +22,10 @@ from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._model.scope import Code, scope
 from zero3_ckpt._optimizer.choice import Choice
 from zero3_ckpt._optimizer.gradients import Gradients
-from zero3_ckpt._optimizer.members import Member, members_of
+from zero3_ckpt._optimizer.members import members_of
 from zero3_ckpt._optimizer.partial_steps import PartialSteps
 from zero3_ckpt._optimizer.state import OptimizerState
 from zero3_ckpt._optimizer.untrained import UntrainedParameters
-from zero3_ckpt._optimizer.whole_tensors import Replicas, Shards
 from zero3_ckpt._patches import patch_item
 
 
@@ -40,13 +38,11 @@ class Update:
         self._reducer = step.grad_sync.reducer
         self._trained = list(self._reducer.dtypes)
         self.state = OptimizerState(undo, engine, sub_groups, choice.placement, choice.shows_flat_state)
-        self._gradients = Gradients(undo, engine, model, step)
+        self.gradients = Gradients(undo, engine, model, step)
         self._untrained = UntrainedParameters(engine)
         self._partial_steps = PartialSteps(engine.optimizer, sub_groups)
         self._idle: set[ShardedParam] = set()
         self._flat_gradients: list[Tensor] = []
-        self._is_stepping = False
-        self._ignore_direct_steps(undo, engine.basic_optimizer)
 
     @contextmanager
     def around_step(self) -> Iterator[None]:
@@ -56,8 +52,8 @@ class Update:
         after = list(getattr(optimizer, "_optimizer_step_post_hooks", {}).values())
         for hook in before:
             hook(optimizer, (optimizer,), {})
-        self._gradients.store_changes()
-        self._gradients.cleared()
+        self.gradients.store_changes()
+        self.gradients.cleared()
         with self.state.changing(), ExitStack() as undo:
             if before or after:
                 patch_item(undo, optimizer, "client_optimizer._optimizer_step_pre_hooks", {})
@@ -73,7 +69,6 @@ class Update:
         if not self._zero.offload_optimizer:
             engines.hand_over_gradient_shards(self._zero)
         self._idle = idle = self._untrained.removed | (self._find_idle() if any_rank_lacks_a_gradient else set())
-        self._is_stepping = True
         try:
             with ExitStack() as undo:
                 if self.state.placement is Placement.FLAT:
@@ -81,7 +76,6 @@ class Update:
                     self._partial_steps.leave_out(undo, idle)
                 result = step()
         finally:
-            self._is_stepping = False
             self._flat_gradients = []
         self._reducer.shards_cleared()  # With offload, DeepSpeed's step does not call zero_grad().
         if not self._zero.overflow:
@@ -108,28 +102,10 @@ class Update:
         return {weight for weight, has_one in zip(self._trained, has_gradient, strict=True) if not has_one}
 
     def _step_parameters(self, masters: list[Tensor]) -> None:
-        state = self.state
-        mover = state.owners if state.placement is Placement.OWNERS else Shards(state.members)
-        if state.placement is Placement.REPLICAS:
-            mover = Replicas(state.members)
-        gradients = mover.collect(self._flat_gradients)
+        mover = self.state.mover()
+        gradients = {m: value for m, value in mover.collect(self._flat_gradients).items() if m.weight not in self._idle}
         self._flat_gradients = []
-        stepped = mover.collect(masters)
-
-        def take_back(member: Member) -> None:
-            values = member.weight.take_from_optimizer()
-            if member in stepped:
-                stepped[member] = values
-
-        with ExitStack() as loans:
-            for member in state.members:
-                values = stepped[member] if member in stepped else masters[member.sub_group].new_empty(0)
-                gradient = gradients.pop(member, None)
-                member.weight.lend_to_optimizer(values, None if member.weight in self._idle else gradient)
-                loans.callback(take_back, member)
-            with scope(Code.USER):
-                self._zero.optimizer.step()
-        mover.give_back(stepped, masters)
+        mover.lend(masters, gradients, self._zero.optimizer.step)
 
     def _unscale_for_autocast(self) -> bool:
         """Does the job of DeepSpeed's GradScaler for float16 autocast. Returns False, on all ranks, on an overflow."""
@@ -143,17 +119,3 @@ class Update:
         scaler.unscale_(SimpleNamespace(param_groups=[{"params": holders}]))
         scaler.update()
         return not has_overflow
-
-    def _ignore_direct_steps(self, undo: ExitStack, optimizer: Any) -> None:
-        """On stock such a call finds empty groups and does nothing. Here it would take the step a second time."""
-        original = optimizer.step
-
-        @functools.wraps(original)
-        def step(_: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._is_stepping:
-                return original(*args, **kwargs)
-            closure = kwargs.get("closure", args[0] if args else None)
-            return closure() if callable(closure) else None
-
-        # A scheduler that is made later expects a method.
-        patch_item(undo, optimizer, "client_optimizer.step", MethodType(step, optimizer))

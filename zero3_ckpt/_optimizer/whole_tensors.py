@@ -2,7 +2,8 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import cached_property
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from zero3_ckpt._compat import engines
 from zero3_ckpt._core import bits, readback
 from zero3_ckpt._core.placement import owners_of
+from zero3_ckpt._model.scope import Code, scope
 from zero3_ckpt._optimizer.members import Member
 
 
@@ -19,7 +21,26 @@ class Shards:
     """Moves nothing. Each of these classes takes a flat tensor for each sub-group."""
 
     def __init__(self, members: list[Member]) -> None:
+        self._all_members = members
         self._members = [member for member in members if member.weight.size]
+
+    def lend(self, masters: list[Tensor], gradients: dict[Member, Tensor], method: Callable[[], object]) -> None:
+        """Calls the optimizer's method while its parameters hold their masters. It empties `gradients`."""
+        stepped = self.collect(masters)
+
+        def take_back(member: Member) -> None:
+            values = member.weight.take_from_optimizer()
+            if member in stepped:
+                stepped[member] = values
+
+        with ExitStack() as loans:
+            for member in self._all_members:
+                values = stepped[member] if member in stepped else masters[member.sub_group].new_empty(0)
+                member.weight.lend_to_optimizer(values, gradients.pop(member, None))
+                loans.callback(take_back, member)
+            with scope(Code.USER):
+                method()
+        self.give_back(stepped, masters)
 
     def collect(self, flats: list[Tensor]) -> dict[Member, Tensor]:
         """The tensors that this rank steps, on the device of their flat tensor."""
@@ -55,10 +76,6 @@ class Replicas(Shards):
 
 class Owners(Shards):
     """Each tensor goes to one rank. In each all-to-all every rank gets at most one, so all links work at once."""
-
-    def __init__(self, members: list[Member]) -> None:
-        super().__init__(members)
-        self._all_members = members
 
     @cached_property
     def _owners(self) -> dict[Member, int]:

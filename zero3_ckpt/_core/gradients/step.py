@@ -55,6 +55,7 @@ class Step:
         self._has_micro_batches = False  # The shards hold gradients of earlier micro-batches of this step.
         self._has_failed = False  # A backward has raised since the last step.
         self._deferred_zero_grad: str | None = None  # This names the call, for an error.
+        self.zeroed_by: str | None = None  # This names a call that has left only zeros in the shards.
         self._steps = 0
         self._discarded_steps = 0
         self.views = GradientViews()
@@ -85,6 +86,7 @@ class Step:
     def expect_gradients(self) -> None:
         """A backward that may write to `.grad` begins."""
         self.views.before_backward()
+        self.zeroed_by = None
         if self._deferred_zero_grad:
             self._deferred_zero_grad = None
             if self.state.contents is Contents.WHOLE_BATCH and not self._has_micro_batches:
@@ -256,12 +258,14 @@ class Step:
                 "This step's gradients come from a loss.backward() that DeepSpeed did not see, so it has neither "
                 "scaled nor reduced them. Call engine.backward(loss) in its place."
             )
-        if call := self._deferred_zero_grad:
-            self._discard_before_step(call)
+        if call := self._deferred_zero_grad or self.zeroed_by:
+            self._count_discarded_step(call)
+        if self._deferred_zero_grad:
+            self._optimizer.zero_grad()
         if self.state.contents is Contents.NOTHING or self._has_failed:
             self._engine.allreduce_gradients()  # No finished backward has handed these shards to the optimizer.
 
-    def _discard_before_step(self, call: str) -> None:
+    def _count_discarded_step(self, call: str) -> None:
         if self._steps == self._discarded_steps == _FIRST_STEPS - 1:
             raise Zero3CkptError(
                 f"In each of the first {_FIRST_STEPS} steps, {call} has discarded the gradients between the backward "
@@ -269,7 +273,6 @@ class Step:
                 "clears the gradients."
             )
         self._discarded_steps += 1
-        self._optimizer.zero_grad()
 
     def stepping(self) -> None:
         """All checks have passed, and the optimizer is about to use the gradients."""
@@ -282,6 +285,7 @@ class Step:
         self.state.apply(Event.CLEARED)
         self._has_micro_batches = False
         self._deferred_zero_grad = None
+        self.zeroed_by = None
 
     def _warn_of_kept_gradients(self, when: str) -> None:
         self._warn_once(

@@ -333,7 +333,9 @@ def train_around_a_checkpoint(name, folder, resumes):
     return Job().run(program)
 
 
-@pytest.mark.parametrize(("name", "size"), [*spread(ONE_OF_EACH, [1, 2, 3]), *slow(("muon", 1))])
+@pytest.mark.parametrize(
+    ("name", "size"), [*spread(ONE_OF_EACH, [1, 2, 3]), ("counts", 1), ("flags", 3), *slow(("muon", 1))]
+)
 def test_it_resumes_on_any_number_of_ranks(name, size, tmp_path):
     expected = ranks.run(train_around_a_checkpoint, name, tmp_path, False)[0]
     found = ranks.run(train_around_a_checkpoint, name, tmp_path, True, size=size)[0]

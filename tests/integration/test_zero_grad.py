@@ -84,13 +84,13 @@ def test_a_loop_that_clears_first_keeps_its_result_from_stock(steps, warns):
     assert ["engine.optimizer.zero_grad()" in message for message in messages] == [True] * warns
 
 
-def drop_batches(job, dropped, micro_batches=1):
+def drop_batches(job, dropped, micro_batches=1, set_to_none=True):
     engine = job.engine(jobs.stack(), adamw, micro_batches)
     for index in range(4 * micro_batches):
         engine.backward(engine(job.batch(index)).pow(2).mean())
         if (index + 1) / micro_batches - 1 in dropped:
-            engine.module.zero_grad()
-            assert all(parameter.grad is None for parameter in engine.module.parameters())
+            engine.module.zero_grad(set_to_none)
+            assert all(p.grad is None if set_to_none else not p.grad.any() for p in engine.module.parameters())
         engine.step()
     return jobs.weights(engine)
 
@@ -100,12 +100,14 @@ def drop_batches(job, dropped, micro_batches=1):
 def test_a_bad_batch_can_be_dropped_before_the_step(zero):
     jobs.assert_like_plain(lambda job: drop_batches(job, [0, 1, 3]), zero)
     jobs.assert_like_plain(lambda job: drop_batches(job, [1], micro_batches=2), zero)
+    jobs.assert_like_plain(lambda job: drop_batches(job, [1], set_to_none=False), zero)
 
 
+@pytest.mark.parametrize("set_to_none", [True, False])
 @on_ranks
-def test_a_loop_that_drops_each_of_its_first_batches_is_told_which_call_to_remove():
+def test_a_loop_that_drops_each_of_its_first_batches_is_told_which_call_to_remove(set_to_none):
     with pytest.raises(zero3_ckpt.Zero3CkptError, match=r"zero_grad\(\) at .*test_zero_grad.py:\d+ has discarded"):
-        jobs.Job().run(lambda job: drop_batches(job, [0, 1, 2]))
+        jobs.Job().run(lambda job: drop_batches(job, [0, 1, 2], set_to_none=set_to_none))
 
 
 class BackwardInForward(torch.autograd.Function):

@@ -49,6 +49,32 @@ class WarmsUp(optim.SGD):
         super().step()
 
 
+class CountsBesideItsStates(optim.SGD):
+    """As MADGRAD does."""
+
+    def step(self, closure=None):
+        shared = self.state["shared"]
+        shared["count"] = shared.get("count", 0) + 1
+        for group in self.param_groups:
+            group["lr"] = 0.02 * shared["count"]
+        super().step()
+
+
+class FlagsItsMatrices(optim.SGD):
+    """Like Moonlight's Muon, it notes in each state which rule applies, and looks that up for every parameter."""
+
+    def __init__(self, groups, **options):
+        super().__init__(groups, **options)
+        for p in (p for group in self.param_groups for p in group["params"]):
+            self.state[p]["is_matrix"] = p.dim() == 2
+
+    def step(self, closure=None):
+        for p in (p for group in self.param_groups for p in group["params"]):
+            if self.state[p]["is_matrix"] and p.grad is not None:
+                p.grad /= p.grad.norm()
+        super().step()
+
+
 def muon(model):
     matrices, others = two_groups(model)
     return Combined(optim.Muon(matrices["params"], lr=0.02), optim.AdamW(others["params"], lr=0.01, eps=1e-2))
@@ -77,6 +103,8 @@ OWN = {
     "adafactor": (of(optim.Adafactor, lr=0.02), "owners"),
     "one_step_size": (of(OneStepSize, momentum=0.9), "replicas"),
     "warms_up": (of(WarmsUp, momentum=0.9), "shards"),
+    "counts": (of(CountsBesideItsStates, momentum=0.9), "shards"),
+    "flags": (of(FlagsItsMatrices, lr=0.02, momentum=0.9), "owners"),
     "muon": (muon, "owners"),
 }
 TORCHS = {
@@ -97,6 +125,7 @@ PUBLISHED = {
     "lookahead": (lookahead(TORCHS["Adam"][0]), "shards"),
     "lookahead_adafactor": (lookahead(OWN["adafactor"][0]), "owners"),
     "eight_bit": (of("bitsandbytes.optim.AdamW8bit", lr=0.01, eps=1e-2, min_8bit_size=32), "owners"),
+    "nested_states": (of("bitsandbytes.optim.AdamW32bit", lr=0.01, eps=1e-2), "owners"),
     "transformers_adafactor": (of("transformers.Adafactor", lr=0.02, relative_step=False), "owners"),
 }
 ALL = OWN | TORCHS | PUBLISHED

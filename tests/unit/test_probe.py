@@ -2,6 +2,7 @@
 
 import copy
 import random
+import threading
 
 import numpy
 import pytest
@@ -63,6 +64,30 @@ def test_it_sees_what_hardly_shows_in_the_results(rule, expected):
             super().step()
 
     assert placement_of(lambda model: WithARule(model.parameters())) == expected
+
+
+@pytest.mark.parametrize("special", range(6))
+def test_it_sees_a_rule_for_any_one_parameter_that_is_known_by_its_id(special):
+    class NormalisesOne(torch.optim.SGD):
+        def step(self):
+            for p in self.param_groups[0]["params"]:
+                if id(p) in self.special and p.grad is not None:
+                    p.grad /= p.grad.norm()
+            super().step()
+
+    parameters = [nn.Parameter(torch.ones(2, 2 + index)) for index in range(6)]
+    optimizer = NormalisesOne(parameters)
+    optimizer.special = {id(parameters[special])}
+    assert probe(optimizer, parameters, torch.device("cpu")).placement is Placement.OWNERS
+
+
+def test_an_attribute_that_cannot_be_copied_costs_nothing():
+    def make(model):
+        optimizer = torch.optim.SGD(model.parameters())
+        optimizer.names, optimizer.lock = model.named_parameters(), threading.Lock()
+        return optimizer
+
+    assert placement_of(make) == "shards"
 
 
 def test_it_needs_no_constructor():

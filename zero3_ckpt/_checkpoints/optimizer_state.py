@@ -60,6 +60,8 @@ class OptimizerState:
         for sub_group in range(len(self.states)):
             groups[self._optimizer.sub_group_to_group_id[sub_group]]["params"].append(sub_group)
         states = {index: state for index, state in enumerate(self.states) if state}
+        # Other keys belong to no parameter, as MADGRAD's step count does.
+        states |= copy.deepcopy({key: value for key, value in self._saved_states.items() if not isinstance(key, int)})
         cut_anew = {
             "optimizer_state_dict": {"state": states, "param_groups": groups},
             "fp32_flat_groups": masters,

@@ -58,6 +58,13 @@ def tables_of(outermost: Optimizer) -> list[Table]:
     return list({id(table): table for table in tables if isinstance(table, MutableMapping)}.values())
 
 
+def disown(table: Table, parameter: Any) -> None:
+    """Drops the state of a parameter that another rank steps, but not the flags that the optimizer may look up."""
+    state = table.pop(parameter, {})
+    if flags := {name: value for name, value in state.items() if isinstance(value, bool | str)}:
+        table[parameter] = flags
+
+
 def is_scalar(value: Any) -> bool:
     return value.dim() == 0 if isinstance(value, Tensor) else isinstance(value, int | float | str | None)
 

@@ -5,11 +5,10 @@ job would. A placement is exact if the ranks reach the plain weights, and agree 
 Shards also need a step that `elementwise.py` finds nothing in, and owners one in which no tensor affects another.
 """
 
-import copy
 import math
 import random
 import warnings
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
@@ -27,8 +26,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from zero3_ckpt._compat import engines, torch_internals
 from zero3_ckpt._core.placement import Placement
 from zero3_ckpt._optimizer import records
+from zero3_ckpt._optimizer.copies import copy_optimizer
 from zero3_ckpt._optimizer.elementwise import noting_whole_uses
-from zero3_ckpt._optimizer.members import State, is_elementwise, is_scalar, optimizers_in, tables_of
+from zero3_ckpt._optimizer.members import State, disown, is_elementwise, is_scalar, tables_of
 from zero3_ckpt._optimizer.state_views import is_whole
 
 # The size of the gradients in each step, which reach any threshold for clipping. Lookahead acts every fifth or sixth.
@@ -37,7 +37,8 @@ _IDLE_STEPS = (0, 4, 5)  # The last stand-in has no gradient in these.
 _MOST_ELEMENTS = 2**14  # 8-bit optimizers leave tensors of fewer than 4,096 elements alone.
 _MOST_SAMPLES = 16
 _LEAST_RATE = 0.01  # The user's may still be zero, at the start of a warm-up.
-_NOT_OPTIONS = ("params", "param_names", "lr", "initial_lr")  # Groups that differ only in these are of one kind.
+# Layer-wise decay makes many groups that differ only in these. They are of one kind.
+_NOT_OPTIONS = ("params", "param_names", "lr", "initial_lr")
 
 Part = Callable[[int, Tensor], Tensor | None]  # What one rank holds of the stand-in with this index, if anything.
 
@@ -114,7 +115,17 @@ class _Trial:
                     return False
             if not self._agree(found, plain, shard):
                 return False
-        return True
+        return not self._whole_uses_beyond_the_sample()
+
+    def _whole_uses_beyond_the_sample(self) -> list[str]:
+        """An optimizer may keep its own list of the parameters that it treats differently, so this steps them all."""
+        optimizer, stand_ins = self._copy()
+        for parameter in self._trained:
+            stand_ins[parameter].grad = torch.ones_like(stand_ins[parameter])
+        whole_uses: list[str] = []
+        with noting_whole_uses(whole_uses):
+            optimizer.step()
+        return whole_uses
 
     def is_exact_on_owners(self, plain: _Result) -> bool:
         """The third rank owns nothing."""
@@ -161,31 +172,23 @@ class _Trial:
         return found.shared == plain.shared
 
     def _copy(self) -> tuple[Optimizer, dict[Any, nn.Parameter]]:
-        """`deepcopy` would drop an optimizer's attributes, and its constructor may need more than its `defaults`."""
-        originals = optimizers_in(self._optimizer)
-        copies = [object.__new__(type(original)) for original in originals]
-        memo: dict[int, Any] = {id(original): new for original, new in zip(originals, copies, strict=True)}
+        replacements: dict[int, Any] = {}
         first_values = dict(zip(self._sample, self._first_values, strict=True))
         stand_ins = {}
         for parameter in [parameter for group in self._optimizer.param_groups for parameter in group["params"]]:
             if (values := first_values.get(parameter)) is None:
                 values = torch.ones(_small_shape(parameter, 16), dtype=torch.float32, device=self._device)
-            stand_in = stand_ins[parameter] = memo[id(parameter)] = nn.Parameter(
+            stand_in = stand_ins[parameter] = replacements[id(parameter)] = nn.Parameter(
                 values.clone(), parameter.requires_grad
             )
             vars(stand_in).update({k: v for k, v in vars(parameter).items() if not engines.is_added_by_zero(k)})
             for table in tables_of(self._optimizer):
                 for name, value in table.get(parameter, {}).items():
                     if is_whole(name, value, _shape_of(parameter)):
-                        memo[id(value)] = values.abs()
-        for original, new in zip(originals, copies, strict=True):
-            # A wrapper of a method, such as a scheduler's, would lead to the original. So might a hook.
-            attributes = {k: v for k, v in vars(original).items() if not callable(getattr(type(original), k, None))}
-            if any(isinstance(value, nn.Module) for value in attributes.values()):
-                raise TypeError("it holds a module")
-            attributes.update({name: OrderedDict() for name in attributes if name.endswith("_hooks")})
-            vars(new).update(copy.deepcopy(attributes, memo))
-        optimizer = copies[0]
+                        replacements[id(value)] = (
+                            values.abs() if value.is_floating_point() else values.bool().to(value.dtype)
+                        )
+        optimizer = copy_optimizer(self._optimizer, replacements)
         for group in optimizer.param_groups:
             if group.get("lr") is not None:
                 rate = max(float(group.get("initial_lr", group["lr"])), _LEAST_RATE)
@@ -204,7 +207,7 @@ def _place(stand_in: nn.Parameter, optimizer: Optimizer, part: Callable[[Tensor]
     own = part(stand_in.detach())
     for table in tables_of(optimizer):
         if own is None:
-            table.pop(stand_in, None)
+            disown(table, stand_in)
         for name, value in (state := table.get(stand_in, {})).items():
             if is_whole(name, value, stand_in.shape):
                 state[name] = part(value)
@@ -212,15 +215,18 @@ def _place(stand_in: nn.Parameter, optimizer: Optimizer, part: Callable[[Tensor]
 
 
 def _sample_of(optimizer: Optimizer, trained: set[Any]) -> list[Any]:
-    """The largest two of each kind. Layer-wise decay makes many groups that differ only in their rates."""
+    """The largest of each kind, and one of middling size. The largest may be an embedding, which is treated apart."""
     kinds = defaultdict(list)
+    tables = tables_of(optimizer)
     for group in optimizer.param_groups:
         options = repr({key: value for key, value in group.items() if key not in _NOT_OPTIONS})
         for parameter in group["params"]:
             if parameter in trained and _shape_of(parameter).numel():
-                kinds[options, len(_shape_of(parameter))].append(parameter)
+                states = [table.get(parameter, {}) for table in tables]
+                flags = tuple(value for state in states for value in state.values() if isinstance(value, bool | str))
+                kinds[options, flags, len(_shape_of(parameter))].append(parameter)
     by_size = [sorted(alike, key=lambda parameter: -_shape_of(parameter).numel()) for alike in kinds.values()]
-    seconds = [alike[1] for alike in by_size if len(alike) > 1]
+    seconds = [alike[len(alike) // 2] for alike in by_size if len(alike) > 1]
     return [alike[0] for alike in by_size] + seconds[: max(1, _MOST_SAMPLES - len(by_size))]
 
 

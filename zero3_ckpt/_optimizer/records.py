@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.utils import _pytree
 
 from zero3_ckpt._core.placement import Placement
-from zero3_ckpt._optimizer.members import Member, Table, optimizers_in, tables_of
+from zero3_ckpt._optimizer.members import Member, Table, disown, optimizers_in, tables_of
 
 
 @contextmanager
@@ -74,7 +74,7 @@ def load(optimizer: Optimizer, record: dict[str, Any], members: list[Member], ma
     for table, old in zip(tables, old_tables, strict=True):
         table.update(old)  # The constructor may have made states for frozen parameters too.
         for member in members:
-            table.pop(member.weight.parameter, None)
+            disown(table, member.weight.parameter)
     for position, by_table in record["states"].items():
         member = members[position]
         for table, state in zip(tables, by_table, strict=True):

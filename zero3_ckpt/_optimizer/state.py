@@ -20,7 +20,7 @@ from zero3_ckpt._core.placement import IS_FLAT, RECORD, Placement
 from zero3_ckpt._errors import Zero3CkptError, Zero3CkptWarning
 from zero3_ckpt._optimizer import flat_state, records
 from zero3_ckpt._optimizer.groups import GroupLayout
-from zero3_ckpt._optimizer.members import Member, State, Table, tables_of
+from zero3_ckpt._optimizer.members import Member, State, Table, disown, is_scalar, tables_of
 from zero3_ckpt._optimizer.state_views import StateViews, TableOnDemand, like_master
 from zero3_ckpt._optimizer.whole_tensors import Owners, Replicas, Shards
 from zero3_ckpt._patches import patch
@@ -150,7 +150,7 @@ class OptimizerState:
             for member in self.members:
                 parameter, master = member.weight.parameter, self._masters()[member.sub_group]
                 if self.placement is Placement.OWNERS and not self.owners.is_own(member):
-                    table.pop(parameter, None)
+                    disown(table, parameter)
                 for name, value in (state := table.get(parameter, {})).items():
                     if isinstance(value, Tensor) and (value.dim() or (name != "step" and not parameter.ds_shape)):
                         state[name] = like_master(records.copy_of(value), parameter.dtype, master)
@@ -297,7 +297,7 @@ class OptimizerState:
                     patch(undo, self._optimizer, "client_optimizer.state_dict", lambda _: saved)
                 undo.enter_context(self.as_on_stock())
                 state_dict = make_state_dict()
-            is_torchs_format = state_dict["optimizer_state_dict"].keys() == {"state", "param_groups"}
+            is_torchs_format = _is_torchs_format(state_dict["optimizer_state_dict"])
             if self._can_join() and not (is_torchs_format and len(tables_of(self._optimizer)) == 1):
                 state_dict[RECORD] = self._record()  # Its tensors are views of the flat ones, and take no room.
             return state_dict
@@ -329,3 +329,11 @@ class OptimizerState:
             states = [table.get(param, {}) for table in tables_of(self._optimizer)]
             state = next((state for state in states if optim_state_key in state), {})
             return state[optim_state_key], get(param, release_swap_buffers)[1]
+
+
+def _is_torchs_format(saved: dict[str, Any]) -> bool:
+    """bitsandbytes, for one, nests each state."""
+    if saved.keys() != {"state", "param_groups"}:
+        return False
+    values = [value for key, state in saved["state"].items() if isinstance(key, int) for value in state.values()]
+    return all(isinstance(value, Tensor) or is_scalar(value) for value in values)

@@ -1,0 +1,79 @@
+"""Copies an optimizer, with stand-ins in place of its parameters.
+
+`deepcopy` would drop an optimizer's attributes, and its constructor may need more than its `defaults`.
+"""
+
+import io
+import pickle
+import threading
+from collections import OrderedDict
+from types import FunctionType, GeneratorType, ModuleType
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from zero3_ckpt._optimizer.members import optimizers_in
+
+# These cannot be copied, so the copy shares them.
+_SHARED = (
+    type, FunctionType, GeneratorType, ModuleType, io.IOBase, dist.ProcessGroup, type(threading.Lock()),
+    type(threading.RLock()),
+)  # fmt: skip
+
+
+def copy_optimizer(outermost: Optimizer, replacements: dict[int, Any]) -> Optimizer:
+    """`replacements` has what the copy gets for some objects, by their `id`."""
+    originals = optimizers_in(outermost)
+    copies = [object.__new__(type(original)) for original in originals]
+    replacements = replacements | dict(zip(map(id, originals), copies, strict=True))
+    file = io.BytesIO()
+    writer = _Writer(file, replacements)
+    writer.dump([_attributes_of(original) for original in originals])
+    file.seek(0)
+    for new, attributes in zip(copies, _Reader(file, writer.set_aside).load(), strict=True):
+        vars(new).update(attributes)
+    return copies[0]
+
+
+def _attributes_of(optimizer: Optimizer) -> dict[str, Any]:
+    """A wrapper of a method, such as a scheduler's, would lead to the original. So might a hook."""
+    attributes = {}
+    for name, value in vars(optimizer).items():
+        if not callable(getattr(type(optimizer), name, None)):
+            attributes[name] = OrderedDict() if name.startswith("_optimizer_") and name.endswith("_hooks") else value
+    return attributes
+
+
+class _Writer(pickle.Pickler):
+    """Sets aside what is replaced or shared."""
+
+    def __init__(self, file: io.BytesIO, replacements: dict[int, Any]) -> None:
+        super().__init__(file)
+        self._replacements = replacements
+        self.set_aside: list[Any] = []
+
+    def persistent_id(self, value: Any) -> int | None:
+        if isinstance(value, nn.Module):
+            raise TypeError("it holds a module")
+        if id(value) in self._replacements:
+            self.set_aside.append(self._replacements[id(value)])
+        elif type(value) is int and value in self._replacements:  # It knows a parameter by its `id`.
+            self.set_aside.append(id(self._replacements[value]))
+        elif isinstance(value, _SHARED):
+            self.set_aside.append(value)
+        else:
+            return None
+        return len(self.set_aside) - 1
+
+
+class _Reader(pickle.Unpickler):
+    """Puts those back."""
+
+    def __init__(self, file: io.BytesIO, set_aside: list[Any]) -> None:
+        super().__init__(file)
+        self._set_aside = set_aside
+
+    def persistent_load(self, index: int) -> Any:
+        return self._set_aside[index]

@@ -277,6 +277,46 @@ def test_an_optimizer_with_a_later_scheduler_steps_again_after_its_engine():
 
 
 @on_ranks
+def test_the_optimizer_of_a_live_engine_is_refused():
+    def program(job):
+        engine = job.engine(Branching(), adamw)
+        if not job.is_plain:
+            with pytest.raises(zero3_ckpt.Zero3CkptError, match="belongs to an earlier engine"):
+                job.engine(engine.module, lambda _: engine.client_optimizer)
+        train(job, engine)
+        return weights(engine)
+
+    assert_like_plain(program)
+
+
+@on_ranks
+def test_a_save_leaves_a_state_with_attributes_in_place(tmp_path):
+    class Paged(optimizers.WarmsUp):
+        def step(self):
+            assert all(state["momentum_buffer"].is_paged for state in self.state.values())
+            super().step()
+            for state in self.state.values():
+                state["momentum_buffer"].is_paged = True
+
+    def program(job):
+        engine = job.engine(Branching(), optimizers.of(Paged, momentum=0.9))
+        train(job, engine)
+        if not job.is_plain:
+            assert placement_of(engine) == "shards"
+            engine.save_checkpoint(tmp_path)
+        train(job, engine)
+        return weights(engine)
+
+    assert_like_plain(program)
+
+
+@on_ranks
+def test_replicas_are_gathered_in_buckets():
+    with mock.patch("zero3_ckpt._optimizer.whole_tensors._BUCKET_SIZE", 20):
+        assert_trains_like_plain("one_step_size", OFFLOAD)
+
+
+@on_ranks
 def test_the_users_own_entries_in_a_state_stay():
     def program(job):
         model = Branching().to(device())

@@ -151,3 +151,21 @@ def test_torchs_constructors_can_be_traced_and_pickled(is_used_before):
         check()
         zero3_ckpt.install()
     Job().run(lambda job: check(job.engine(stack())))
+
+
+@pytest.mark.slow
+@on_ranks(size=1)
+def test_a_compiled_optimizer_may_use_data_after_a_graph_break():
+    def step():
+        parameter = nn.Parameter(torch.ones(3, 3))
+        parameter.grad = torch.ones(3, 3)
+        torch.compile(Prodigy([parameter]).step, backend="eager")()
+        return parameter.detach()
+
+    def program(job):
+        job.train(job.engine(stack()), 1)
+        return step()
+
+    from prodigyopt import Prodigy
+
+    assert (Job().run(program) < 1).all()

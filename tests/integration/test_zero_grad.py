@@ -110,6 +110,21 @@ def test_a_loop_that_drops_each_of_its_first_batches_is_told_which_call_to_remov
         jobs.Job().run(lambda job: drop_batches(job, [0, 1, 2], set_to_none=set_to_none))
 
 
+@on_ranks
+def test_zeroing_by_hand_between_micro_batches_keeps_its_result_from_stock():
+    def program(job):
+        engine = job.engine(torch.nn.Sequential(jobs.stack()), adamw, micro_batches=2)
+        for index in range(4):
+            engine.module[0].zero_grad(set_to_none=False)
+            engine.backward(engine(job.batch(index)).pow(2).mean())
+            engine.step()
+        return jobs.weights(engine)
+
+    with jobs.our_warnings() as messages:
+        jobs.assert_like_stock(program)
+    assert ["between two micro-batches" in message for message in messages] == [True]
+
+
 class BackwardInForward(torch.autograd.Function):
     """As DeepSpeed's TiledFusedLogitsLoss does, it differentiates the head at once, and keeps the input's gradient."""
 

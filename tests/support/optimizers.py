@@ -125,7 +125,7 @@ PUBLISHED = {
     "lookahead": (lookahead(TORCHS["Adam"][0]), "shards"),
     "lookahead_adafactor": (lookahead(OWN["adafactor"][0]), "owners"),
     "eight_bit": (of("bitsandbytes.optim.AdamW8bit", lr=0.01, eps=1e-2, min_8bit_size=32), "owners"),
-    "nested_states": (of("bitsandbytes.optim.AdamW32bit", lr=0.01, eps=1e-2), "owners"),
+    "nested_states": (of("bitsandbytes.optim.AdamW32bit", lr=0.01, eps=1e-2), "shards"),
     "transformers_adafactor": (of("transformers.Adafactor", lr=0.02, relative_step=False), "owners"),
 }
 ALL = OWN | TORCHS | PUBLISHED

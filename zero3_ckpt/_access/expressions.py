@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from zero3_ckpt._compat.subclasses import Operator, map_instances
@@ -17,6 +18,7 @@ class Values:
     weight: ShardedParam
     owner: Any  # The `ShardedTensors` that they come from.
     operators = 0
+    is_zeroed = False
 
     def shard(self) -> Tensor:
         raise NotImplementedError
@@ -78,6 +80,7 @@ class Computed(Values):
         self._inputs = inputs
         self.weight = inputs[0].weight
         self.owner = inputs[0].owner
+        self.is_zeroed = operator is torch.ops.aten.zero_.default
         self.operators = 1 + sum(values.operators for values in inputs)
 
     def __repr__(self) -> str:

@@ -23,6 +23,8 @@ from zero3_ckpt._patches import Shared, patch_item
 
 
 def patch_data(undo: ExitStack) -> None:
+    torch_internals.never_compile(_get_data)
+    torch_internals.never_compile(_set_data)
     patch_item(undo, Tensor, "Tensor.data", property(get_data, _set_data))
     patch_item(undo, nn.Parameter, "Parameter.data", property(_get_data, _set_data))
     patch_item(undo, nn.Parameter, "Parameter.__new__", staticmethod(_with_real_values(nn.Parameter.__new__)))

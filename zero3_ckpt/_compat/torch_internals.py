@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo import eval_frame
 from torch.utils.hooks import RemovableHandle
 
 Node = Any
@@ -224,3 +225,8 @@ def replace_forward_hooks(
     module._forward_hooks[post.id] = after
     module._forward_pre_hooks_with_kwargs[pre.id] = True
     module._forward_hooks_always_called[post.id] = True
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """After a graph break, torch.compile takes up each function that runs. Unlike `disable`, this costs no call."""
+    eval_frame.skip_code(function.__code__)

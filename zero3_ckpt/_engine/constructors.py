@@ -9,6 +9,7 @@ from torch import nn
 
 from zero3_ckpt._access.engine import building_an_engine, unguard
 from zero3_ckpt._engine.patched import PatchedEngine
+from zero3_ckpt._optimizer.groups import refuse_if_in_use
 from zero3_ckpt._patches import Shared, patch
 
 _callbacks: list[Callable[[Any], None]] = []
@@ -22,6 +23,7 @@ def on_new_engine(undo: ExitStack, callback: Callable[[Any], None], first: bool 
 
 
 def _construct(construct: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
+    refuse_if_in_use(kwargs.get("optimizer"))
     model = next((value for value in (*args, *kwargs.values()) if isinstance(value, nn.Module)), None)
     with building_an_engine(model, kwargs) as arguments:
         construct(*args, **arguments)

@@ -16,12 +16,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from zero3_ckpt._compat import subclasses
 
+# `numel` is not among them, since kernels need it and it says nothing of rows and columns.
 _SHAPE_QUERIES = (
-    Tensor.shape.__get__, Tensor.ndim.__get__,  # type: ignore[attr-defined]
-    Tensor.size, Tensor.dim, Tensor.ndimension, Tensor.numel, Tensor.nelement, Tensor.__len__, torch.numel,
+    Tensor.shape.__get__, Tensor.ndim.__get__, Tensor.size, Tensor.dim, Tensor.ndimension, Tensor.__len__,  # type: ignore[attr-defined]
 )  # fmt: skip
 # torch does not tag these as pointwise.
 _ELEMENTWISE = (
+    "abs_",
     "copy_",
     "clone",
     "_to_copy",
@@ -56,14 +57,14 @@ class _ShapeQueries(TorchFunctionMode):
 
 
 class _Operators(TorchDispatchMode):
-    """An operator that it does not know counts as needing whole tensors."""
+    """A library's own kernel says nothing of itself, so only its results can be judged."""
 
     def __init__(self, found: list[str]) -> None:
         super().__init__()
         self._found = found
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not _is_elementwise(operator) and _has_many_elements(args):
+        if operator.namespace == "aten" and not _is_elementwise(operator) and _has_many_elements(args):
             self._found.append(subclasses.name_of(operator))
         return operator(*args, **(kwargs or {}))
 

@@ -70,7 +70,10 @@ def join(states: dict[Member, State], old: State, lags: dict[str, Lag]) -> State
                 if flat.get(name) is None:
                     flat[name] = old[name] if is_elementwise(old.get(name), length) else value.new_zeros(length)
                 place = member.part_of(flat[name])
-                state[name] = place if place.data_ptr() == value.data_ptr() else place.copy_(value)
+                if place.data_ptr() != value.data_ptr():
+                    place.copy_(value)
+                if place.device == value.device and not vars(value):  # A paged state has attributes, and has to stay.
+                    state[name] = place
     return flat
 
 

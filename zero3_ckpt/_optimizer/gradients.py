@@ -48,8 +48,7 @@ class Gradients(ShardedTensors, GradientViews):
         self._computed_here: set[ShardedParam] = set()  # As of the last backward, since another rank may ask later.
         self._computed_anywhere: set[ShardedParam] | None = None
         self._reductions = 0
-        self._zeros: dict[str, Any] = {}  # The expressions that `fill_with_zeros` has left.
-        self._zeroing_call: str | None = None
+        self._zeroing_call: str | None = None  # This names the call for which `fill_with_zeros` has run.
         self._norms: dict[float, dict[str, Tensor]] = {}
         # Tensor parallelism splits some parameters over ranks that share no shards.
         world: Any = dist.group.WORLD
@@ -105,7 +104,6 @@ class Gradients(ShardedTensors, GradientViews):
         for weight in self._weights:
             if (gradient := self.get(weight)) is not None:
                 gradient.zero_()
-        self._zeros = self.changes()
         self._zeroing_call = call
         return True
 
@@ -178,9 +176,14 @@ class Gradients(ShardedTensors, GradientViews):
             return
         new_values = self.changes()
         new_values.update({self._keys[weight]: self._values_of(weight) for weight in self._assigned})
-        if self._zeroing_call and not self._assigned and new_values == self._zeros:
-            self._step.zeroed_by = self._zeroing_call
-        self._zeros = {}
+        if self._has_zeroed_all(new_values):
+            call = self._zeroing_call = self._zeroing_call or "zeroing every `.grad`"
+            if self._step.state.contents is Contents.WHOLE_BATCH:
+                self._step.zeroed_by = call
+            else:
+                new_values.clear()
+                self.cleared()
+                self._step.zero_grad(call)
         if new_values:
             self.store(new_values)
             self._assigned.clear()
@@ -191,6 +194,12 @@ class Gradients(ShardedTensors, GradientViews):
         if not self._assigned or any(gradient is not None for gradient in self._assigned.values()):
             return False
         return not any(self._has_gradient(weight) for weight in self._weights if weight not in self._assigned)
+
+    def _has_zeroed_all(self, new_values: dict[str, Any]) -> bool:
+        """That is one too, with `set_to_none=False`."""
+        if self._assigned or not new_values or not all(values.is_zeroed for values in new_values.values()):
+            return False
+        return not any(self._has_gradient(weight) for weight, key in self._keys.items() if key not in new_values)
 
     @outside_modes
     def _values_of(self, weight: ShardedParam) -> Any:
@@ -219,7 +228,6 @@ class Gradients(ShardedTensors, GradientViews):
 
     def cleared(self) -> None:
         self._assigned.clear()
-        self._zeros = {}
         self._zeroing_call = None
         self._norms.clear()
         for key in list(self._views):

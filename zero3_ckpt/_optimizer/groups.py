@@ -5,6 +5,7 @@ Older releases also skip a wholly frozen group when they number the others, and 
 options. Checkpoints keep DeepSpeed's own layout, so that stock DeepSpeed can load them.
 """
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -13,11 +14,13 @@ from typing import Any
 from deepspeed import DeepSpeedEngine
 
 from zero3_ckpt._compat.engines import Engine, Parameter, torch_optimizers
+from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._optimizer.flat_state import BEHIND, Lag
 from zero3_ckpt._optimizer.members import Member
 from zero3_ckpt._patches import patch
 
 _RECORD = "_zero3_ckpt_given_groups"  # The engine's attribute that holds its `GivenGroups`.
+_in_use: weakref.WeakSet[Any] = weakref.WeakSet()  # The optimizers of live engines.
 
 
 @dataclass
@@ -36,6 +39,14 @@ def record_given_groups(undo: ExitStack) -> None:
 
 def given_groups(engine: Engine) -> GivenGroups:
     return engine.__dict__.setdefault(_RECORD, GivenGroups())
+
+
+def refuse_if_in_use(optimizer: Any) -> None:
+    if optimizer in _in_use:
+        raise Zero3CkptError(
+            "This optimizer belongs to an earlier engine, which has sharded its state. Make a new one for each call of "
+            "deepspeed.initialize. To keep the state, save a checkpoint with that engine, and load it with the new one."
+        )
 
 
 def _record_empty_groups(configure: Callable[..., Any], engine: Engine, *args: Any, **kwargs: Any) -> Any:
@@ -74,6 +85,8 @@ class GroupLayout:
         self._zero = zero = engine.optimizer
         self._sub_groups = sub_groups
         given = given_groups(engine)
+        _in_use.add(engine.basic_optimizer)
+        undo.callback(_in_use.discard, engine.basic_optimizer)
         _put_users_optimizer_back(engine)
         self._empty = given.empty if _are_empty_groups_missed(engine, given) else {}
         # DeepSpeed trains sub-groups, which are pieces of the groups. These two map each to the index of its group.

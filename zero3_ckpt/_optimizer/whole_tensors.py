@@ -16,6 +16,8 @@ from zero3_ckpt._core.placement import owners_of
 from zero3_ckpt._model.scope import Code, scope
 from zero3_ckpt._optimizer.members import Member
 
+_BUCKET_SIZE = 2**25  # About this many elements are on the device at once for an offloaded optimizer's replicas.
+
 
 class Shards:
     """Moves nothing. Each of these classes takes a flat tensor for each sub-group."""
@@ -58,13 +60,14 @@ class Replicas(Shards):
 
     def collect(self, flats: list[Tensor]) -> dict[Member, Tensor]:
         wholes = {}
-        for sub_group, alike in itertools.groupby(self._members, key=lambda member: member.sub_group):
+        for (sub_group, _), alike in itertools.groupby(self._members, key=_bucket_of):
             members = list(alike)
-            flat = flats[sub_group].detach()
+            offset = members[0].start
+            flat = flats[sub_group].detach()[offset : members[-1].end]
             rows = readback.to_device(bits.all_gather(flat, members[0].weight.group), flat.device)
             for member in members:
-                padded = rows[:, member.start : member.end].clone(memory_format=torch.contiguous_format)
-                wholes[member] = _unpadded(padded, member)
+                padded = rows[:, member.start - offset : member.end - offset]
+                wholes[member] = _unpadded(padded.clone(memory_format=torch.contiguous_format), member)
         return wholes
 
     def give_back(self, stepped: dict[Member, Tensor], flats: list[Tensor]) -> None:
@@ -126,6 +129,10 @@ class Owners(Shards):
             shards = readback.to_device(_all_to_all(padded, members, is_to_owners=False), padded.device)
             for member, shard in zip(members.values(), shards.split(_shard_sizes(members.values())), strict=True):
                 member.part_of(flats[member.sub_group]).copy_(shard)
+
+
+def _bucket_of(member: Member) -> tuple[int, int]:
+    return member.sub_group, member.start * member.weight.ranks // _BUCKET_SIZE
 
 
 def _all_to_all(sent: Tensor, members: dict[int, Member], is_to_owners: bool) -> Tensor:

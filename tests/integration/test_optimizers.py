@@ -12,7 +12,7 @@ import torch.distributed as dist
 import zero3_ckpt
 from tests.support import optimizers, ranks
 from tests.support.ddp import Branching
-from tests.support.jobs import OFFLOAD, ROOMY, WIDTH, Job, assert_like_plain, our_warnings, weights
+from tests.support.jobs import OFFLOAD, ROOMY, WIDTH, Job, assert_like_plain, assert_like_stock, our_warnings, weights
 from tests.support.optimizers import ALL, PUBLISHED, TORCHS
 from tests.support.ranks import on_ranks, slow, spread
 from tests.support.training import adamw, device, stock, torch_linear, uneven_ranks, weights_of
@@ -317,6 +317,19 @@ def test_replicas_are_gathered_in_buckets():
 
 
 @on_ranks
+def test_a_flat_state_is_found_by_its_master_as_on_stock():
+    def program(job):
+        engine = job.engine(Branching(), adamw)
+        job.train(engine)
+        for master in engine.optimizer.fp32_partitioned_groups_flat:
+            engine.client_optimizer.state[master]["exp_avg"].zero_()
+        job.train(engine)
+        return weights(engine)
+
+    assert_like_stock(program)
+
+
+@on_ranks
 def test_the_users_own_entries_in_a_state_stay():
     def program(job):
         model = Branching().to(device())
@@ -408,6 +421,22 @@ def test_a_checkpoint_of_shards_passes_through_stock(name, tmp_path):
     with stock():
         Job().run(lambda job: program(job, "patched", "stock"))
     torch.testing.assert_close(Job().run(lambda job: program(job, "stock", "again")), expected, atol=0, rtol=0)
+
+
+@pytest.mark.slow
+@on_ranks
+def test_stock_keeps_the_weights_of_a_layer_that_had_no_state(tmp_path):
+    def program(job, resumes):
+        engine = job.engine(Branching(), ALL["schedule_free"][0])
+        if resumes:
+            engine.load_checkpoint(tmp_path)
+        job.train(engine, loss=lambda step: engine(job.batch(step), [2]).sum())
+        engine.save_checkpoint(tmp_path)
+        return weights(engine)["0.blocks.2.branch"]
+
+    expected = Job().run(lambda job: program(job, resumes=False))
+    with stock():
+        torch.testing.assert_close(Job().run(lambda job: program(job, resumes=True)), expected)
 
 
 @on_ranks

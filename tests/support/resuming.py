@@ -128,7 +128,7 @@ def snapshot(engine):
         for parameter in sub_group:
             name = engine.param_names[parameter]
             masters[name] = safe_get_full_fp32_param(parameter)
-            own = zero.optimizer.state.get(master) or zero.optimizer.state.get(parameter, {})  # Stock has the first.
+            own = zero.optimizer.state.get(master) or zero.optimizer.state.get(parameter, {})
             for key, value in list(own.items()):
                 is_scalar = not torch.is_tensor(value) or value.dim() == 0
                 state = torch.as_tensor(value) if is_scalar else safe_get_full_optimizer_state(parameter, key)

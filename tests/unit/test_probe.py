@@ -90,6 +90,31 @@ def test_an_attribute_that_cannot_be_copied_costs_nothing():
     assert placement_of(make) == "shards"
 
 
+def test_it_does_not_use_up_a_schedule_in_a_closure():
+    class Scheduled(torch.optim.SGD):
+        def step(self):
+            self.param_groups[0]["lr"] = self.rate()
+            super().step()
+
+    def make(model):
+        optimizer = Scheduled(model.parameters())
+        optimizer.rate = lambda: rates.pop()
+        return optimizer
+
+    rates = [0.1] * 100
+    assert placement_of(make) == "shards"
+    assert len(rates) == 100
+
+
+def test_a_statistic_of_all_gradients_in_an_attribute_needs_replicas():
+    class Watching(torch.optim.SGD):
+        def step(self):
+            self.norm = sum(float(p.grad.norm()) for p in self.param_groups[0]["params"] if p.grad is not None)
+            super().step()
+
+    assert placement_of(lambda model: Watching(model.parameters())) == "replicas"
+
+
 def test_it_needs_no_constructor():
     class NeedsAnArgument(torch.optim.SGD):
         def __init__(self, params, required):

@@ -235,6 +235,10 @@ class WeightAccess:
             self._store(whole)
 
     def _all_ranks_write(self) -> bool:
+        if not self.channel().wait_for_step("change"):
+            raise Zero3CkptError(
+                f"A thread changed {self.name} while another's step did not end. Change it afterwards."
+            )
         with self.channel().progress.no_change:
             if self.channel().progress.is_changing():
                 raise Zero3CkptError(

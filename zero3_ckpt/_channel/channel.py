@@ -140,10 +140,7 @@ class Channel:
         """Returns the bytes of all shards of a tensor, or raises ChannelError. See [Note: reading alone]."""
         progress = self.progress
         try:
-            # A hook in the step may itself be waiting for this thread.
-            if not progress.wait_for_change(SILENT_WAIT):
-                _say(f"a thread has waited {SILENT_WAIT:g} s for a step's end, to read a weight.")
-            if not progress.wait_for_change(LONGEST_CHANGE):
+            if not self.wait_for_step("read"):
                 raise ChannelError("another thread does not finish its step. Wait for this read before engine.step()")
             with progress.no_change:
                 if progress.is_changing():
@@ -153,6 +150,15 @@ class Channel:
             if self._is_ending and threading.current_thread().daemon:
                 threading.Event().wait()  # Going back into torch as the interpreter ends would abort the process.
         return rows if isinstance(rows, bytearray) else bytearray(rows)
+
+    def wait_for_step(self, verb: str) -> bool:
+        """Returns False if another thread's step does not end. The optimizer may itself be waiting for this thread."""
+        if not self.progress.wait_for_change(SILENT_WAIT):
+            _say(
+                f"a thread has waited {SILENT_WAIT:g} s for a step's end, to {verb} a weight. If it works for the "
+                "optimizer, let it use the parameter and not its `.data`."
+            )
+        return self.progress.wait_for_change(LONGEST_CHANGE)
 
     @contextmanager
     def explaining_a_long_wait(self, message: str) -> Iterator[None]:

@@ -7,7 +7,7 @@ import io
 import pickle
 import threading
 from collections import OrderedDict
-from types import FunctionType, GeneratorType, ModuleType
+from types import CellType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 import torch.distributed as dist
@@ -17,10 +17,7 @@ from torch.optim import Optimizer
 from zero3_ckpt._optimizer.members import optimizers_in
 
 # These cannot be copied, so the copy shares them.
-_SHARED = (
-    type, FunctionType, GeneratorType, ModuleType, io.IOBase, dist.ProcessGroup, type(threading.Lock()),
-    type(threading.RLock()),
-)  # fmt: skip
+_SHARED = (type, ModuleType, io.IOBase, dist.ProcessGroup, type(threading.Lock()), type(threading.RLock()))
 
 
 def copy_optimizer(outermost: Optimizer, replacements: dict[int, Any]) -> Optimizer:
@@ -61,11 +58,28 @@ class _Writer(pickle.Pickler):
             self.set_aside.append(self._replacements[id(value)])
         elif type(value) is int and value in self._replacements:  # It knows a parameter by its `id`.
             self.set_aside.append(id(self._replacements[value]))
-        elif isinstance(value, _SHARED):
+        elif isinstance(value, GeneratorType):
+            self.set_aside.append(iter(()))  # The copy must not use up the original's.
+        elif isinstance(value, _SHARED) or (isinstance(value, FunctionType) and not value.__closure__):
             self.set_aside.append(value)
         else:
             return None
         return len(self.set_aside) - 1
+
+    def reducer_override(self, value: Any) -> Any:
+        """A closure gets copies of its variables, since it may change them, as a schedule that counts does."""
+        if not isinstance(value, FunctionType):
+            return NotImplemented
+
+        self._replacements[id(value.__code__)] = value  # This has the parts that the copy shares.
+        return _with_variables, (value.__code__, [cell.cell_contents for cell in value.__closure__ or ()])
+
+
+def _with_variables(original: FunctionType, variables: list[Any]) -> FunctionType:
+    cells = tuple(map(CellType, variables))
+    function = FunctionType(original.__code__, original.__globals__, None, original.__defaults__, cells)
+    function.__kwdefaults__ = original.__kwdefaults__
+    return function
 
 
 class _Reader(pickle.Unpickler):

@@ -77,6 +77,16 @@ def join(states: dict[Member, State], old: State, lags: dict[str, Lag]) -> State
     return flat
 
 
+def fill_copies_of_weights(flat: State, stateless: list[Member], master: Tensor) -> None:
+    """Stock has no parameter without a state. Zeros suit a moment, but would pull a weight to Lookahead's slow copy."""
+    master = master.detach()
+    for value in flat.values() if stateless else ():
+        if is_elementwise(value, len(master)) and value.device == master.device:
+            follows_the_weights = ((value - master) * (value != 0)).norm() < value.float().norm() / 2
+            for member in stateless if follows_the_weights else ():
+                member.part_of(value).copy_(member.part_of(master))
+
+
 def _numbers_in(state: State) -> dict[str, Any]:
     scalars = {name: value for name, value in state.items() if is_scalar(value)}
     return {name: value.item() if isinstance(value, Tensor) else value for name, value in scalars.items()}

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -57,6 +58,7 @@ class StepMethod:
         finally:
             self._waiting = []
 
+    @torch.compiler.disable  # The wrapper may be torch.compile itself.
     def _take_past_wrappers(self, take_step: Callable[[], Any]) -> None:
         wrapper = self._optimizer.step
         self._optimizer.step = self._method
@@ -88,8 +90,9 @@ class OtherMethods:
                 undo.callback(inner.register_state_dict_pre_hook(self._refuse_a_part).remove)
                 undo.callback(inner.register_load_state_dict_pre_hook(self._load_begins).remove)
                 undo.callback(inner.register_load_state_dict_post_hook(self._restore_precision).remove)
-        is_rounded = engine.optimizer.dtype != engine.optimizer.fp32_partitioned_groups_flat[0].dtype
-        if is_rounded and all(callable(getattr(type(optimizer), name, None)) for name in ("eval", "train")):
+        zero = engine.optimizer
+        differs_from_masters = zero.offload_optimizer or zero.dtype != zero.fp32_partitioned_groups_flat[0].dtype
+        if differs_from_masters and all(callable(getattr(type(optimizer), name, None)) for name in ("eval", "train")):
             patch(undo, optimizer, "client_optimizer.eval", functools.partial(self._switch, "eval"))
             patch(undo, optimizer, "client_optimizer.train", functools.partial(self._switch, "train"))
 
@@ -117,7 +120,7 @@ class OtherMethods:
                         state[name] = saved.clone()
 
     def _switch(self, mode: str, method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """These mix weights with float32 states, so they get the masters. Trainer calls `train` in every step."""
+        """These mix weights with states, so they get the masters. Trainer calls `train` in every step."""
         is_repeated = mode == self._mode and not (args or kwargs)
         if is_repeated or self._state.placement is Placement.FLAT or self._state.is_hidden:
             method(*args, **kwargs)

@@ -28,7 +28,7 @@ from zero3_ckpt._core.placement import Placement
 from zero3_ckpt._optimizer import records
 from zero3_ckpt._optimizer.copies import copy_optimizer
 from zero3_ckpt._optimizer.elementwise import noting_whole_uses
-from zero3_ckpt._optimizer.members import State, disown, is_elementwise, is_scalar, tables_of
+from zero3_ckpt._optimizer.members import State, disown, is_elementwise, is_scalar, optimizers_in, tables_of
 from zero3_ckpt._optimizer.state_views import is_whole
 
 # The size of the gradients in each step, which reach any threshold for clipping. Lookahead acts every fifth or sixth.
@@ -70,6 +70,8 @@ def probe(optimizer: Optimizer, trained: list[Any], device: torch.device) -> Fin
             plain = trial.run(lambda index, whole: whole)
         except Exception as error:
             return Finding(Placement.REPLICAS, f"a copy of it could not be tried ({type(error).__name__}: {error})")
+        if all(map(torch.equal, plain.values, trial.first_values)):
+            return Finding(Placement.REPLICAS, "a copy of it changed no weight")
         tensors = [value for value in _pytree.tree_leaves(plain.states) if isinstance(value, Tensor)]
         bytes_each = sum(tensor.nbytes for tensor in tensors) / sum(values.numel() for values in plain.values)
         if not plain.whole_uses and _succeeds(trial.is_exact_on_shards, plain):
@@ -96,10 +98,10 @@ class _Trial:
         self._device = device
         self._trained = set(trained)
         self._sample = _sample_of(optimizer, self._trained)
-        self._first_values = []
+        self.first_values = []
         for index, parameter in enumerate(self._sample):
             scale = 0.02 if index % 2 else 1  # Rounding would hide a small step of large weights.
-            self._first_values.append(scale * self._random(index, _small_shape(parameter, _MOST_ELEMENTS)))
+            self.first_values.append(scale * self._random(index, _small_shape(parameter, _MOST_ELEMENTS)))
 
     def is_exact_on_shards(self, plain: _Result) -> bool:
         for rank in range(2):
@@ -122,6 +124,9 @@ class _Trial:
         optimizer, stand_ins = self._copy()
         for parameter in self._trained:
             stand_ins[parameter].grad = torch.ones_like(stand_ins[parameter])
+        for group in optimizer.param_groups:
+            if group.get("weight_decay") == 0:  # A schedule may raise it later, and LARS adapts only then.
+                group["weight_decay"] = _LEAST_RATE
         whole_uses: list[str] = []
         with noting_whole_uses(whole_uses):
             optimizer.step()
@@ -152,7 +157,7 @@ class _Trial:
             _place(stand_in, optimizer, partial(part, index))
         for step, scale in enumerate(_GRADIENT_SCALES):
             for index, stand_in in enumerate(sample):
-                shape = self._first_values[index].shape
+                shape = self.first_values[index].shape
                 # Optimizers that estimate their own rate need gradients that agree from step to step.
                 whole = scale * (1 + index) * (self._random(100 + index, shape) + self._random(200 + step, shape) / 2)
                 is_idle = step in _IDLE_STEPS and 0 < index == len(sample) - 1
@@ -164,7 +169,7 @@ class _Trial:
             return _Result([stand_in.detach() for stand_in in sample], states, _shared_part(optimizer), whole_uses)
 
     def _agree(self, found: _Result, plain: _Result, part: Part) -> bool:
-        for index, (first, last) in enumerate(zip(self._first_values, plain.values, strict=True)):
+        for index, (first, last) in enumerate(zip(self.first_values, plain.values, strict=True)):
             if (expected := part(index, last)) is not None:
                 allowed = 1e-6 * first.abs().max() + 1e-5 * (last - first).abs().max()
                 if not (found.values[index] - expected).abs().max() <= allowed:
@@ -173,7 +178,7 @@ class _Trial:
 
     def _copy(self) -> tuple[Optimizer, dict[Any, nn.Parameter]]:
         replacements: dict[int, Any] = {}
-        first_values = dict(zip(self._sample, self._first_values, strict=True))
+        first_values = dict(zip(self._sample, self.first_values, strict=True))
         stand_ins = {}
         for parameter in [parameter for group in self._optimizer.param_groups for parameter in group["params"]]:
             if (values := first_values.get(parameter)) is None:
@@ -247,7 +252,9 @@ def _shared_part(optimizer: Optimizer) -> str:
         shared = optimizer.state_dict()
     except Exception:
         shared = {"groups": [{**group, "params": None} for group in optimizer.param_groups]}  # It cannot be saved.
-    return repr(_pytree.tree_map_only(Tensor, Tensor.tolist, shared))
+    attributes = _pytree.tree_leaves([vars(inner) for inner in optimizers_in(optimizer)])
+    numbers = [value for value in attributes if type(value) in (Tensor, int, float)]
+    return repr(_pytree.tree_map_only(Tensor, Tensor.tolist, (shared, numbers)))
 
 
 class _WithoutCollectives(TorchDispatchMode):

@@ -152,7 +152,7 @@ class OptimizerState:
                 if self.placement is Placement.OWNERS and not self.owners.is_own(member):
                     disown(table, parameter)
                 for name, value in (state := table.get(parameter, {})).items():
-                    if isinstance(value, Tensor) and (value.dim() or (name != "step" and not parameter.ds_shape)):
+                    if isinstance(value, Tensor) and name != "step":
                         state[name] = like_master(records.copy_of(value), parameter.dtype, master)
         self._adopted = tables
 
@@ -165,7 +165,7 @@ class OptimizerState:
         optimizer = self._optimizer
         flat = self._flat = defaultdict(dict, optimizer.state)
         given = {m.weight.parameter: flat.pop(m.weight.parameter) for m in self.members if m.weight.parameter in flat}
-        optimizer.state = TableOnDemand(fill)
+        optimizer.state = TableOnDemand(fill, lambda: self._flat or {})
         if any(given.values()):  # The user's code has loaded these before `initialize`.
             optimizer.state.update(given)
         undo.callback(lambda: setattr(optimizer, "state", self._flat))
@@ -268,6 +268,8 @@ class OptimizerState:
             states = {member: table.get(member.weight.parameter, {}) for member in members}
             if joined := flat_state.join(states, flat.pop(master, {}), self.groups.lags):
                 flat[master] = joined
+                if self.placement is Placement.SHARDS:
+                    flat_state.fill_copies_of_weights(joined, [m for m in members if not states[m]], master)
 
     @outside_modes
     def _split(self, flat: Table, table: Table) -> None:

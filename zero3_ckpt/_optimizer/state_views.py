@@ -107,8 +107,9 @@ def like_master(value: Tensor, parameter_dtype: torch.dtype, master: Tensor) -> 
 class TableOnDemand(MutableMapping[Any, State]):
     """Stands for `optimizer.state`, and is filled when the user's code first looks. Other loops pay nothing for it."""
 
-    def __init__(self, fill: Callable[[Table], None]) -> None:
+    def __init__(self, fill: Callable[[Table], None], flat_table: Callable[[], Table]) -> None:
         self._fill = fill
+        self._flat_table = flat_table
         self._entries: dict[Any, State] = {}
         self._was_filled = False
 
@@ -121,8 +122,13 @@ class TableOnDemand(MutableMapping[Any, State]):
             self._was_filled = bool(self._entries)
         return self._entries
 
+    def _table_for(self, key: Any) -> Table:
+        """Scripts for stock ZeRO-3 look a state up by its flat master."""
+        flat = self._flat_table()
+        return flat if key in flat else self._filled()
+
     def __getitem__(self, parameter: Any) -> State:
-        return self._filled().setdefault(parameter, {})  # torch's own table is a defaultdict.
+        return self._table_for(parameter).setdefault(parameter, {})  # torch's own table is a defaultdict.
 
     def __setitem__(self, parameter: Any, state: State) -> None:
         self._filled()[parameter] = state
@@ -137,10 +143,10 @@ class TableOnDemand(MutableMapping[Any, State]):
         return len(self._filled())
 
     def __contains__(self, parameter: Any) -> bool:
-        return parameter in self._filled()
+        return parameter in self._table_for(parameter)
 
     def get(self, parameter: Any, default: Any = None) -> Any:
-        return self._filled().get(parameter, default)
+        return self._table_for(parameter).get(parameter, default)
 
     def setdefault(self, parameter: Any, default: Any = None) -> Any:
         return self._filled().setdefault(parameter, default)

@@ -330,6 +330,25 @@ def test_a_flat_state_is_found_by_its_master_as_on_stock():
 
 
 @on_ranks
+def test_an_optimizer_may_reach_the_model_past_its_groups():
+    def make(model):
+        class Preconditioned(torch.optim.SGD):
+            def step(self):
+                if (gradient := model.blocks[0].main.weight.grad) is not None:
+                    gradient.copy_(gradient @ model.blocks[1].main.weight.detach())
+                super().step()
+
+        return Preconditioned(model.parameters(), lr=0.1)
+
+    def program(job):
+        engine = job.engine(Branching(), make)
+        train(job, engine)
+        return weights(engine)
+
+    assert_like_plain(program)
+
+
+@on_ranks
 def test_the_users_own_entries_in_a_state_stay():
     def program(job):
         model = Branching().to(device())

@@ -115,6 +115,18 @@ def test_a_statistic_of_all_gradients_in_an_attribute_needs_replicas():
     assert placement_of(lambda model: Watching(model.parameters())) == "replicas"
 
 
+def test_a_rule_for_one_pair_of_parameters_needs_replicas():
+    class CouplesTwo(torch.optim.SGD):
+        def step(self):
+            first, second = self.param_groups[0]["params"][:2]
+            if first.grad is not None and second.grad is not None:
+                first.grad *= second.grad.norm()
+            super().step()
+
+    parameters = [nn.Parameter(torch.ones(2, 2 + index)) for index in range(6)]
+    assert probe(CouplesTwo(parameters), parameters, torch.device("cpu")).placement is Placement.REPLICAS
+
+
 def test_it_needs_no_constructor():
     class NeedsAnArgument(torch.optim.SGD):
         def __init__(self, params, required):

@@ -44,13 +44,15 @@ def noting_whole_uses(found: list[str]) -> Iterator[None]:
 
 
 class _ShapeQueries(TorchFunctionMode):
-    """These never reach the dispatcher."""
+    """These never reach the dispatcher. It also keeps the trial from the real weights."""
 
     def __init__(self, found: list[str]) -> None:
         super().__init__()
         self._found = found
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(hasattr(value, "ds_id") for value in _pytree.tree_leaves(args)):
+            raise RuntimeError("it reaches the model's own parameters")  # Through a global, say.
         if function in _SHAPE_QUERIES and _has_many_elements(args):
             self._found.append("shape")
         return function(*args, **(kwargs or {}))

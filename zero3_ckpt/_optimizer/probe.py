@@ -9,8 +9,8 @@ import math
 import random
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 from io import StringIO
@@ -35,6 +35,7 @@ from zero3_ckpt._optimizer.state_views import is_whole
 _GRADIENT_SCALES = (1, 1, 0.01, 30, 1, 1, 1, 0.001, 1, 30, 1, 1)
 _IDLE_STEPS = (0, 4, 5)  # The last stand-in has no gradient in these.
 _MOST_ELEMENTS = 2**14  # 8-bit optimizers leave tensors of fewer than 4,096 elements alone.
+_FEW_ELEMENTS = 64
 _MOST_SAMPLES = 16
 _LEAST_RATE = 0.01  # The user's may still be zero, at the start of a warm-up.
 # Layer-wise decay makes many groups that differ only in these. They are of one kind.
@@ -65,22 +66,26 @@ class _Result:
 def probe(optimizer: Optimizer, trained: list[Any], device: torch.device) -> Finding:
     """Neither the optimizer nor the program's random numbers are touched."""
     with _apart_from_the_program(device):
-        trial = _Trial(optimizer, trained, device)
+        sample = _sample_of(optimizer, set(trained))
+        deep = _Trial(optimizer, trained, sample, _MOST_ELEMENTS, device, _GRADIENT_SCALES)
+        # An optimizer may keep a list of the parameters that it treats apart, or work on pairs of them.
+        everyone = [parameter for parameter in trained if _shape_of(parameter).numel()]
+        wide = _Trial(optimizer, trained, everyone, _FEW_ELEMENTS, device, _GRADIENT_SCALES[:2], raises_decay=True)
         try:
-            plain = trial.run(lambda index, whole: whole)
+            plain = {trial: trial.run(lambda index, whole: whole, is_watched=True) for trial in (deep, wide)}
         except Exception as error:
             return Finding(Placement.REPLICAS, f"a copy of it could not be tried ({type(error).__name__}: {error})")
-        if all(map(torch.equal, plain.values, trial.first_values)):
+        if all(map(torch.equal, plain[deep].values, deep.first_values)):
             return Finding(Placement.REPLICAS, "a copy of it changed no weight")
-        tensors = [value for value in _pytree.tree_leaves(plain.states) if isinstance(value, Tensor)]
-        bytes_each = sum(tensor.nbytes for tensor in tensors) / sum(values.numel() for values in plain.values)
-        if not plain.whole_uses and _succeeds(trial.is_exact_on_shards, plain):
+        tensors = [value for value in _pytree.tree_leaves(plain[deep].states) if isinstance(value, Tensor)]
+        bytes_each = sum(tensor.nbytes for tensor in tensors) / sum(values.numel() for values in plain[deep].values)
+        if all(_succeeds(trial.is_exact_on_shards, result) for trial, result in plain.items()):
             return Finding(Placement.SHARDS, "it treats each element alone", bytes_each)
         if hasattr(optimizer, "eval"):
             return Finding(Placement.REPLICAS, "it needs whole tensors, also between steps", bytes_each)
-        if _succeeds(trial.is_exact_on_owners, plain):
+        if all(_succeeds(trial.is_exact_on_owners, result) for trial, result in plain.items()):
             return Finding(Placement.OWNERS, "it needs whole tensors", bytes_each)
-        return Finding(Placement.REPLICAS, "it looks at all parameters together", bytes_each)
+        return Finding(Placement.REPLICAS, "it looks at several parameters together", bytes_each)
 
 
 def _succeeds(check: Callable[[_Result], bool], plain: _Result) -> bool:
@@ -91,19 +96,33 @@ def _succeeds(check: Callable[[_Result], bool], plain: _Result) -> bool:
 
 
 class _Trial:
-    """Owns the sample of one optimizer's parameters that get gradients."""
+    """Takes a step for each of `scales`, with gradients for the `sample` of one optimizer's parameters."""
 
-    def __init__(self, optimizer: Optimizer, trained: list[Any], device: torch.device) -> None:
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        trained: list[Any],
+        sample: list[Any],
+        most_elements: int,
+        device: torch.device,
+        scales: Sequence[float],
+        raises_decay: bool = False,
+    ) -> None:
         self._optimizer = optimizer
         self._device = device
-        self._trained = set(trained)
-        self._sample = _sample_of(optimizer, self._trained)
+        self._sample = sample
+        sampled = set(sample)
+        self._others = [parameter for parameter in trained if parameter not in sampled]
+        self._scales = scales
+        self._raises_decay = raises_decay
         self.first_values = []
-        for index, parameter in enumerate(self._sample):
+        for index, parameter in enumerate(sample):
             scale = 0.02 if index % 2 else 1  # Rounding would hide a small step of large weights.
-            self.first_values.append(scale * self._random(index, _small_shape(parameter, _MOST_ELEMENTS)))
+            self.first_values.append(scale * self._random(index, _small_shape(parameter, most_elements)))
 
     def is_exact_on_shards(self, plain: _Result) -> bool:
+        if plain.whole_uses:
+            return False
         for rank in range(2):
 
             def shard(index: int, whole: Tensor, rank: int = rank) -> Tensor:
@@ -117,20 +136,7 @@ class _Trial:
                     return False
             if not self._agree(found, plain, shard):
                 return False
-        return not self._whole_uses_beyond_the_sample()
-
-    def _whole_uses_beyond_the_sample(self) -> list[str]:
-        """An optimizer may keep its own list of the parameters that it treats differently, so this steps them all."""
-        optimizer, stand_ins = self._copy()
-        for parameter in self._trained:
-            stand_ins[parameter].grad = torch.ones_like(stand_ins[parameter])
-        for group in optimizer.param_groups:
-            if group.get("weight_decay") == 0:  # A schedule may raise it later, and LARS adapts only then.
-                group["weight_decay"] = _LEAST_RATE
-        whole_uses: list[str] = []
-        with noting_whole_uses(whole_uses):
-            optimizer.step()
-        return whole_uses
+        return True
 
     def is_exact_on_owners(self, plain: _Result) -> bool:
         """The third rank owns nothing."""
@@ -148,21 +154,23 @@ class _Trial:
         found = self.run(lambda index, whole: whole if index % 2 == rank else 30 * whole)
         return all(map(torch.equal, found.values[rank::2], plain.values[rank::2]))
 
-    def run(self, part: Part) -> _Result:
+    def run(self, part: Part, is_watched: bool = False) -> _Result:
         whole_uses: list[str] = []
         optimizer, stand_ins = self._copy()
         sample = [stand_ins[parameter] for parameter in self._sample]
-        others = [stand_ins[parameter] for parameter in self._trained.difference(self._sample)]
+        others = [stand_ins[parameter] for parameter in self._others]
         for index, stand_in in enumerate(sample + others):
             _place(stand_in, optimizer, partial(part, index))
-        for step, scale in enumerate(_GRADIENT_SCALES):
+        for step, scale in enumerate(self._scales):
             for index, stand_in in enumerate(sample):
                 shape = self.first_values[index].shape
                 # Optimizers that estimate their own rate need gradients that agree from step to step.
-                whole = scale * (1 + index) * (self._random(100 + index, shape) + self._random(200 + step, shape) / 2)
+                whole = (
+                    scale * (1 + index % 16) * (self._random(100 + index, shape) + self._random(200 + step, shape) / 2)
+                )
                 is_idle = step in _IDLE_STEPS and 0 < index == len(sample) - 1
                 stand_in.grad = None if is_idle else part(index, whole)
-            with noting_whole_uses(whole_uses):
+            with noting_whole_uses(whole_uses) if is_watched else nullcontext():
                 optimizer.step()
         with records.without_states(optimizer) as tables:
             states = [[table.get(stand_in, {}) for table in tables] for stand_in in sample]
@@ -182,7 +190,7 @@ class _Trial:
         stand_ins = {}
         for parameter in [parameter for group in self._optimizer.param_groups for parameter in group["params"]]:
             if (values := first_values.get(parameter)) is None:
-                values = torch.ones(_small_shape(parameter, 16), dtype=torch.float32, device=self._device)
+                values = torch.ones(_small_shape(parameter, _FEW_ELEMENTS), dtype=torch.float32, device=self._device)
             stand_in = stand_ins[parameter] = replacements[id(parameter)] = nn.Parameter(
                 values.clone(), parameter.requires_grad
             )
@@ -198,6 +206,8 @@ class _Trial:
             if group.get("lr") is not None:
                 rate = max(float(group.get("initial_lr", group["lr"])), _LEAST_RATE)
                 group["lr"] = torch.full_like(group["lr"], rate) if isinstance(group["lr"], Tensor) else rate
+            if self._raises_decay and group.get("weight_decay") == 0:  # A schedule may, and LARS adapts only then.
+                group["weight_decay"] = _LEAST_RATE
         if hasattr(optimizer, "train"):
             optimizer.train()
         return optimizer, stand_ins

@@ -75,7 +75,13 @@ def reduction_lags(engine):
 
 
 def update_lags(engine):
-    engine.optimizer.optimizer.register_step_post_hook(lambda *_: stall(cycles=200_000_000))
+    step_sub_group = engine.optimizer._optimizer_step
+
+    def late(*args, **kwargs):
+        step_sub_group(*args, **kwargs)
+        stall(cycles=200_000_000)
+
+    engine.optimizer._optimizer_step = late
 
 
 # A lone rank gathers without copying, so only its reductions can race.

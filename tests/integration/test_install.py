@@ -109,7 +109,7 @@ def test_rank_zero_logs_the_patch_its_blocks_and_its_self_check():
     with checked_steps(None), engine_for(model, zero) as engine:
         take_steps(engine)
     logging.getLogger("zero3_ckpt").removeHandler(handler)
-    patched = f"is patched (Model). Its blocks: {len(model.blocks)} Block"
+    patched = f"is patched (Model). SGD steps flat shards (placement 'flat'). Its blocks: {len(model.blocks)} Block"
     expected = [patched, "self-check of Model passed"] * (engine.global_rank == 0)
     assert all(part in line for part, line in zip(expected, lines, strict=True))
 

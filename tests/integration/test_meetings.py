@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import zero3_ckpt
 from tests.support import ranks
@@ -199,8 +200,8 @@ def test_a_step_whose_hook_waits_for_a_reading_thread_gets_an_error():
                 with pytest.raises(zero3_ckpt.Zero3CkptError, match="Wait for this read before engine.step"):
                     thread.submit(model[0][0].weight.tolist).result()
 
-            engine.basic_optimizer.register_step_pre_hook(hook)
-            with mock.patch.multiple(channel, SILENT_WAIT=0.1, LONGEST_CHANGE=0.1):
+            inside_the_step = register_optimizer_step_pre_hook(hook)  # An optimizer's own hooks run outside it.
+            with inside_the_step, mock.patch.multiple(channel, SILENT_WAIT=0.1, LONGEST_CHANGE=0.1):
                 job.train(engine, 1)
 
     Job().run(program)
@@ -224,8 +225,7 @@ def test_after_a_step_that_raised_on_one_rank_no_read_mixes_shards_and_a_new_eng
     def abandon(job):
         engine, model = trained(job)
         if dist.get_rank() == 0:
-            engine.basic_optimizer.register_step_pre_hook(lambda *_: 1 / 0)
-            with pytest.raises(ZeroDivisionError):
+            with register_optimizer_step_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
                 job.train(engine, 1)
             with pytest.raises(zero3_ckpt.Zero3CkptError, match="raised on only some ranks"):
                 model[0][0].weight.tolist()
@@ -340,8 +340,8 @@ def test_a_step_hook_reads_while_another_thread_has_started_a_collective():
                 thread.start()
             thread.join()
 
-        engine.basic_optimizer.register_step_pre_hook(hook)
-        job.train(engine, 1)
+        with register_optimizer_step_pre_hook(hook):
+            job.train(engine, 1)
         assert torch.equal(found[0], expected)
 
     Job().run(program)

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 from torch.utils.dlpack import to_dlpack
 
@@ -91,10 +92,9 @@ def test_a_signal_handler_reads_whole_weights_or_is_refused_whatever_it_interrup
 
 
 @on_ranks(timeout=60)
-def test_an_optimizers_hook_reads_whole_weights_and_may_not_write():
+def test_a_hook_inside_the_step_reads_whole_weights_and_may_not_write():
     def program(job):
         engine, norms = job.engine(model := stack()), []
-        optimizer = engine.optimizer if job.is_plain else engine.basic_optimizer
 
         def hook(*_):
             norms.append(model[0][0].weight.detach().norm())
@@ -102,8 +102,8 @@ def test_an_optimizers_hook_reads_whole_weights_and_may_not_write():
                 with pytest.raises(zero3_ckpt.Zero3CkptError, match="after engine.step"):
                     model[0][0].weight.data.zero_()
 
-        optimizer.register_step_pre_hook(hook)
-        job.train(engine)
+        with register_optimizer_step_pre_hook(hook):  # An optimizer's own hooks run outside it.
+            job.train(engine)
         return norms, weights(engine)
 
     assert_like_plain(program)

@@ -349,6 +349,17 @@ def test_an_optimizer_may_reach_the_model_past_its_groups():
 
 
 @on_ranks
+def test_a_timer_around_its_step_costs_nothing():
+    def make(model):
+        optimizer = adamw(model)
+        original = optimizer.step
+        optimizer.step = lambda: original()
+        return optimizer
+
+    assert Job().run(lambda job: placement_of(job.engine(Branching(), make))) == "flat"
+
+
+@on_ranks
 def test_the_users_own_entries_in_a_state_stay():
     def program(job):
         model = Branching().to(device())

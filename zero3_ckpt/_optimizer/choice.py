@@ -24,6 +24,7 @@ _TORCHS_ELEMENTWISE = (
     optim.RMSprop, optim.Rprop, optim.SGD,
 )  # fmt: skip
 _DEEPSPEEDS_ELEMENTWISE = ("deepspeed.ops.adam", "deepspeed.ops.adagrad", "deepspeed.ops.lion")
+_WAYS_TO_TENSORS = {"grad", "data", "param_groups", "parameters", "named_parameters"}
 _DESCRIPTIONS = {
     Placement.FLAT: "flat shards",
     Placement.SHARDS: "each parameter's shard",
@@ -48,16 +49,18 @@ def choose(engine: engines.Engine) -> Choice:
     if (wanted := _wanted()) is not None and not (is_known and _needs_flat_shards(engine)):
         finding = Finding(wanted, f"{VARIABLE} says so")
     elif not is_known and _has_foreign_code_in_its_step(optimizer):
-        finding = Finding(Placement.REPLICAS, "code that cannot be tried is wrapped around its step")
+        finding = Finding(Placement.REPLICAS, "code around its step uses weights or gradients")
     elif is_known:
         finding = Finding(Placement.FLAT, "")
     else:
         with with_members(optimizer, given_groups(engine).members):
             trained = [parameter for sub_group in zero.fp16_groups for parameter in sub_group]
             finding = probe(optimizer, trained, zero.fp32_partitioned_groups_flat[0].device)
-    order = list(Placement)
-    (highest,) = agree(engines.process_group(engine), order.index(finding.placement))
-    placement = order[highest]
+    placement = finding.placement
+    if placement is not Placement.FLAT:  # Trials may end differently on different devices.
+        order = list(Placement)
+        (highest,) = agree(engines.process_group(engine), order.index(placement))
+        placement = order[highest]
     if zero.swap_optimizer and placement is Placement.SHARDS:
         placement = Placement.FLAT  # DeepSpeed can swap only a flat state.
     description = f"{type(optimizer).__name__} steps {_DESCRIPTIONS[placement]} (placement {placement.value!r})"
@@ -97,14 +100,14 @@ def _has_foreign_code_in_its_step(outermost: optim.Optimizer) -> bool:
     own_tables = [getattr(outermost, name, None) for name in tables]
     inner_tables = [getattr(inner, name, None) for inner in optimizers[1:] for name in tables]
     has_inner_hooks = any(table and table not in own_tables for table in inner_tables)
-    return has_inner_hooks or any(map(_is_wrapped, optimizers))
+    return has_inner_hooks or any(map(_has_wrapper_that_uses_tensors, optimizers))
 
 
-def _is_wrapped(optimizer: optim.Optimizer) -> bool:
-    """A scheduler's wrapper only notes the call, and that of an earlier engine passes it on."""
+def _has_wrapper_that_uses_tensors(optimizer: optim.Optimizer) -> bool:
+    """Schedulers, timers and profilers wrap `step` too, and must not cost the memory of replicas."""
     step = vars(optimizer).get("step")
     while step is not None and getattr(step, "__func__", step) is not type(optimizer).step:
-        if not getattr(step, "__globals__", {}).get("__name__", "").startswith(("torch.optim.", "zero3_ckpt.")):
+        if (code := getattr(step, "__code__", None)) and not _WAYS_TO_TENSORS.isdisjoint(code.co_names):
             return True
         step = getattr(step, "__wrapped__", None)
     return False

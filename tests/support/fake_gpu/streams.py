@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 from pathlib import Path
 
 import torch
@@ -45,21 +46,30 @@ class Stream:
 
 
 COMPUTE, NCCL, HOST, SIDE = map(Stream, ("compute", "nccl", "host", "side"))
-_entered = []
+
+
+class _Entered(threading.local):
+    """As on a GPU, each thread has its own current stream. The channel's thread enters one to serve a lone read."""
+
+    def __init__(self):
+        self.streams = []
+
+
+_entered = _Entered()
 
 
 def current_stream():
-    return _entered[-1] if _entered else AUTOGRAD.stream()
+    return _entered.streams[-1] if _entered.streams else AUTOGRAD.stream()
 
 
 @contextlib.contextmanager
 def on_stream(stream):
-    _entered.append(stream or current_stream())
+    _entered.streams.append(stream or current_stream())
     first = torch.autograd._get_sequence_nr()
     try:
         yield
     finally:
-        left = _entered.pop()
+        left = _entered.streams.pop()
         for number in range(first, torch.autograd._get_sequence_nr()):
             AUTOGRAD.stream_of.setdefault(number, left)
 

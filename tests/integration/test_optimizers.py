@@ -8,11 +8,22 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.utils import safe_get_full_optimizer_state
 
 import zero3_ckpt
 from tests.support import optimizers, ranks
 from tests.support.ddp import Branching
-from tests.support.jobs import OFFLOAD, ROOMY, WIDTH, Job, assert_like_plain, assert_like_stock, our_warnings, weights
+from tests.support.jobs import (
+    OFFLOAD,
+    ROOMY,
+    WIDTH,
+    Job,
+    assert_like_plain,
+    assert_like_stock,
+    our_warnings,
+    stack,
+    weights,
+)
 from tests.support.optimizers import ALL, PUBLISHED, TORCHS
 from tests.support.ranks import on_ranks, slow, spread
 from tests.support.training import adamw, device, stock, torch_linear, uneven_ranks, weights_of
@@ -157,6 +168,8 @@ def test_a_sharded_state_can_be_read_and_changed_as_a_whole(name):
         states = [optimizer.state[block.main.weight] for block in model.blocks]
         key = "exp_avg" if name == "AdamW" else "momentum_buffer"
         seen = states[0][key].clone()
+        if not job.is_plain:
+            assert torch.equal(safe_get_full_optimizer_state(model.blocks[0].main.weight, key), seen)
         states[0][key][2:] = 0
         states[1][key] = torch.ones(WIDTH, WIDTH, device=device()) / 100
         del optimizer.state[model.blocks[2].main.weight]
@@ -472,7 +485,8 @@ def test_stock_keeps_the_weights_of_a_layer_that_had_no_state(tmp_path):
 @on_ranks
 def test_a_job_whose_stored_state_is_flat_goes_on_as_it_was(tmp_path):
     def program(job, resumes):
-        engine = job.engine(Branching(), optimizers.of(torch.optim.Adafactor, lr=0.02))
+        # This model needs no padding, which older releases leave uninitialised and a flat Adafactor would read.
+        engine = job.engine(stack(), optimizers.of(torch.optim.Adafactor, lr=0.02))
         if resumes:
             engine.load_checkpoint(tmp_path)
         else:

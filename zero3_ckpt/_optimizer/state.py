@@ -313,15 +313,14 @@ class OptimizerState:
         with self.changing(), self.as_on_stock():
             load(*args, **kwargs)
 
-    def _partition_for_deepspeed(
-        self, get: Callable[..., Any], param: Any, release_swap_buffers: bool, optim_state_key: str | None = None
-    ) -> Any:
-        """`safe_get_full_optimizer_state` and its like come here."""
-        if optim_state_key is None or self._is_flat_now:
-            return get(param, release_swap_buffers, optim_state_key)
+    def _partition_for_deepspeed(self, get: Callable[..., Any], param: Any, *args: Any, **kwargs: Any) -> Any:
+        """`safe_get_full_optimizer_state` and its like come here. The key's place differs between releases."""
+        key = next((value for value in (*args, *kwargs.values()) if isinstance(value, str)), None)
+        if key is None or self._is_flat_now:
+            return get(param, *args, **kwargs)
         if self.placement is Placement.FLAT:
             with self._hidden(), self._flat_in_place_of_views():
-                return get(param, release_swap_buffers, optim_state_key)
+                return get(param, *args, **kwargs)
         if self.placement is not Placement.SHARDS:
             raise Zero3CkptError(
                 f"{type(self._optimizer).__name__} has the placement {self.placement.value!r}, so its state has no "
@@ -329,8 +328,8 @@ class OptimizerState:
             )
         with self._hidden():
             states = [table.get(param, {}) for table in tables_of(self._optimizer)]
-            state = next((state for state in states if optim_state_key in state), {})
-            return state[optim_state_key], get(param, release_swap_buffers)[1]
+            state = next((state for state in states if key in state), {})
+            return state[key], next(m.sub_group for m in self.members if m.weight.parameter is param)
 
 
 def _is_torchs_format(saved: dict[str, Any]) -> bool:

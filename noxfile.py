@@ -15,17 +15,32 @@ RELEASES = ["0.16.4", "0.16.9", "0.17.1", "0.17.6", "0.18.4", "0.18.9", "0.19.5"
 PUBLISHED = {"0.16": range(4, 10), "0.17": range(7), "0.18": range(10), "0.19": range(10), "0.20": range(2, 5)}
 EVERY_RELEASE = [f"{minor}.{patch}" for minor, patches in PUBLISHED.items() for patch in patches]
 FRAMEWORKS = {"lightning": ["lightning==2.6.6"], "swift": ["ms-swift==4.6.0"], "ray": ["ray==2.61.0"]}
+# The oldest accelerate and transformers that are supported, and releases of the others that go with them.
+OLDEST_LIBRARIES = [
+    "accelerate==1.8.0",
+    "transformers==4.49.0",
+    "peft==0.15.2",
+    "tokenizers==0.21.4",
+    "huggingface_hub==0.34.4",
+    "datasets==4.0.0",
+]
 TORCH_RELEASES = [f"2.{minor}" for minor in range(6, 17)]
 PYTHONS = {"2.6": "3.10", "2.11": "3.12"}  # The other releases of torch run on the current Python.
 
 
-def pytest_on(session: nox.Session, release: str, *arguments: str) -> None:
-    """Unpacks the DeepSpeed release beside the current environment's torch and libraries."""
-    folder = Path(".nox", f"deepspeed-{release}").resolve()
-    if not (folder / "deepspeed").is_dir():
-        install = ["install", "--quiet", "--no-deps", "--target", str(folder), f"deepspeed=={release}"]
+def unpack(session: nox.Session, *requirements: str) -> str:
+    """Unpacks these releases beside the current environment's packages, and returns their folder."""
+    first, release = requirements[0].split("==")
+    folder = Path(".nox", f"{first}-{release}").resolve()
+    if not (folder / first).is_dir():
+        install = ["install", "--quiet", "--no-deps", "--target", str(folder), *requirements]
         session.run(sys.executable, "-m", "uv", "pip", *install, env={"DS_BUILD_OPS": "0"})
-    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    return str(folder)
+
+
+def pytest_on(session: nox.Session, release: str, *arguments: str, beside: str | None = None) -> None:
+    folders = [unpack(session, f"deepspeed=={release}"), beside, os.environ.get("PYTHONPATH")]
+    path = os.pathsep.join(filter(None, folders))
     session.run(sys.executable, "-m", "pytest", *arguments, *session.posargs, env={"PYTHONPATH": path})
 
 
@@ -41,6 +56,13 @@ def tests(session: nox.Session, release: str) -> None:
 def releases(session: nox.Session, release: str) -> None:
     """Trains a few steps on every supported release."""
     pytest_on(session, release, "-q", "tests/integration/test_releases.py")
+
+
+@nox.session(python=False)
+def oldest_libraries(session: nox.Session) -> None:
+    """Scripts for accelerate and the Trainer on the oldest releases of both, with the DeepSpeed that most users pin."""
+    files = ["tests/integration/test_accelerate.py", "tests/integration/test_trainer.py"]
+    pytest_on(session, "0.18.4", "-q", *files, beside=unpack(session, *OLDEST_LIBRARIES))
 
 
 def find_python(session: nox.Session, version: str) -> str:

@@ -21,6 +21,7 @@ LAYERS = [
     ["_channel", "_model"],
     ["_access", "_checkpoints", "_uneven"],
     ["_optimizer"],
+    ["_frameworks"],
     ["_engine"],
     ["patch", "_whole_weights"],
     ["diagnostics"],

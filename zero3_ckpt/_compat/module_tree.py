@@ -47,6 +47,16 @@ def named_parameters(model: nn.Module) -> Iterator[tuple[str, Any]]:
                 yield _join(prefix, key), parameter
 
 
+def every_name(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A tied parameter comes under each of its names, as in a `state_dict`."""
+    for key, parameter in module._parameters.items():
+        if parameter is not None:
+            yield _join(prefix, key), parameter
+    for key, child in module._modules.items():
+        if child is not None:
+            yield from every_name(child, _join(prefix, key))
+
+
 def parameters(model: nn.Module) -> Iterator[Any]:
     return (parameter for _, parameter in named_parameters(model))
 

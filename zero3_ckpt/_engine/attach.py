@@ -15,6 +15,7 @@ from zero3_ckpt._core.param import is_sharded
 from zero3_ckpt._engine import preflight
 from zero3_ckpt._engine.patched import PatchedEngine
 from zero3_ckpt._errors import Zero3CkptError, Zero3CkptWarning
+from zero3_ckpt._frameworks import libraries
 from zero3_ckpt._model import build
 from zero3_ckpt._optimizer.choice import choose
 from zero3_ckpt._switches import Options
@@ -57,6 +58,7 @@ def attach(engine: engines.Engine) -> None:
             cause = f"patching this engine failed ({type(error).__name__}: {error}), and was undone"
             raise preflight.DEEPSPEED.refusal(cause) from error
         patched.take_over(undo.pop_all())
+    libraries.warn_of_unknown_releases()
     if engine.global_rank == 0:
         _log.info(
             f"zero3_ckpt {zero3_ckpt.__version__}: this ZeRO-3 engine is patched ({type(engine.module).__name__}). "

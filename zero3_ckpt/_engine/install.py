@@ -47,6 +47,7 @@ def install() -> None:
     from zero3_ckpt._channel import ending
     from zero3_ckpt._compat import engines
     from zero3_ckpt._engine import attach, constructors, saving
+    from zero3_ckpt._frameworks import libraries
     from zero3_ckpt._optimizer.groups import record_given_groups
 
     if late := engines.stock_models():
@@ -62,6 +63,7 @@ def install() -> None:
     ending.install(_undo)
     saving.WRAPPED_SAVE.share(_undo)
     record_given_groups(_undo)
+    libraries.watch()
     _undo.enter_context(register_module_module_registration_hook(attach.refuse_data_parallel))
 
 

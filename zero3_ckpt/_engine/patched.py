@@ -1,7 +1,7 @@
 """Patches one engine. This wraps its forward, `training` its backward and step, and `saving` its checkpoints."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -67,6 +67,8 @@ class PatchedEngine:
         if hasattr(type(engine), "_forward_prologue"):  # These two exist from 0.16.5.
             patch(undo, engine, "engine._forward_prologue", self._without_loop_over_modules)
             patch(undo, engine, "engine._forward_epilogue", self._without_loop_over_modules)
+        # Gradients are sharded as they arrive, so there is no reduction to put off.
+        patch(undo, engine, "engine.no_sync", lambda no_sync: nullcontext())
         patch(undo, offload, "offload._register_deepspeed_module", self._register_hooks)
         patch(undo, offload, "offload.partition_all_parameters", self._release_all)
         patch(undo, offload, "offload.destroy", self._destroy)

@@ -20,6 +20,7 @@ from zero3_ckpt._core.param import weight_of
 from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._engine import gradient_norm
 from zero3_ckpt._engine.accumulation import Accumulation
+from zero3_ckpt._frameworks.script_step import ScriptStep
 from zero3_ckpt._model.scope import Code, scope
 from zero3_ckpt._optimizer import direct_backward
 from zero3_ckpt._optimizer.choice import Choice
@@ -41,7 +42,8 @@ class Training:
         self._guarded = guarded
         self._context = CommContext.of(engines.process_group(engine))
         self.update = Update(undo, engine, state, step, choice)
-        self._step_method = StepMethod(undo, engine)
+        self._script = ScriptStep(undo, engine, step, self.update.clipping)
+        self._step_method = StepMethod(undo, engine, self._script.step)
         OtherMethods(undo, engine, self.update.state, guarded)
         direct_backward.divide_at_the_loss(undo, engine)
         optimizer = engine.optimizer
@@ -61,6 +63,7 @@ class Training:
         patch(undo, optimizer.optimizer, "client_optimizer.zero_grad", self._zero_grad)
 
         patch(undo, engine, "engine.step", self._engine_step)
+        patch(undo, engine, "engine.get_global_grad_norm", self._script.gradient_norm)
         patch(undo, optimizer, "optimizer.step", self._optimizer_step)
         patch(undo, optimizer, "optimizer._optimizer_step", self.update.step_sub_group)
         patch(undo, optimizer, "optimizer.offload_states", self._offload_states)
@@ -106,6 +109,7 @@ class Training:
 
     def _finish_backward(self, epilogue: Callable[[], None]) -> None:
         epilogue = partial(_run_loop_over_parameters, epilogue)
+        self.update.clipping.forget()
         with scope(Code.DEEPSPEED):
             accumulation = self._accumulation
             self._step.finish_backward(epilogue if accumulation is None else partial(accumulation.finish, epilogue))
@@ -133,6 +137,8 @@ class Training:
         watched_shards.note_write(param.ds_tensor)
 
     def _engine_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._script.allows_engine_step():
+            return None
         self._step.micro_step()
         return step(*args, **kwargs)
 
@@ -161,6 +167,7 @@ class Training:
                     explain(error)
                     raise
             masters.forget_edits(self._engine.optimizer)
+            self._script.stepped()
         return result
 
     def _offload_states(self, offload: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -5,5 +5,6 @@ update                     takes the step, through `whole_tensors` or, on flat s
 state, groups              keep the user's parameters in the optimizer, and give DeepSpeed the form that it expects
 methods                    adapts what the user's code calls on its optimizer
 gradients                  stands behind `.grad`
+clipping                   clips it for a framework
 direct_backward            scales a `loss.backward()`
 """

@@ -189,6 +189,19 @@ class Gradients(ShardedTensors, GradientViews):
             self._assigned.clear()
         self._zeroing_call = None
 
+    def has_changes(self) -> bool:
+        return bool(self._assigned or self.changes())
+
+    def drop_changes_if_they_are(self, version: int, changes: dict[str, Any]) -> bool:
+        """Returns whether they were. Every rank has to call this."""
+        present = self.changes()
+        is_same = present.keys() == changes.keys() and all(present[key] is changes[key] for key in changes)
+        if version != self.version or self._assigned or not is_same:
+            return False
+        for key in changes:
+            self.let_go(key)
+        return True
+
     def _has_removed_all(self) -> bool:
         """That is a `zero_grad()`, such as that of a module around the engine, and the same rules hold for it."""
         if not self._assigned or any(gradient is not None for gradient in self._assigned.values()):

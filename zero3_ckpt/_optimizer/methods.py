@@ -23,9 +23,9 @@ from zero3_ckpt._patches import patch, patch_item
 
 
 class StepMethod:
-    """Stands in for the optimizer's `step`. A direct call does nothing, as on stock, since the engine steps."""
+    """Stands in for the optimizer's `step`. A direct call only tells `on_direct_call`, since the engine steps."""
 
-    def __init__(self, undo: ExitStack, engine: engines.Engine) -> None:
+    def __init__(self, undo: ExitStack, engine: engines.Engine, on_direct_call: Callable[[], None]) -> None:
         self._zero = engine.optimizer
         optimizer = self._optimizer = engine.basic_optimizer
         original = optimizer.step
@@ -40,6 +40,8 @@ class StepMethod:
             loss = closure() if callable(closure) else None
             if self._waiting:
                 self._take_past_wrappers(self._waiting.pop())
+            else:
+                on_direct_call()
             return loss
 
         self._method = MethodType(step, optimizer)  # A scheduler that is made later expects a method.

@@ -21,6 +21,7 @@ from zero3_ckpt._core.placement import Placement
 from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._model.scope import Code, scope
 from zero3_ckpt._optimizer.choice import Choice
+from zero3_ckpt._optimizer.clipping import Clipping
 from zero3_ckpt._optimizer.gradients import Gradients
 from zero3_ckpt._optimizer.members import members_of
 from zero3_ckpt._optimizer.partial_steps import PartialSteps
@@ -39,6 +40,7 @@ class Update:
         self._trained = list(self._reducer.dtypes)
         self.state = OptimizerState(undo, engine, sub_groups, choice.placement, choice.shows_flat_state)
         self.gradients = Gradients(undo, engine, model, step)
+        self.clipping = Clipping(engine.optimizer, self.gradients, model.gatherer.rank_check)
         self._untrained = UntrainedParameters(engine)
         self._partial_steps = PartialSteps(engine.optimizer, sub_groups)
         self._idle: set[ShardedParam] = set()
@@ -52,9 +54,10 @@ class Update:
         after = list(getattr(optimizer, "_optimizer_step_post_hooks", {}).values())
         for hook in before:
             hook(optimizer, (optimizer,), {})
-        self.gradients.store_changes()
-        self.gradients.cleared()
-        with self.state.changing(), ExitStack() as undo:
+        with self.clipping.for_step(), ExitStack() as undo:
+            self.gradients.store_changes()
+            self.gradients.cleared()
+            undo.enter_context(self.state.changing())
             if before or after:
                 patch_item(undo, optimizer, "client_optimizer._optimizer_step_pre_hooks", {})
                 patch_item(undo, optimizer, "client_optimizer._optimizer_step_post_hooks", {})

@@ -246,6 +246,10 @@ class Step:
         else:
             self.views.cleared()
 
+    def keep_gradients(self) -> None:
+        """Takes back a `zero_grad` that has followed the last backward."""
+        self._deferred_zero_grad = None
+
     def micro_step(self) -> None:
         """`engine.step()` was called, which may or may not lead to the optimizer's step."""
         if self.state.contents is Contents.FOREIGN:

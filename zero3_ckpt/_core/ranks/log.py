@@ -23,6 +23,7 @@ class Collective(IntEnum):
     CACHE_CHECK = 5
     CALL_CHECK = 6
     AGREEMENT = 7
+    CLIP = 8  # The step clips by another limit than the config's, which every rank has to do alike too.
 
 
 class Entry(NamedTuple):

@@ -55,7 +55,7 @@ class RankCheck:
     def note(self, collective: Collective, weights: Sequence[ShardedParam] = ()) -> None:
         """Call this just before each collective."""
         self.log.append(collective, weights)
-        if self.failure_watch.is_in_doubt and collective is not Collective.DISCARD:
+        if self.failure_watch.is_in_doubt and collective not in (Collective.DISCARD, Collective.CLIP):
             self.failure_watch.ask_other_ranks()
 
     def agree(self, *values: int, logged_as: Collective = Collective.AGREEMENT) -> list[int]:
@@ -82,7 +82,7 @@ class RankCheck:
         log.recent.clear()
         log.hash = 0
         if highest != -lowest_negated:
-            self._fail_with_mismatch("gathered, reduced or discarded different things since the last step", "gradients")
+            self._fail_with_mismatch("gathered, reduced, clipped or discarded different things since the last step", "gradients")
         log.steps += 1
         return fault, bool(any_lacks_one), bool(any_has_edits)
 

@@ -1,0 +1,162 @@
+"""Wraps the DeepSpeed branches of transformers' Trainer, for jobs under ZeRO-3."""
+
+import copy
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from zero3_ckpt._compat import module_tree
+from zero3_ckpt._errors import Zero3CkptError
+from zero3_ckpt._frameworks.script_step import ScriptStep, will_be_patched
+from zero3_ckpt._patches import patch, patch_item
+
+MODULE = "transformers.trainer"
+CLASS = "Trainer"
+RELEASES = "4.49 to 5.27"
+# Each name in that module, with the parameters that it has to have.
+EXPECTED = {
+    "deepspeed_init": ["trainer", "num_training_steps", "inference"],
+    "Trainer._inner_training_loop": [],
+    "Trainer.create_optimizer": [],
+    "Trainer.save_model": [],
+}
+LOSS = (
+    "the Trainer drops an optimizer that you give it, saves an adapter without resized embeddings, and cannot train "
+    "after evaluate() or train(), as on stock DeepSpeed"
+)
+_SECTIONS = "_zero3_ckpt_sections"  # The attribute of the Trainer's config in which `_restore_sections` keeps them.
+_EARLIER_RUN = "_zero3_ckpt_earlier_run"
+_IS_GIVEN = "_zero3_ckpt_optimizer_is_given"
+
+
+@dataclass
+class _EarlierRun:
+    """What accelerate knew of the engine that an earlier `train()` has left."""
+
+    engine_wrapper: Any
+    optimizer: Any
+
+
+def wrap(undo: ExitStack, module: Any) -> None:
+    patch(undo, module, "trainer.deepspeed_init", _init)
+    patch(undo, module.Trainer, "Trainer._inner_training_loop", _train)
+    patch(undo, module.Trainer, "Trainer.save_model", _save_model)
+
+
+def _config(trainer: Any) -> Any:
+    return trainer.accelerator.state.deepspeed_plugin.hf_ds_config
+
+
+def _is_ours(trainer: Any) -> bool:
+    return trainer.is_deepspeed_enabled and will_be_patched(_config(trainer).config)
+
+
+# Training again
+
+
+def _train(train: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The loop begins by destroying the engine, and with it the optimizer's state, which DDP keeps."""
+    wrapper = getattr(trainer.accelerator, "deepspeed_engine_wrapped", None)
+    if wrapper is None or ScriptStep.of(wrapper.engine) is None:
+        return train(*args, **kwargs)
+    vars(trainer)[_EARLIER_RUN] = _EarlierRun(wrapper, trainer.accelerator._optimizers[0])
+    trainer.accelerator.deepspeed_engine_wrapped = None
+    return train(*args, **kwargs)
+
+
+def _goes_on(trainer: Any, earlier: _EarlierRun) -> bool:
+    """Hands the earlier engine back to accelerate if it still fits, and otherwise destroys it."""
+    engine = earlier.engine_wrapper.engine
+    is_unchanged = engine.module is trainer.model and trainer.optimizer is earlier.optimizer
+    # A scheduler that the engine steps has run out, and only a new engine gets a new one.
+    if is_unchanged and engine.lr_scheduler is None:
+        trainer.create_optimizer()  # A subclass may make a new one for each run.
+        if trainer.optimizer is earlier.optimizer:
+            _hand_back(trainer.accelerator, earlier)
+            return True
+    elif is_unchanged and vars(trainer).get(_IS_GIVEN):
+        _hand_back(trainer.accelerator, earlier)
+        raise Zero3CkptError(
+            "The scheduler in the DeepSpeed config needs a new engine for a second train(), and your optimizer belongs "
+            "to the first. Set trainer.optimizer to a new one, or take the scheduler out of the config."
+        )
+    if trainer.optimizer is earlier.optimizer:
+        trainer.optimizer = None
+    if engine.lr_scheduler is not None:
+        trainer.lr_scheduler = None
+    engine.destroy()
+    return False
+
+
+def _hand_back(accelerator: Any, earlier: _EarlierRun) -> None:
+    accelerator.deepspeed_engine_wrapped = earlier.engine_wrapper
+    accelerator._models.append(earlier.engine_wrapper.engine)
+    accelerator._optimizers.append(earlier.optimizer)
+
+
+# The optimizer and the scheduler
+
+
+def _init(init: Callable[..., Any], trainer: Any, num_training_steps: int, inference: bool = False) -> Any:
+    """Runs before each new engine. Returns the optimizer and the scheduler for it."""
+    if not _is_ours(trainer):
+        return init(trainer, num_training_steps, inference=inference)
+    config = _config(trainer).config
+    _restore_sections(_config(trainer))
+    if inference:
+        config.pop("scheduler", None)
+        return init(trainer, num_training_steps, inference=True)
+    earlier = vars(trainer).pop(_EARLIER_RUN, None)
+    if earlier is not None and _goes_on(trainer, earlier):
+        return trainer.optimizer, trainer.lr_scheduler
+    if trainer.model_wrapped is trainer.deepspeed:  # The loop has destroyed the engine of an `evaluate()`.
+        trainer.model_wrapped = trainer.model
+    given, given_scheduler = trainer.optimizer, trainer.lr_scheduler
+    is_given = vars(trainer)[_IS_GIVEN] = given is not None and "optimizer" not in config
+    if not is_given:
+        return init(trainer, num_training_steps)
+    with ExitStack() as undo:
+        patch(undo, trainer, "trainer.create_optimizer", partial(_create_with_given, trainer, given))
+        optimizer, scheduler = init(trainer, num_training_steps)
+    return optimizer, scheduler if "scheduler" in config else given_scheduler
+
+
+def _create_with_given(trainer: Any, given: Any, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The Trainer has just set its optimizer to None."""
+    trainer.optimizer = given
+    create(*args, **kwargs)
+    return trainer.optimizer
+
+
+def _restore_sections(config: Any) -> None:
+    """Each run fills its number of steps into the scheduler's section, and an evaluation deletes the optimizer's."""
+    sections = {name: config.config[name] for name in ("optimizer", "scheduler") if name in config.config}
+    first = vars(config).setdefault(_SECTIONS, copy.deepcopy(sections))
+    for name, section in first.items():
+        if name == "scheduler" or name not in sections:
+            config.config[name] = copy.deepcopy(section)
+
+
+# Saving
+
+
+def _save_model(save: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with ExitStack() as undo:
+        if _is_ours(trainer) and trainer.deepspeed is None:  # Only the branch for DDP does without an engine.
+            patch_item(undo, trainer, "trainer.is_deepspeed_enabled", False)
+        elif hasattr(trainer.deepspeed, "_zero3_ckpt"):
+            with_frozen = partial(_with_frozen_weights, trainer.deepspeed.module)
+            patch(undo, trainer.deepspeed, "trainers_engine._zero3_consolidated_16bit_state_dict", with_frozen)
+        return save(*args, **kwargs)
+
+
+def _with_frozen_weights(model: Any, gather: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """peft chooses what to save, such as resized embeddings. As lazy views, those that it leaves out cost nothing."""
+    state = gather(*args, **kwargs)
+    if state is not None and kwargs.get("exclude_frozen_parameters"):
+        for name, parameter in module_tree.every_name(model):
+            if not parameter.requires_grad:
+                state.setdefault(name, parameter.detach())
+    return state

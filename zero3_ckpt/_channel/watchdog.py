@@ -24,6 +24,7 @@ _DOING = {
     Collective.ALL_GATHER: "an all-gather of {}",
     Collective.REDUCE: "a reduction of the gradient of {}",
     Collective.DISCARD: "the discarding of gradients",
+    Collective.CLIP: "the clipping of gradients",
     Collective.STEP: "the check before an optimizer step",
     Collective.CALL_CHECK: "the check after a call of the model",
     Collective.CACHE_CHECK: "the check of the kept weights at the start of a call",

@@ -82,7 +82,9 @@ class RankCheck:
         log.recent.clear()
         log.hash = 0
         if highest != -lowest_negated:
-            self._fail_with_mismatch("gathered, reduced, clipped or discarded different things since the last step", "gradients")
+            self._fail_with_mismatch(
+                "gathered, reduced, clipped or discarded different things since the last step", "gradients"
+            )
         log.steps += 1
         return fault, bool(any_lacks_one), bool(any_has_edits)
 

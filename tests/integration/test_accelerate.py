@@ -1,0 +1,402 @@
+"""Scripts for accelerate do what they do under DDP, and those that were written for DeepSpeed what they do on stock."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import zero3_ckpt
+from tests.support import ranks, training
+from tests.support.frameworks import Script, assert_like_ddp, assert_like_stock
+from tests.support.jobs import OFFLOAD, SETTINGS, our_warnings, stack, weights
+from tests.support.ranks import on_ranks
+from zero3_ckpt._frameworks import libraries, script_step
+
+
+class Run:
+    """What a script has after `prepare`."""
+
+    def __init__(self, job, optimizer=training.adamw, micro_batches=1, seed=0):
+        torch.manual_seed(seed)
+        self.job, self.module = job, stack()
+        self.accelerator = job.accelerator(gradient_accumulation_steps=micro_batches)
+        self.given = optimizer(self.module)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(self.given, 0.9)
+        self.model, self.optimizer, self.scheduler = self.accelerator.prepare(self.module, self.given, scheduler)
+
+    def loss(self, index):
+        batch = self.job.batch(index).to(self.module[0][0].weight.dtype)
+        return 10 * (self.model(batch).float() - index).pow(2).mean()
+
+    def backward(self, index):
+        self.accelerator.backward(self.loss(index))
+
+    def clip(self, limit, order=2):
+        return self.accelerator.clip_grad_norm_(self.module.parameters(), limit, order)
+
+    def step(self):
+        self.optimizer.step()
+        self.scheduler.step()
+        self.optimizer.zero_grad()
+
+
+def clips(run, index):
+    run.backward(index)
+    norm = run.clip(0.5 if index % 2 else 1000)
+    run.step()
+    return norm
+
+
+def clips_and_masks(run, index):
+    run.backward(index)
+    norms = [run.clip(0.5)]
+    run.module[2][0].weight.grad[:5] = 0
+    norms.append(run.clip(0.05, order=torch.inf))
+    run.step()
+    return norms
+
+
+def clips_a_part_and_values(run, index):
+    run.backward(index)
+    norm = run.accelerator.clip_grad_norm_(run.module[2].parameters(), 0.5)
+    run.accelerator.clip_grad_value_(run.module.parameters(), 0.1)
+    run.step()
+    return norm
+
+
+def accumulates_by_hand(run, index):
+    is_last = index % 3 == 2
+    with contextlib.nullcontext() if is_last else run.model.no_sync():
+        run.backward(index)
+    if is_last:
+        run.clip(0.5)
+        run.step()
+
+
+def skips_batches(run, index):
+    run.backward(index)
+    if index in (0, 3):
+        (run.optimizer if index else run.model).zero_grad()
+    else:
+        run.step()
+
+
+def steps_the_given_optimizer(run, index):
+    run.given.zero_grad()
+    run.backward(index)
+    run.given.step()
+
+
+def passes_a_closure(run, index):
+    run.optimizer.step(lambda: run.backward(index))
+    run.optimizer.zero_grad()
+
+
+LOOPS = [
+    clips,
+    clips_and_masks,
+    clips_a_part_and_values,
+    accumulates_by_hand,
+    skips_batches,
+    steps_the_given_optimizer,
+    passes_a_closure,
+]
+
+
+def train(loop, job, batches=6, **options):
+    run = Run(job, **options)
+    results = [loop(run, index) for index in range(batches)]
+    return weights(run.module), results
+
+
+@pytest.mark.parametrize(("loop", "setting"), ranks.spread(LOOPS, list(SETTINGS)))
+@on_ranks
+def test_a_loop_matches_ddp(loop, setting):
+    assert_like_ddp(functools.partial(train, loop), SETTINGS[setting])
+
+
+def accumulates(run, index):
+    with run.accelerator.accumulate(run.model):
+        if index == 3:  # This batch loses its last backward.
+            pass
+        elif index == 7:  # This one is dropped before it.
+            run.optimizer.zero_grad()
+            return
+        else:
+            run.backward(index)
+        if index == 5:  # And this one after it.
+            run.optimizer.zero_grad()
+            return
+        if run.accelerator.sync_gradients:
+            run.clip(0.5)
+        run.step()
+
+
+@pytest.mark.parametrize("setting", ["lean", "offload"])
+@on_ranks
+def test_accumulation_with_bad_batches_matches_ddp(setting):
+    def program(job):
+        # DDP averages only in the last backward, so with equal batches it does not matter that one is left out.
+        job.batch = lambda index: training.batch(index, rank=0)[0].repeat(1, 2)
+        return train(accumulates, job, batches=10, micro_batches=2)
+
+    assert_like_ddp(program, SETTINGS[setting])
+
+
+@pytest.mark.skipif(ranks.release() < (0, 18, 3), reason="DeepSpeed needs its own backward")
+@on_ranks
+def test_a_plain_backward_trains_or_raises():
+    def loop(run, index):
+        with run.accelerator.accumulate(run.model):
+            run.loss(index).backward()
+            run.step()
+
+    assert_like_ddp(functools.partial(train, loop))
+    with pytest.raises(zero3_ckpt.Zero3CkptError, match=r"Call accelerator.backward\(loss\)"):
+        Script().run(functools.partial(train, loop, batches=12, micro_batches=2))
+
+
+@on_ranks
+def test_a_gan_with_two_accelerators_matches_ddp():
+    def program(job):
+        generator, critic = Run(job), Run(job, seed=1)
+        for index in range(3):
+            critic.optimizer.zero_grad()
+            critic.backward(index)
+            critic.optimizer.step()
+            generator.accelerator.backward(critic.model(generator.model(job.batch(index))).sum())
+            generator.step()
+        return weights(generator.module, critic.module)
+
+    assert_like_ddp(program)
+
+
+# Clipping
+
+
+@pytest.mark.parametrize(("configured", "asked"), [("auto", None), (None, None), ("auto", 5.0), (0.2, 5.0), (5.0, 0.2)])
+@on_ranks
+def test_only_a_number_in_the_config_clips_by_itself(configured, asked):
+    def loop(run, index):
+        run.backward(index)
+        for limit in (asked, configured if run.job.is_plain else None):
+            if isinstance(limit, float):
+                run.clip(limit)
+        run.step()
+
+    assert_like_ddp(functools.partial(train, loop, optimizer=training.sgd), gradient_clipping=configured)
+
+
+@on_ranks
+def test_the_same_limit_clips_once():
+    def loop(run, index):
+        run.backward(index)
+        run.clip(0.2)
+        run.module[0][0].weight.grad.mul_(50)
+        run.step()
+
+    assert_like_ddp(functools.partial(train, loop, optimizer=training.sgd), gradient_clipping=0.2)
+
+
+@pytest.mark.parametrize(
+    "precision", [{"bf16": {"enabled": True}}, {"fp16": {"enabled": True, "initial_scale_power": 13}}]
+)
+@on_ranks
+def test_in_16_bits_the_clipping_is_stocks_own(precision):
+    def loop(run, index):
+        run.backward(index)
+        norm = run.clip(0.2)
+        run.step()
+        was_skipped = run.accelerator.optimizer_step_was_skipped
+        return was_skipped or (float(norm), float(run.model.get_global_grad_norm()))
+
+    assert_like_stock(functools.partial(train, loop), gradient_clipping=0.2, **precision)
+
+
+@on_ranks(fresh=True)
+def test_a_rank_that_clips_alone_stops_the_step():
+    def loop(run, index):
+        run.backward(index)
+        if dist.get_rank() == 0:
+            run.clip(0.2)
+        run.step()
+
+    with pytest.raises(zero3_ckpt.RankMismatchError, match="clipped"):
+        Script().run(functools.partial(train, loop))
+
+
+# Scripts that were written for DeepSpeed
+
+
+def never_steps(job):
+    run, norms = Run(job), []
+    for index in range(4):
+        run.backward(index)
+        norms.append(float(run.model.get_global_grad_norm()))
+        run.scheduler.step()
+        run.optimizer.zero_grad()
+        run.model.zero_grad()
+    return weights(run.module), norms
+
+
+def steps_only_without_deepspeed(job):
+    run = Run(job)
+    for index in range(4):
+        run.backward(index)
+        if job.is_plain:
+            run.optimizer.step()
+    return weights(run.module)
+
+
+def saves_after_one_batch(job):
+    run = Run(job)
+    run.backward(1)
+    run.accelerator.wait_for_everyone()
+    return weights(run.module)
+
+
+def runs_the_engine_itself(job):
+    run = Run(job, micro_batches=2)
+    for index in range(6):
+        run.model.backward(run.loss(index))
+        run.optimizer.step()
+        run.model.step()
+        run.optimizer.zero_grad()
+    return weights(run.module), run.model.global_steps
+
+
+def leaves_it_to_the_config(job):
+    from accelerate.utils import DummyOptim, DummyScheduler
+
+    job.config["optimizer"] = training.DEEPSPEEDS_ADAMW | {"params": {"lr": 0.02, "eps": 1e-2, "torch_adam": True}}
+    job.config["scheduler"] = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.02, "warmup_num_steps": 5}}
+    accelerator, module = job.accelerator(), stack()
+    dummy = DummyOptim(module.parameters())
+    model, optimizer, scheduler = accelerator.prepare(module, dummy, DummyScheduler(dummy))
+    for index in range(4):
+        accelerator.backward(10 * model(job.batch(index)).sum())
+        optimizer.step()
+        scheduler.step()
+    return weights(module), scheduler.get_last_lr()
+
+
+FOR_DEEPSPEED = [
+    never_steps,
+    steps_only_without_deepspeed,
+    saves_after_one_batch,
+    runs_the_engine_itself,
+    leaves_it_to_the_config,
+]
+
+
+@pytest.mark.parametrize("program", FOR_DEEPSPEED)
+@on_ranks
+def test_a_script_for_deepspeed_matches_stock(program):
+    assert_like_stock(program)
+
+
+@pytest.mark.parametrize("order", ["engine", "engine optimizer", "optimizer engine", "optimizer optimizer"])
+@on_ranks
+def test_no_step_is_taken_twice(order):
+    def loop(run, index):
+        run.backward(index)
+        for owner in ["optimizer"] if run.job.is_plain else order.split():
+            (run.model if owner == "engine" else run.optimizer).step()
+        run.optimizer.zero_grad()
+        return index + 1 if run.job.is_plain else run.model.global_steps
+
+    assert_like_ddp(functools.partial(train, loop), gradient_clipping=0.0)
+
+
+@on_ranks
+def test_a_step_that_never_comes_is_waited_for_only_so_long():
+    def program(job):
+        run = Run(job)
+        for index in range(7):
+            run.backward(index)
+            if index == 6:
+                assert run.model.global_steps == 3
+                run.optimizer.step()
+
+    refusal = pytest.raises(zero3_ckpt.Zero3CkptError, match=r"call optimizer.step\(\) once before the loop")
+    with mock.patch.object(script_step, "PATIENCE", 4), our_warnings() as messages, refusal:
+        Script().run(program)
+    assert len(messages) == 1 and "in 4 batches" in messages[0]
+
+
+@on_ranks
+def test_an_early_step_says_that_the_script_accumulates():
+    def program(job):
+        run = Run(job)
+        run.optimizer.step()
+        for index in range(7):
+            run.backward(index)
+        run.optimizer.step()
+        return weights(run.module)
+
+    with mock.patch.object(script_step, "PATIENCE", 4):
+        assert_like_ddp(program)
+
+
+# Offload
+
+
+@on_ranks
+def test_offload_keeps_an_optimizer_that_is_not_adam():
+    assert_like_ddp(functools.partial(train, clips, optimizer=training.sgd), OFFLOAD, zero_force_ds_cpu_optimizer=None)
+
+
+@pytest.mark.parametrize("is_replaced", [False, *ranks.slow(True)])
+@on_ranks
+def test_a_schedule_goes_on_after_a_resume(tmp_path, is_replaced):
+    """With offload, accelerate puts DeepSpeed's Adam in the place of torch's."""
+
+    def program(job):
+        run = Run(job)
+        for index in range(5):
+            clips(run, index)
+            if index == 1:
+                run.accelerator.save_state(tmp_path / str(job.is_plain))
+                dist.barrier()
+            elif index == 2:
+                run.accelerator.load_state(tmp_path / str(job.is_plain))
+        return weights(run.module)
+
+    assert_like_ddp(program, OFFLOAD, zero_force_ds_cpu_optimizer=is_replaced)
+
+
+# Other engines and other releases
+
+
+@on_ranks
+def test_stage_2_is_left_alone():
+    def program(job):
+        run = Run(job)
+        run.backward(0)
+        return run.model.global_steps
+
+    assert Script(zero={"stage": 2}).run(program) == 1
+
+
+def train_with_a_changed_accelerate():
+    from accelerate.utils import DeepSpeedEngineWrapper
+
+    def backward(self, loss, **kwargs):
+        self.engine.backward(loss)
+        self.engine.step()
+
+    DeepSpeedEngineWrapper.backward = backward
+    libraries._wrappers.close()
+    libraries._seen.clear()
+    libraries.watch()
+    with our_warnings() as messages:
+        assert_like_stock(functools.partial(train, skips_batches))
+    return messages
+
+
+def test_a_release_that_looks_different_is_left_alone():
+    (message,) = ranks.run(train_with_a_changed_accelerate, fresh=True)[0]
+    assert "DeepSpeedEngineWrapper.backward" in message and "clip_grad_norm_" in message

@@ -1,0 +1,44 @@
+"""Whether a script may call `optimizer.step()` after a first batch that went without."""
+
+import runpy
+
+import pytest
+
+from zero3_ckpt._frameworks.script_source import callers_may_step_later
+
+LOOP = "for index in range(1):\n    backward()\n"
+MAY = [
+    LOOP + "    if index % 4 == 3: optimizer.step()",
+    LOOP + "    is_last = index == 3\n    if is_last: optimizer.step()",
+    LOOP + "    if args.accumulates:\n        if index == 3: optimizer.step()",
+    LOOP + "    if index < 3: continue\n    if args.trains: optimizer.step()",
+    LOOP + "    if self.is_last: optimizer.step()",
+    LOOP + "    if index == 3: apply(model, optimizer)",
+    LOOP + "    if index == 3: trainer.optimizer_step()",
+    LOOP + "optimizer.step()",
+    LOOP + "if args.trains: optimizer.step()",
+    "def apply(): adam.step()\n" + LOOP + "    if index == 3: apply()",
+    "def batch(is_last):\n    backward()\n    if is_last: optimizer.step()\nbatch(False)",
+    "def batch(): backward()\nfor index in range(1):\n    batch()\n    if index == 3: optimizer.step()",
+]
+NEVER = [
+    LOOP,
+    LOOP + "    scheduler.step()\n    optimizer.zero_grad()\n    print(optimizer.param_groups)",
+    LOOP + "    if not args.uses_zero: optimizer.step()",
+    "def unused(): optimizer.step()\n" + LOOP,
+    "def train_step():\n    backward()\n    if not self.uses_deepspeed: optimizer.step()\ntrain_step()",
+]
+
+
+@pytest.mark.parametrize(("source", "expected"), [(source, source in MAY) for source in MAY + NEVER])
+def test_the_answer(tmp_path, source, expected):
+    class Answer(Exception):
+        pass
+
+    def backward():
+        raise Answer(callers_may_step_later())
+
+    (path := tmp_path / "script.py").write_text(source)
+    with pytest.raises(Answer) as answer:
+        runpy.run_path(str(path), {"backward": backward})
+    assert answer.value.args == (expected,)

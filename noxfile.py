@@ -62,6 +62,7 @@ def releases(session: nox.Session, release: str) -> None:
 def oldest_libraries(session: nox.Session) -> None:
     """Scripts for accelerate and the Trainer on the oldest releases of both, with the DeepSpeed that most users pin."""
     files = ["tests/integration/test_accelerate.py", "tests/integration/test_trainer.py"]
+    session.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # The newer huggingface_hub has a plugin that this one lacks.
     pytest_on(session, "0.18.4", "-q", *files, beside=unpack(session, *OLDEST_LIBRARIES))
 
 

@@ -51,6 +51,11 @@ def channel_of(ranks: tuple[int, ...]) -> "Channel":
     return _channels[ranks]
 
 
+def channel_of_all_ranks() -> "Channel | None":
+    """Returns None unless one has been opened for the default process group."""
+    return _channels.get(tuple(range(dist.get_world_size()))) if dist.is_initialized() else None
+
+
 def explain(error: BaseException) -> None:
     """Raises a clearer error if this rank's collective broke because another rank had given up and left."""
     is_from_elsewhere = isinstance(error, RuntimeError) and not isinstance(error, Zero3CkptError)

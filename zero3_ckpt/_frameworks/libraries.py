@@ -13,9 +13,10 @@ from typing import Any
 import wrapt
 
 from zero3_ckpt._errors import Zero3CkptWarning, abbreviate
-from zero3_ckpt._frameworks import accelerate, trainer
+from zero3_ckpt._frameworks import accelerate, pretrained, trainer
 from zero3_ckpt._patches import patch
 
+_LIBRARIES = (accelerate, trainer, pretrained)
 # The wrappers stay for good, because an engine that outlives `uninstall()` still needs them.
 _wrappers = ExitStack()
 _seen: set[str] = set()
@@ -23,8 +24,8 @@ _complaints: list[str] = []
 
 
 def watch() -> None:
-    wrapt.register_post_import_hook(_accelerate_imported, accelerate.MODULE)
-    _wrap_if_imported(trainer)
+    for library in _LIBRARIES:
+        wrapt.register_post_import_hook(_look_for_libraries, library.MODULE)
 
 
 def warn_of_unknown_releases() -> None:
@@ -34,15 +35,14 @@ def warn_of_unknown_releases() -> None:
             warnings.warn(complaint, Zero3CkptWarning, stacklevel=1)
 
 
-def _accelerate_imported(module: Any) -> None:
-    if accelerate.MODULE not in _seen:
-        patch(_wrappers, module.Accelerator, "Accelerator.__init__", _new_accelerator)
-        _wrap_if_imported(accelerate)
+def _look_for_libraries(_: Any = None) -> None:
+    for library in _LIBRARIES:
+        _wrap_if_imported(library)
 
 
 def _new_accelerator(construct: Callable[..., None], _: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Each Trainer makes one. A hook on its module would come too early if importing that installs the patch."""
-    _wrap_if_imported(trainer)
+    """A hook has come too early if the import of that very library installed the patch."""
+    _look_for_libraries()
     construct(*args, **kwargs)
 
 
@@ -51,6 +51,8 @@ def _wrap_if_imported(library: ModuleType) -> None:
     if library.MODULE in _seen or not hasattr(module, library.CLASS):
         return
     _seen.add(library.MODULE)
+    if library is accelerate:
+        patch(_wrappers, getattr(module, library.CLASS), "Accelerator.__init__", _new_accelerator)
     changed = [name for name, parameters in library.EXPECTED.items() if not _takes(module, name, parameters)]
     if not changed:
         library.wrap(_wrappers, module)

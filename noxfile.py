@@ -63,7 +63,7 @@ def oldest_libraries(session: nox.Session) -> None:
     """Scripts for accelerate and the Trainer on the oldest releases of both, with the DeepSpeed that most users pin."""
     files = ["tests/integration/test_accelerate.py", "tests/integration/test_trainer.py"]
     session.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # The newer huggingface_hub has a plugin that this one lacks.
-    pytest_on(session, "0.18.4", "-q", *files, beside=unpack(session, *OLDEST_LIBRARIES))
+    pytest_on(session, "0.18.4", "-q", "-k", "not diffusers", *files, beside=unpack(session, *OLDEST_LIBRARIES))
 
 
 def find_python(session: nox.Session, version: str) -> str:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import zero3_ckpt
 from tests.support import ranks, training
-from tests.support.frameworks import Script, assert_like_ddp, assert_like_stock
+from tests.support.frameworks import Script, assert_like_ddp, assert_like_stock, llama
 from tests.support.jobs import OFFLOAD, SETTINGS, our_warnings, stack, weights
 from tests.support.ranks import on_ranks
 from zero3_ckpt._frameworks import libraries, script_step
@@ -170,6 +170,51 @@ def test_a_gan_with_two_accelerators_matches_ddp():
             generator.accelerator.backward(critic.model(generator.model(job.batch(index))).sum())
             generator.step()
         return weights(generator.module, critic.module)
+
+    assert_like_ddp(program)
+
+
+@pytest.mark.parametrize("is_uneven", [False, True])
+@on_ranks
+def test_the_main_process_validates_alone(tmp_path, is_uneven):
+    """It also loads a model, which transformers would build under `zero.Init`."""
+    import transformers
+
+    def program(job):
+        run, outputs = Run(job), []
+        for index in range(6):
+            clips(run, index)
+            if index in (0, 1, 5) and run.accelerator.is_main_process:
+                with torch.no_grad():
+                    outputs += [run.module(job.batch(9)) for _ in range(2)]
+            elif index == 3:
+                with torch.no_grad():
+                    outputs.append(run.module(job.batch(9)))
+        config = transformers.integrations.HfDeepSpeedConfig({} if job.is_plain else training.make_config())
+        if run.accelerator.is_main_process:
+            outputs.append(transformers.AutoModel.from_pretrained(tmp_path).norm.weight.clone())
+        clips(run, 6)
+        assert hasattr(transformers.AutoModel.from_pretrained(tmp_path).norm.weight, "ds_id") == config.is_zero3()
+        return weights(run.module), outputs
+
+    if dist.get_rank() == 0:
+        llama().save_pretrained(tmp_path)
+    dist.barrier()
+    with training.uneven_ranks() if is_uneven else contextlib.nullcontext():
+        assert_like_ddp(program)
+
+
+@on_ranks
+def test_diffusers_keeps_a_running_average():
+    from diffusers.training_utils import EMAModel
+
+    def program(job):
+        run = Run(job)
+        average = EMAModel(run.module.parameters(), decay=0.5)
+        for index in range(3):
+            clips(run, index)
+            average.step(run.module.parameters())
+        return average.shadow_params
 
     assert_like_ddp(program)
 

@@ -68,6 +68,7 @@ class ModelState:
         self.weights = self.groups.weights
         self.running: list[Call] = []  # The calls whose forward is running, outermost first.
         self.lone_call: nn.Module | None = None  # This rank calls it alone, so nothing here follows that call.
+        self.may_validate_alone = False  # Its script was written for DDP, where the main process often does.
         self.readers = Readers()
         self.edits = Edits(self.streams)
         self._thread = OneThread()

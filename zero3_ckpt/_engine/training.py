@@ -42,7 +42,7 @@ class Training:
         self._guarded = guarded
         self._context = CommContext.of(engines.process_group(engine))
         self.update = Update(undo, engine, state, step, choice)
-        self._script = ScriptStep(undo, engine, step, self.update.clipping)
+        self._script = ScriptStep(undo, engine, state, self.update.clipping)
         self._step_method = StepMethod(undo, engine, self._script.step)
         OtherMethods(undo, engine, self.update.state, guarded)
         direct_backward.divide_at_the_loss(undo, engine)

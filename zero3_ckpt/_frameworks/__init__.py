@@ -1,7 +1,7 @@
 """Makes a script for accelerate or transformers' Trainer do what it does under DDP. `docs/from-ddp.md` has the result.
 
 libraries                  notices that a library has been imported, and checks that it looks as expected
-accelerate                 wraps that library's methods
+accelerate, diffusers      each wrap that library
 trainer, pretrained        wrap those of transformers
 script_step                takes an engine's step where the script asks for it
 script_source              tells whether a script will ask at all

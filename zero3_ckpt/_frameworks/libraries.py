@@ -13,10 +13,10 @@ from typing import Any
 import wrapt
 
 from zero3_ckpt._errors import Zero3CkptWarning, abbreviate
-from zero3_ckpt._frameworks import accelerate, pretrained, trainer
+from zero3_ckpt._frameworks import accelerate, diffusers, pretrained, trainer
 from zero3_ckpt._patches import patch
 
-_LIBRARIES = (accelerate, trainer, pretrained)
+_LIBRARIES = (accelerate, trainer, pretrained, diffusers)
 # The wrappers stay for good, because an engine that outlives `uninstall()` still needs them.
 _wrappers = ExitStack()
 _seen: set[str] = set()

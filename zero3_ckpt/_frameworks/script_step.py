@@ -8,8 +8,8 @@ from typing import Any
 import zero3_ckpt
 from zero3_ckpt import _log
 from zero3_ckpt._compat import engines, module_tree, torch_internals
-from zero3_ckpt._core.gradients.step import Step
 from zero3_ckpt._core.gradients.step_state import Contents
+from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._errors import Zero3CkptError, Zero3CkptWarning
 from zero3_ckpt._frameworks.script_source import callers_may_step_later
 from zero3_ckpt._optimizer.clipping import Clipping
@@ -27,10 +27,12 @@ def will_be_patched(config: dict[str, Any]) -> bool:
 class ScriptStep:
     """Decides when one engine steps. It does nothing until accelerate has prepared that engine, and calls `adopt`."""
 
-    def __init__(self, undo: ExitStack, engine: engines.Engine, step: Step, clipping: Clipping) -> None:
+    def __init__(self, undo: ExitStack, engine: engines.Engine, state: ModelState, clipping: Clipping) -> None:
+        assert state.step is not None
         self.clipping = clipping
         self.engine = engine
-        self._step = step
+        self._state = state
+        self._step = state.step
         self._is_adopted = False
         self._is_batch_complete: Callable[[], bool] = bool
         self._is_in_backward = False
@@ -56,7 +58,7 @@ class ScriptStep:
 
     def adopt(self, is_clipping_a_default: bool, is_batch_complete: Callable[[], bool]) -> None:
         """Inside an accumulation, accelerate passes over the script's `step` and `zero_grad`."""
-        self._is_adopted = True
+        self._is_adopted = self._state.may_validate_alone = True
         self._is_batch_complete = is_batch_complete
         self.clipping.is_config_a_default = is_clipping_a_default
 

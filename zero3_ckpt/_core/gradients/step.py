@@ -56,7 +56,7 @@ class Step:
         self._has_failed = False  # A backward has raised since the last step.
         self._deferred_zero_grad: str | None = None  # This names the call, for an error.
         self.zeroed_by: str | None = None  # This names a call that has left only zeros in the shards.
-        self._steps = 0
+        self.count = 0  # The steps that the optimizer has taken.
         self._discarded_steps = 0
         self.views = GradientViews()
         self._warnings_given: set[str] = set()
@@ -270,7 +270,7 @@ class Step:
             self._engine.allreduce_gradients()  # No finished backward has handed these shards to the optimizer.
 
     def _count_discarded_step(self, call: str) -> None:
-        if self._steps == self._discarded_steps == _FIRST_STEPS - 1:
+        if self.count == self._discarded_steps == _FIRST_STEPS - 1:
             raise Zero3CkptError(
                 f"In each of the first {_FIRST_STEPS} steps, {call} has discarded the gradients between the backward "
                 "and the step, so nothing has been trained. Stock ZeRO-3 ignores that call. Remove it: engine.step() "
@@ -280,7 +280,7 @@ class Step:
 
     def stepping(self) -> None:
         """All checks have passed, and the optimizer is about to use the gradients."""
-        self._steps += 1
+        self.count += 1
         self._clear()
         self._has_failed = False
         self.grad_sync.forget_calls()

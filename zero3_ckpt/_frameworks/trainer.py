@@ -131,12 +131,10 @@ def _create_with_given(trainer: Any, given: Any, create: Callable[..., Any], *ar
 
 
 def _restore_sections(config: Any) -> None:
-    """Each run fills its number of steps into the scheduler's section, and an evaluation deletes the optimizer's."""
+    """A run fills in its number of steps, an engine takes options out, and an evaluation deletes the optimizer."""
     sections = {name: config.config[name] for name in ("optimizer", "scheduler") if name in config.config}
     first = vars(config).setdefault(_SECTIONS, copy.deepcopy(sections))
-    for name, section in first.items():
-        if name == "scheduler" or name not in sections:
-            config.config[name] = copy.deepcopy(section)
+    config.config.update(copy.deepcopy(first))
 
 
 # Saving

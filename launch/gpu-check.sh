@@ -50,6 +50,7 @@ has() {
 pytest=(python -m pytest -v --tb=long -p no:cacheprovider --report-failures-at-once --rank-timeout 45)
 basics=tests/integration/test_basics.py
 trainer=tests/integration/test_trainer.py
+accelerate=tests/integration/test_accelerate.py
 stage versions 30 0 python -c '
 import platform, deepspeed, torch, zero3_ckpt
 print("Python", platform.python_version(), *(f"{m.__name__} {m.__version__}" for m in (torch, deepspeed, zero3_ckpt)))
@@ -63,8 +64,9 @@ stage "two ranks over gloo" 60 0 "${pytest[@]}" $basics -k two_ranks --backend g
 pytest+=(--backend nccl)
 stage "lagging streams" 90 220 "${pytest[@]}" tests/integration/test_gpu.py
 stage "a test of each feature: hpZ, resuming, lone reads, exit, torch's fused Adam and the rest" 200 80 \
-  "${pytest[@]}" --all -m feature --ignore=$basics --ignore=$trainer
-has Trainer transformers accelerate && stage Trainer 60 50 "${pytest[@]}" $trainer
+  "${pytest[@]}" --all -m feature --ignore=$basics --ignore=$trainer --ignore=$accelerate
+has "accelerate and the Trainer" transformers accelerate &&
+  stage "accelerate and the Trainer" 60 50 "${pytest[@]}" -m feature $trainer $accelerate
 # The tests that are marked for the second device are those in which a real device is most likely to matter.
 stage "packed weights, offload and edits" 100 50 "${pytest[@]}" --quick -m second_device --ignore=$basics
 stage "DeepSpeed's fused Adam, which it compiles first" 120 20 \

@@ -65,6 +65,7 @@ FEATURES = {
     "the variable": "test_auto.py::test_the_variable_decides",
     "torch.compile": "test_torch_features.py::test_torch_compile",
     "plain models": "test_plain_models.py::test_linear_layers_can_be_converted[compile]",
+    "accelerate": "test_accelerate.py::test_a_loop_matches_ddp",
     "Trainer": "test_trainer.py::test_trainer_trains_saves_and_resumes",
 }
 SLICES = 64  # A CI run takes one of this many parts of the slow cases that it would not run otherwise.

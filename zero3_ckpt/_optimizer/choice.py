@@ -62,6 +62,7 @@ def choose(engine: engines.Engine) -> Choice:
         (highest,) = agree(engines.process_group(engine), order.index(placement))
         placement = order[highest]
     if zero.swap_optimizer and placement is Placement.SHARDS:
+        _refuse_if_it_needs_its_parameters(optimizer)
         placement = Placement.FLAT  # DeepSpeed can swap only a flat state.
     description = f"{type(optimizer).__name__} steps {_DESCRIPTIONS[placement]} (placement {placement.value!r})"
     description += f", because {finding.reason}" if finding.reason else ""
@@ -69,6 +70,15 @@ def choose(engine: engines.Engine) -> Choice:
         _check_memory(engine, placement, finding.state_bytes_each, description)
     is_in_one_table = not (zero.swap_optimizer or _uses_muon(engine) or len(engines.torch_optimizers(zero)) > 1)
     return Choice(placement, is_known and is_in_one_table, description)
+
+
+def _refuse_if_it_needs_its_parameters(optimizer: optim.Optimizer) -> None:
+    """On flat shards, a schedule-free `eval()` finds no state, and a wrapper loses its own when a layer is unused."""
+    if callable(getattr(optimizer, "eval", None)) or len(optimizers_in(optimizer)) > 1:
+        raise Zero3CkptError(
+            f"{type(optimizer).__name__} needs a state for each parameter, which cannot be on NVMe. Offload the "
+            f"optimizer to the CPU, or use AdamW. To step it as on stock all the same, set {VARIABLE}=flat."
+        )
 
 
 def _wanted() -> Placement | None:

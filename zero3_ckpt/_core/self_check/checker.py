@@ -18,7 +18,6 @@ from zero3_ckpt._core.self_check.projection import Projector
 from zero3_ckpt._core.self_check.weights import WeightCheck
 from zero3_ckpt._core.streams import Streams
 from zero3_ckpt._errors import Zero3CkptError, Zero3CkptWarning
-from zero3_ckpt._switches import SELF_CHECK
 
 INTERVAL = 1000  # After the first ones, one step in this many is checked.
 # An evaluation or a generation may go on for ever. After this many calls in a row, one in `INTERVAL` is checked.
@@ -185,5 +184,5 @@ class SelfCheck:
                 found.append(f"{gradients.not_compared} are not compared, since DeepSpeed does more than average them")
         _log.info(
             f"zero3_ckpt: the self-check of {self._model_name} passed {self._setting()}: {'; '.join(found)}. "
-            f"{SELF_CHECK} sets how many steps are checked."
+            "This covers the patch's gathers and reductions in this step, and not your model, optimizer or data."
         )

@@ -13,7 +13,7 @@ from tests.support import ranks, training
 from tests.support.frameworks import Script, assert_like_ddp, assert_like_stock, llama
 from tests.support.jobs import OFFLOAD, SETTINGS, our_warnings, stack, weights
 from tests.support.ranks import on_ranks
-from zero3_ckpt._frameworks import libraries, script_step
+from zero3_ckpt._frameworks import first_step, libraries
 
 
 class Run:
@@ -192,7 +192,8 @@ def test_the_main_process_validates_alone(tmp_path, is_uneven):
                     outputs.append(run.module(job.batch(9)))
         config = transformers.integrations.HfDeepSpeedConfig({} if job.is_plain else training.make_config())
         if run.accelerator.is_main_process:
-            outputs.append(transformers.AutoModel.from_pretrained(tmp_path).norm.weight.clone())
+            loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+            outputs.append(loaded.generate(torch.tensor([[1, 5]]), max_new_tokens=3, do_sample=False))
         clips(run, 6)
         assert hasattr(transformers.AutoModel.from_pretrained(tmp_path).norm.weight, "ds_id") == config.is_zero3()
         return weights(run.module), outputs
@@ -261,6 +262,23 @@ def test_in_16_bits_the_clipping_is_stocks_own(precision):
     assert_like_stock(functools.partial(train, loop), gradient_clipping=0.2, **precision)
 
 
+@on_ranks
+def test_a_parameter_outside_the_engine_is_clipped_too():
+    def program(job):
+        run = Run(job, optimizer=training.sgd)
+        outside = torch.nn.Parameter(torch.ones(1, device=training.device()))
+        run.backward(1)
+        expected = (run.clip(torch.inf) ** 2 + 9).sqrt()
+        outside.grad = torch.full_like(outside, 3.0 * dist.get_rank())
+        torch.testing.assert_close(run.accelerator.clip_grad_norm_([*run.module.parameters(), outside], 1), expected)
+        run.step()
+        outside.grad.fill_(3.0)
+        run.accelerator.clip_grad_norm_(outside, 0.5)
+        torch.testing.assert_close(outside.grad, torch.full_like(outside, 0.5))
+
+    Script().run(program)
+
+
 @on_ranks(fresh=True)
 def test_a_rank_that_clips_alone_stops_the_step():
     def loop(run, index):
@@ -303,6 +321,25 @@ def saves_after_one_batch(job):
     return weights(run.module)
 
 
+def clips_only_without_deepspeed(job):
+    run = Run(job)
+    for index in range(4):
+        run.backward(index)
+        if run.accelerator.distributed_type != "DEEPSPEED":
+            run.clip(1.0)
+        run.step()
+    return weights(run.module)
+
+
+def turns_clipping_off_with_zero(job):
+    job.config["gradient_clipping"] = 0.0
+    run = Run(job)
+    run.backward(1)
+    run.clip(0.0)
+    run.step()
+    return weights(run.module)
+
+
 def runs_the_engine_itself(job):
     run = Run(job, micro_batches=2)
     for index in range(6):
@@ -332,6 +369,8 @@ FOR_DEEPSPEED = [
     never_steps,
     steps_only_without_deepspeed,
     saves_after_one_batch,
+    clips_only_without_deepspeed,
+    turns_clipping_off_with_zero,
     runs_the_engine_itself,
     leaves_it_to_the_config,
 ]
@@ -367,7 +406,7 @@ def test_a_step_that_never_comes_is_waited_for_only_so_long():
                 run.optimizer.step()
 
     refusal = pytest.raises(zero3_ckpt.Zero3CkptError, match=r"call optimizer.step\(\) once before the loop")
-    with mock.patch.object(script_step, "PATIENCE", 4), our_warnings() as messages, refusal:
+    with mock.patch.object(first_step, "PATIENCE", 4), our_warnings() as messages, refusal:
         Script().run(program)
     assert len(messages) == 1 and "in 4 batches" in messages[0]
 
@@ -382,7 +421,7 @@ def test_an_early_step_says_that_the_script_accumulates():
         run.optimizer.step()
         return weights(run.module)
 
-    with mock.patch.object(script_step, "PATIENCE", 4):
+    with mock.patch.object(first_step, "PATIENCE", 4):
         assert_like_ddp(program)
 
 

@@ -10,11 +10,14 @@ from unittest import mock
 import deepspeed
 import pytest
 import torch
+import torch.distributed as dist
 
 from tests.support import faults, loops, models, ranks
+from tests.support.jobs import ROOMY, Job, stack
 from tests.support.models import Block, Model, features
 from tests.support.ranks import on_ranks
 from tests.support.training import device, train
+from zero3_ckpt._access.weight import WeightAccess
 
 IS_REHEARSAL = not ranks.gpu_count()
 CPU = {"device": "cpu"}
@@ -172,3 +175,43 @@ def test_ranks_agree_on_the_order_however_long_their_cpu_takes(direct):
 
     model = Model(features, depth=6)
     train(model, loop, direct=direct).assert_flat(model.block_size)
+
+
+@pytest.mark.parametrize("read", ["norm", "clone"])
+@on_ranks(fresh=True, on_second_device=IS_REHEARSAL)
+def test_a_rank_reads_a_gradient_alone_while_the_others_step(read):
+    """In a fresh process, CUDA has yet to load any kernel that the serving thread might launch."""
+
+    def program(job):
+        engine, found = job.engine(stack()), []
+        for step in range(2):
+            engine.backward(engine(job.batch(step).bfloat16()).float().pow(2).mean())
+            if dist.get_rank() == 0 or job.reads_together:
+                found.append(getattr(engine.module[1][0].weight.grad, read)())
+            engine.step()
+        return found
+
+    def run(reads_together):
+        job = Job(bf16={"enabled": True})
+        job.reads_together = reads_together
+        return job.run(program)
+
+    alone, together = run(False), run(True)
+    torch.testing.assert_close(alone, together if dist.get_rank() == 0 else [])
+
+
+@on_ranks(on_second_device=IS_REHEARSAL)
+def test_an_evaluation_on_a_side_stream_writes_no_weight():
+    def program(job):
+        engine, accelerator = job.engine(stack()), deepspeed.get_accelerator()
+        batch, stream = job.batch(0), accelerator.Stream()
+        with torch.no_grad(), mock.patch.object(WeightAccess, "_store", side_effect=AssertionError):
+            expected = [engine(batch) for _ in range(2)][-1]
+            stream.wait_stream(accelerator.current_stream())
+            with accelerator.stream(stream):
+                found = engine(batch)
+                engine.module[0][0].weight.data.record_stream(stream)
+            accelerator.synchronize()
+        torch.testing.assert_close(found, expected)
+
+    Job(zero={**ROOMY, "stage3_param_persistence_threshold": 0}).run(program)

@@ -113,7 +113,7 @@ def test_a_given_optimizer_is_kept_through_two_runs(tmp_path, has_scheduler):
 @on_ranks
 def test_a_second_run_may_bring_a_new_optimizer(tmp_path):
     def program(job):
-        trainer = job.trainer(tmp_path, llama(), ADAMW)
+        trainer = job.trainer(tmp_path, llama(), {**ADAMW, "max_grad_norm": 0.1})
         trainer.train()
         trainer.optimizer = torch.optim.SGD(trainer.model.lm_head.parameters(), lr=0.3)
         trainer.model.model.requires_grad_(job.is_plain)  # DDP cannot freeze a layer that it has wrapped.
@@ -121,7 +121,7 @@ def test_a_second_run_may_bring_a_new_optimizer(tmp_path):
         trainer.train()
         return weights(trainer.model)
 
-    assert_like_ddp(program, gradient_clipping=None)
+    assert_like_ddp(program)
 
 
 @pytest.mark.parametrize("config", [{}, IN_THE_CONFIG], ids=["arguments", "config"])
@@ -183,6 +183,7 @@ def test_an_adapter_is_saved_with_resized_embeddings(tmp_path, trains):
         trainer = job.trainer(tmp_path, model)
         if trains:
             trainer.train()
+            transformers.TrainingArguments(tmp_path, use_cpu=True, ddp_backend="gloo")  # This resets accelerate.
         trainer.save_model()
         dist.barrier()
         saved = safetensors.torch.load_file(f"{trainer.args.output_dir}/adapter_model.safetensors")

@@ -92,7 +92,7 @@ class Job:
 
     def batch(self, step, *shape):
         generator = torch.Generator().manual_seed(100 * step + dist.get_rank())
-        return torch.randn(shape or (3, WIDTH), generator=generator).to(training.device())
+        return torch.randn(shape or (3, WIDTH), generator=generator, device="cpu").to(training.device())
 
     def train(self, engine, steps=3, loss=None):
         dtype = next(engine.module.parameters()).dtype

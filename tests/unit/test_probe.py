@@ -30,6 +30,15 @@ def test_it_finds_the_cheapest_placement_and_changes_nothing(name):
     assert placement_of(make) == ("shards" if expected == "flat" else expected)
 
 
+def test_the_trainers_options_for_embeddings_do_not_cost_replicas(monkeypatch):
+    from bitsandbytes.optim import GlobalOptimManager
+
+    make, expected = optimizers.ALL["eight_bit"]
+    override = (nn.Embedding(4, 4), "weight", {"optim_bits": 32})
+    monkeypatch.setattr(GlobalOptimManager.get_instance(), "module_weight_config_triple", [override])
+    assert placement_of(make) == expected
+
+
 def projects_only_at_a_right_angle(parameters):
     for p in parameters:
         if (p * p.grad).sum() == 0:

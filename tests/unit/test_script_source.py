@@ -4,7 +4,7 @@ import runpy
 
 import pytest
 
-from zero3_ckpt._frameworks.script_source import callers_may_step_later
+from zero3_ckpt._frameworks.script_source import Script
 
 LOOP = "for index in range(1):\n    backward()\n"
 MAY = [
@@ -12,7 +12,10 @@ MAY = [
     LOOP + "    is_last = index == 3\n    if is_last: optimizer.step()",
     LOOP + "    if args.accumulates:\n        if index == 3: optimizer.step()",
     LOOP + "    if index < 3: continue\n    if args.trains: optimizer.step()",
-    LOOP + "    if self.is_last: optimizer.step()",
+    "def count(self): self.is_last = True\n" + LOOP + "    if self.is_last: optimizer.step()",
+    "def is_last(self): pass\n" + LOOP + "    if state.is_last: optimizer.step()",
+    LOOP + "    if index == 3: scheduled_optim.step_and_update_lr()",
+    "import hooks\n" + LOOP + "    hook.after_batch(index)",
     LOOP + "    if index == 3: apply(model, optimizer)",
     LOOP + "    if index == 3: trainer.optimizer_step()",
     LOOP + "optimizer.step()",
@@ -25,19 +28,23 @@ NEVER = [
     LOOP,
     LOOP + "    scheduler.step()\n    optimizer.zero_grad()\n    print(optimizer.param_groups)",
     LOOP + "    if not args.uses_zero: optimizer.step()",
+    LOOP + "    if accelerator.sync_gradients:\n        if not is_deepspeed(): optimizer.step()",
+    "def log_step(optimizer): print(optimizer.param_groups)\n" + LOOP + "    log_step(optimizer)",
     "def unused(): optimizer.step()\n" + LOOP,
     "def train_step():\n    backward()\n    if not self.uses_deepspeed: optimizer.step()\ntrain_step()",
 ]
 
 
 @pytest.mark.parametrize(("source", "expected"), [(source, source in MAY) for source in MAY + NEVER])
-def test_the_answer(tmp_path, source, expected):
+def test_the_answer(tmp_path, monkeypatch, source, expected):
     class Answer(Exception):
         pass
 
     def backward():
-        raise Answer(callers_may_step_later())
+        raise Answer(Script().may_step_later())
 
+    (tmp_path / "hooks.py").write_text("def after_batch(self): self.adam.step()")
+    monkeypatch.syspath_prepend(tmp_path)
     (path := tmp_path / "script.py").write_text(source)
     with pytest.raises(Answer) as answer:
         runpy.run_path(str(path), {"backward": backward})

@@ -52,8 +52,8 @@ class ShardedTensors:
         self._old_shards: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
         shards.providers[self._name] = self
 
-    def shard(self, key: str) -> Tensor:
-        """This rank's elements, without padding. The channel's thread calls this too."""
+    def shard(self, key: str, on_host: bool = False) -> Tensor:
+        """This rank's elements, without padding. With `on_host` it launches no kernel. See [Note: reading alone]."""
         raise NotImplementedError
 
     def write(self, values: Iterable[tuple[str, Tensor]]) -> None:
@@ -89,11 +89,13 @@ class ShardedTensors:
             ) from error
         return torch.frombuffer(fetched, dtype=own.dtype).view(group.size(), -1)
 
-    def serve(self, what: str, *arguments: Any) -> Tensor | None:
-        """A vector that has one length on all ranks, or None if this rank has dropped it."""
+    def serve(self, what: str, *arguments: Any, on_host: bool = False) -> Tensor | None:
+        """A new vector that has one length on all ranks, or None if this rank has dropped it."""
         key, length = arguments
-        shard = self._old_shards.get(key) if what == "old shard" else self.shard(key)
-        return None if shard is None else torch.nn.functional.pad(shard, (0, length - len(shard)))
+        shard = self._old_shards.get(key) if what == "old shard" else self.shard(key, on_host)
+        if shard is None:
+            return None
+        return torch.nn.functional.pad(shard.cpu() if on_host else shard, (0, length - len(shard)))
 
     def all_read(self, weight: ShardedParam, what: object) -> bool:
         return dist.is_initialized() and peers.all_read(open_channel(weight.group), weight.group, (self._name, what))

@@ -233,6 +233,8 @@ def dispatch(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         )
     if name == "detach_":
         return args[0]
+    if name == "record_stream":
+        return None  # Its schema calls it a write, but a lazy view has no memory to protect.
     if (decomposed := operator.decompose(*args, **kwargs) if subclasses.is_composite(operator) else None) is not None:
         return decomposed  # Only inference mode lets such an operator get here.
     if operator.is_view and isinstance(args[0], LazyView):

@@ -3,6 +3,9 @@
 [Note: reading alone]
 The hub asks every rank's thread for its shard, whatever that rank's program is doing. So a lone read uses none of the
 program's groups, streams or pinned memory. The hub holds one weight at a time, and other ranks one shard.
+
+That thread only copies from the device, and computes on the host. CUDA loads a kernel at its first launch, and waits
+for the running ones to do so. One of those may be a collective that waits for the reader.
 """
 
 import asyncio
@@ -32,7 +35,7 @@ class Provider(Protocol):
 
     version: int
 
-    def serve(self, what: str, *arguments: Any) -> Tensor | None:
+    def serve(self, what: str, *arguments: Any, on_host: bool = False) -> Tensor | None:
         """This rank's part of the answer."""
 
 
@@ -93,8 +96,8 @@ class ShardServer:
     @outside_modes
     def _provided(self, provider: Provider | None, request: list[Any]) -> Tensor | None:
         with self._own_stream():
-            shard = None if provider is None else provider.serve(*request)
-            return None if shard is None else shard.view(torch.uint8).to("cpu", copy=True)
+            shard = None if provider is None else provider.serve(*request, on_host=True)
+            return None if shard is None else shard.view(torch.uint8)
 
     def _own_stream(self) -> Any:
         """The program's stream may be stuck behind a collective that waits for the reader."""

@@ -19,6 +19,7 @@ from typing import Any
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
+from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core.param import ShardedParam
 
 Stream = Any
@@ -59,6 +60,7 @@ class Streams:
         event.record()
         return event
 
+    @outside_modes
     def mark_in_use(self, tensors: Iterable[Tensor], stream: Stream = None) -> None:
         """Keeps the allocator from handing their memory out again before the stream is done with it."""
         if self.exist:

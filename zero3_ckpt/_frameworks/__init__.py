@@ -4,5 +4,5 @@ libraries                  notices that a library has been imported, and checks 
 accelerate, diffusers      each wrap that library
 trainer, pretrained        wrap those of transformers
 script_step                takes an engine's step where the script asks for it
-script_source              tells whether a script will ask at all
+first_step, script_source  serve a script that never asks
 """

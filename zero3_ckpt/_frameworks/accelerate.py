@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from zero3_ckpt._core.param import is_sharded
 from zero3_ckpt._frameworks.script_step import ScriptStep, will_be_patched
 from zero3_ckpt._patches import patch
 
@@ -56,7 +57,11 @@ def _prepare(prepare: Callable[..., Any], accelerator: Any, *args: Any) -> Any:
     config = plugin.deepspeed_config
     if not will_be_patched(config):
         return prepare(*args)
-    is_a_default = vars(plugin).setdefault(_IS_A_DEFAULT, config.get("gradient_clipping", "auto") == "auto")
+    # A Trainer has already filled in its `max_grad_norm`, and refuses any other number.
+    is_trainers = hasattr(plugin.hf_ds_config, "trainer_config_process")
+    is_a_default = vars(plugin).setdefault(
+        _IS_A_DEFAULT, is_trainers or config.get("gradient_clipping", "auto") == "auto"
+    )
     given = next((value for value in args if isinstance(value, Optimizer)), None)
     if given is not None and not _is_plain_adam(given):
         # With offload, accelerate would put DeepSpeed's Adam in the place of any optimizer.
@@ -106,10 +111,14 @@ def _zero_grad(zero_grad: Callable[..., Any], optimizer: Any, *args: Any, **kwar
 
 def _clip_norm(clip: Callable[..., Any], accelerator: Any, parameters: Any, max_norm: Any, norm_type: Any = 2) -> Any:
     script = _script_step(accelerator)
-    if script is None or not script.has_gradients() or not script.clipping.sees_all_gradients():
+    if script is None or not script.clipping.sees_all_gradients():
         return clip(parameters, max_norm, norm_type)
-    # Inside an accumulation, DDP would clip each rank's own gradient, which ZeRO-3 does not keep.
-    limit = float(max_norm) if accelerator.sync_gradients else math.inf
+    parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    if not script.has_gradients() and any(map(is_sharded, parameters)):
+        return clip(parameters, max_norm, norm_type)  # The step has been taken, and this gives its norm.
+    # Inside an accumulation, DDP would clip each rank's own gradient, which ZeRO-3 does not keep. And to a script for
+    # DeepSpeed, a limit of 0 means none.
+    limit = float(max_norm) if accelerator.sync_gradients and max_norm else math.inf
     return script.clipping.clip(parameters, limit, float(norm_type))
 
 
@@ -123,5 +132,5 @@ def _clip_value(clip: Callable[..., Any], accelerator: Any, parameters: Any, cli
 
 def _after_an_owed_step(method: Callable[..., Any], accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (script := _script_step(accelerator)) is not None:
-        script.take_an_owed_step()
+        script.first_step.pay()
     return method(*args, **kwargs)

@@ -1,18 +1,19 @@
-"""Lets one rank load a transformers model alone, as a script's validation on the main process does.
+"""Lets one rank load a transformers model or generate alone, as a script's validation on the main process does.
 
-Once transformers knows of a ZeRO-3 config, it builds each model under `zero.Init`, which needs all ranks. So a load
-first asks for them. If they have gone on to something else, this rank gets an ordinary, whole model.
+Once transformers knows of a ZeRO-3 config, it builds each model under `zero.Init`, and has the ranks agree on
+each generated token. Both need all ranks, so this asks for them first. If they have gone on to something else, this
+rank does as it would without that config.
 """
 
 import functools
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from importlib import import_module
 from typing import Any
 
 from zero3_ckpt._access import peers
 from zero3_ckpt._channel.channel import channel_of_all_ranks
-from zero3_ckpt._patches import patch_item
+from zero3_ckpt._patches import patch, patch_item
 
 MODULE = "transformers.modeling_utils"
 CLASS = "PreTrainedModel"
@@ -22,31 +23,44 @@ EXPECTED: dict[str, list[str]] = {
     "PreTrainedModel.from_pretrained.__func__": [],
     "is_deepspeed_zero3_enabled": [],
 }
-LOSS = "from_pretrained hangs unless all ranks call it, as on stock DeepSpeed"
+LOSS = "from_pretrained and generate hang unless all ranks call them, as on stock DeepSpeed"
 
 
 def wrap(undo: ExitStack, module: Any) -> None:
     load = _alone_if_need_be(module.PreTrainedModel.from_pretrained.__func__, module.is_deepspeed_zero3_enabled)
     patch_item(undo, module.PreTrainedModel, "PreTrainedModel.from_pretrained", classmethod(load))
+    generate = functools.partial(_generate, module.is_deepspeed_zero3_enabled)
+    patch(undo, import_module("transformers.generation.utils").GenerationMixin, "GenerationMixin.generate", generate)
+
+
+def _generate(
+    uses_zero3: Callable[[], bool], generate: Callable[..., Any], _: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    is_default = kwargs.get("synced_gpus") is None and len(args) <= 5  # It is the sixth argument.
+    if is_default and uses_zero3() and _is_alone("generate"):
+        kwargs["synced_gpus"] = False
+    return generate(*args, **kwargs)
 
 
 def _alone_if_need_be(from_pretrained: Callable[..., Any], uses_zero3: Callable[[], bool]) -> Callable[..., Any]:
     @functools.wraps(from_pretrained)
     def load(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as undo:
-            if uses_zero3() and _is_alone(cls):
-                integration = sys.modules["transformers.integrations.deepspeed"]
+            if uses_zero3() and _is_alone(f"load a pretrained {cls.__name__}"):
+                integration = import_module("transformers.integrations.deepspeed")
                 patch_item(undo, integration, "transformers._hf_deepspeed_config_weak_ref", None)
             return from_pretrained(cls, *args, **kwargs)
 
     return load
 
 
-def _is_alone(cls: type) -> bool:
+def _is_alone(topic: str) -> bool:
     channel = channel_of_all_ranks()
     if channel is None or not channel.has_others or not peers.runs_the_model(channel):
         return False
     if not channel.context.states and channel.context.is_current():
         return False  # Without a patched engine, the ranks are still setting up, and may be far apart.
-    outcome = peers.try_to_meet(channel, f"load a pretrained {cls.__name__}")
-    return not (outcome.has_met() or outcome.has_lost_contact)
+    outcome = peers.try_to_meet(channel, topic)
+    is_alone = not (outcome.has_met() or outcome.has_lost_contact or outcome.has_timed_out)
+    channel.progress.may_be_alone |= is_alone
+    return is_alone

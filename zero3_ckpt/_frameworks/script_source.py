@@ -1,108 +1,152 @@
-"""Reads a script's source, to tell whether it may call `optimizer.step()` after a batch that went without.
+"""Reads a script's training loop, for what its calls cannot show.
 
 Up to the second batch, a script that accumulates by hand makes the same calls as one that leaves every step to
-DeepSpeed. Only their code differs. In any doubt the answer is yes, which `ScriptStep` checks against what happens.
+DeepSpeed. And one that leaves the clipping to DeepSpeed makes the same calls as one that wants none.
 """
 
 import ast
 import linecache
+import os
 import sys
 import traceback
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _Loop = ast.For | ast.While
 
 
-def callers_may_step_later() -> bool:
-    """Call this inside `accelerator.backward`."""
-    stack = [
-        (frame.f_code, frame.f_globals, line)
-        for frame, line in traceback.walk_stack(sys._getframe())
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("accelerate", "torch", "zero3_ckpt")
-    ]
-    running = {code.co_name for code, _, _ in stack}
-    for depth, (code, names, line) in enumerate(stack):
-        source = "".join(linecache.getlines(code.co_filename, names))
-        if not source and depth == 0:
+class Script:
+    """The functions on the stack. Make it inside `accelerator.backward`."""
+
+    def __init__(self) -> None:
+        frames = [
+            (frame, line)
+            for frame, line in traceback.walk_stack(sys._getframe())
+            if frame.f_globals.get("__name__", "").partition(".")[0] not in ("accelerate", "torch", "zero3_ckpt")
+        ]
+        self._places = [(frame.f_code.co_filename, line) for frame, line in frames]
+        self._read = {frame.f_code.co_name for frame, _ in frames} - {"step"}  # The functions not to follow again.
+
+    def may_step_later(self) -> bool:
+        """Whether `optimizer.step()` may follow a batch that went without. In any doubt the answer is yes."""
+        if _parse(self._places[0][0]) is None:
             return True
-        try:
-            tree = ast.parse(source)
-        except SyntaxError:
-            return True  # The file has changed since it was imported.
-        if _Caller(tree, line, running).may_step_later():
-            return True
-    return False
+        return any(self._may_step(call) for caller in self._callers() for call in caller.later_calls(self._changing))
+
+    def leaves_clipping_to_deepspeed(self) -> bool:
+        """Whether it clips under a condition such as `if not args.deepspeed`."""
+        nodes = (node for caller in self._callers() for node in ast.walk(caller.scope))
+        branches = [node for node in nodes if _asks_for_deepspeed(node)]
+        return any("clip" in ast.unparse(call.func) for branch in branches for call in _calls(branch))
+
+    def _callers(self) -> Iterator["_Caller"]:
+        for path, line in self._places:
+            if (tree := _parse(path)) is not None:
+                yield _Caller(tree, line)
+
+    def _may_step(self, call: ast.Call) -> bool:
+        owner, _, name = ast.unparse(call.func).lower().rpartition(".")
+        if name == "step":
+            return "sched" not in owner or "optim" in owner
+        if name in self._read:
+            return False
+        if helpers := self._functions.get(name):
+            self._read.add(name)
+            return any(self._may_step(inner) for helper in helpers for inner in _calls(helper))
+        names = [ast.unparse(value).rpartition(".")[2] for value in (*call.args, *call.keywords)]
+        return "step" in name or any("optim" in word for word in (name, *names))
+
+    @cached_property
+    def _trees(self) -> list[ast.Module]:
+        """The files on the stack, and the imported ones in their folders that call some `step`."""
+        paths = {path for path, _ in self._places if os.path.isfile(path)}
+        folders = tuple(os.path.dirname(os.path.abspath(path)) + os.sep for path in paths)
+        for module in list(sys.modules.values()):
+            path = getattr(module, "__dict__", {}).get("__file__") or ""
+            below = [path.removeprefix(folder) for folder in folders if path.startswith(folder)]
+            is_the_scripts = any("-packages" not in rest for rest in below) and path.endswith(".py")
+            if is_the_scripts and any(".step(" in line for line in linecache.getlines(path)):
+                paths.add(path)
+        return list(filter(None, map(_parse, paths.union(path for path, _ in self._places))))
+
+    @cached_property
+    def _functions(self) -> dict[str, list[_Function]]:
+        by_name = defaultdict(list)
+        for node in (node for tree in self._trees for node in ast.walk(tree)):
+            if isinstance(node, _Function):
+                by_name[node.name.lower()].append(node)
+        return by_name
+
+    @cached_property
+    def _changing(self) -> set[str]:
+        """The attributes that may be properties, or that some method assigns."""
+        methods = [method for name, alike in self._functions.items() if name != "__init__" for method in alike]
+        stores = [node for method in methods for node in ast.walk(method) if _is_store(node)]
+        return {*self._functions, *(node.attr for node in stores if isinstance(node, ast.Attribute))}
 
 
 class _Caller:
-    """One function on the stack, which has reached `line`. `running` has the names of all those functions."""
+    """One function on the stack, which has reached `line`."""
 
-    def __init__(self, tree: ast.Module, line: int, running: set[str]) -> None:
+    def __init__(self, tree: ast.Module, line: int) -> None:
         self._line = line
-        self._running = running
-        functions = [node for node in ast.walk(tree) if isinstance(node, _Function)]
-        self._unread = [function for function in functions if function.name not in running]
-        around = [function for function in functions if _contains(function, line)]
-        self._scope = around[-1] if around else tree
-        self._loops = [node for node in ast.walk(self._scope) if isinstance(node, _Loop) and _contains(node, line)]
+        around = [node for node in ast.walk(tree) if isinstance(node, _Function) and self._contains_line(node)]
+        self.scope = around[-1] if around else tree
+        self._loops = [node for node in ast.walk(self.scope) if isinstance(node, _Loop) and self._contains_line(node)]
 
-    def may_step_later(self) -> bool:
+    def later_calls(self, changing: set[str]) -> list[ast.Call]:
+        """Those that may run for the first time after the first batch."""
         first_line = self._loops[0].lineno if self._loops else self._line
-        decided = set(self._calls_decided_in_the_first_batch())
-        calls = [call for call in _calls(self._scope) if call.lineno >= first_line and call not in decided]
-        return any(self._may_step(call) for call in calls if not _contains(call, self._line))
+        decided = {call for node in ast.walk(self.scope) for call in self._decided_calls(node, changing)}
+        calls = [call for call in _calls(self.scope) if call.lineno >= first_line and call not in decided]
+        return [call for call in calls if not self._contains_line(call)]
 
-    def _may_step(self, call: ast.Call) -> bool:
-        owner, _, name = ast.unparse(call.func).rpartition(".")
-        if name in self._running and name != "step":
-            return False
-        if "step" in name or "optim" in name:
-            return "sched" not in (owner + name).lower()
-        if any("optim" in ast.unparse(argument).rpartition(".")[2] for argument in (*call.args, *call.keywords)):
-            return True
-        helpers = [function for function in self._unread if function.name == name]
-        self._unread = [function for function in self._unread if function not in helpers]
-        return any(self._may_step(inner) for helper in helpers for inner in _calls(helper))
+    def _decided_calls(self, node: ast.AST, changing: set[str]) -> Iterator[ast.Call]:
+        """Each batch comes by the `if` statements beside its backward. Some go the same way each time."""
+        if _asks_for_deepspeed(node):
+            yield from _calls(node)
+        body = getattr(node, "body", None)
+        if isinstance(body, list) and any(map(self._contains_line, body)):
+            for branch in body:
+                if isinstance(branch, ast.If) and self._is_fixed(branch, changing):
+                    simple = [line for line in (*branch.body, *branch.orelse) if isinstance(line, ast.Expr)]
+                    yield from (call for statement in simple for call in _calls(statement))
 
-    def _calls_decided_in_the_first_batch(self) -> Iterator[ast.Call]:
-        """Those directly under an `if` whose outcome never changes, as in `if not args.deepspeed`."""
-        for branch in ast.walk(self._loops[-1] if self._loops else self._scope):
-            if isinstance(branch, ast.If) and self._is_fixed(branch):
-                for statement in (*branch.body, *branch.orelse):
-                    if isinstance(statement, ast.Expr):
-                        yield from _calls(statement)
-
-    def _is_fixed(self, branch: ast.If) -> bool:
-        if any(isinstance(node, ast.Continue) and node.lineno > self._line for node in ast.walk(self._scope)):
+    def _is_fixed(self, branch: ast.If, changing: set[str]) -> bool:
+        if not self._loops or not self._loops[-1].lineno <= branch.lineno <= (self._loops[-1].end_lineno or 0):
             return False
-        if not any(_has_both(node, branch, self._line) for node in ast.walk(self._scope)):
+        loop, test = list(ast.walk(self._loops[0])), list(ast.walk(branch.test))
+        if any(isinstance(node, ast.Continue) and node.lineno > self._line for node in loop):
             return False
-        test = list(ast.walk(branch.test))
         if any(isinstance(node, ast.BinOp | ast.Call | ast.Subscript) for node in test):
             return False
-        if "deepspeed" in ast.unparse(branch.test).lower():
-            return True
-        if not self._loops:
-            return False  # Its arguments may differ in the next batch.
-        assigned = {
-            _name(node) for node in ast.walk(self._loops[0]) if isinstance(getattr(node, "ctx", None), ast.Store)
-        }
-        return {"self", *assigned}.isdisjoint(filter(None, map(_name, test)))
+        assigned = {_name(node) for node in loop if _is_store(node)}
+        attributes = {node.attr for node in test if isinstance(node, ast.Attribute)}
+        return changing.isdisjoint(attributes) and assigned.isdisjoint(filter(None, map(_name, test)))
+
+    def _contains_line(self, node: ast.stmt | ast.expr) -> bool:
+        return node.lineno <= self._line <= (node.end_lineno or node.lineno)
 
 
-def _contains(node: ast.stmt | ast.expr, line: int) -> bool:
-    return node.lineno <= line <= (node.end_lineno or node.lineno)
+def _parse(path: str) -> ast.Module | None:
+    try:
+        return ast.parse("".join(lines)) if (lines := linecache.getlines(path)) else None
+    except SyntaxError:
+        return None  # The file has changed since it was imported.
 
 
-def _has_both(node: ast.AST, branch: ast.If, line: int) -> bool:
-    """Whether the node's body has the `if` beside the statement at this line, so that each batch comes by both."""
-    body = getattr(node, "body", None)
-    return isinstance(body, list) and branch in body and any(_contains(statement, line) for statement in body)
+def _asks_for_deepspeed(node: ast.AST) -> bool:
+    return isinstance(node, ast.If) and "deepspeed" in ast.unparse(node.test).lower()
 
 
-def _name(node: ast.AST) -> str | None:
-    return getattr(node, "id", None) or getattr(node, "attr", None)
+def _is_store(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "ctx", None), ast.Store)
+
+
+def _name(node: ast.AST) -> str:
+    return getattr(node, "id", "") or getattr(node, "attr", "")
 
 
 def _calls(scope: ast.AST) -> Iterator[ast.Call]:

@@ -1,22 +1,19 @@
 """Moves an engine's step out of accelerate's `backward`, to where the script calls `optimizer.step()`."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import zero3_ckpt
-from zero3_ckpt import _log
-from zero3_ckpt._compat import engines, module_tree, torch_internals
+from zero3_ckpt._compat import engines
 from zero3_ckpt._core.gradients.step_state import Contents
 from zero3_ckpt._core.state import ModelState
-from zero3_ckpt._errors import Zero3CkptError, Zero3CkptWarning
-from zero3_ckpt._frameworks.script_source import callers_may_step_later
+from zero3_ckpt._errors import Zero3CkptError
+from zero3_ckpt._frameworks.first_step import FirstStep
+from zero3_ckpt._frameworks.script_source import Script
 from zero3_ckpt._optimizer.clipping import Clipping
 
 _ATTRIBUTE = "_zero3_ckpt_script_step"  # It is on the engine and on its ZeRO optimizer.
-PATIENCE = 128  # The batches that may go by before a script's first `optimizer.step()`.
-_EARLY_STEPS = 1000  # After this many steps, a stray `optimizer.step()` is no reason to end a run.
 
 
 def will_be_patched(config: dict[str, Any]) -> bool:
@@ -40,13 +37,11 @@ class ScriptStep:
         self._has_taken_a_step = False  # Since the script last called `engine.step`.
         self._is_from_accelerate = False  # The gradients come from `accelerator.backward`.
         self._has_seen_zero_grad = False  # Since the last backward.
-        self._script_steps = False  # The script has asked for a step, in any way.
         self._script_steps_the_engine = False
+        self._is_for_ddp = engine.client_optimizer is not None  # It does not count on the config to clip.
         self._ignored_steps = 0
-        self._batches_without_a_step = 0
-        self._steps_in_its_place = 0
-        self._first_step = undo.enter_context(ExitStack())  # This holds the hooks that wait to take it.
-        self._owed_rates: list[Any] | None = None
+        self._script: Script | None = None
+        self.first_step = FirstStep(undo, engine, state.step, self._take)
         for owner in (engine, engine.optimizer):
             setattr(owner, _ATTRIBUTE, self)
             undo.callback(delattr, owner, _ATTRIBUTE)
@@ -74,7 +69,9 @@ class ScriptStep:
 
     def backward(self, backward: Callable[[], Any], ends_the_batch: bool) -> Any:
         """`backward` is accelerate's, which also calls `engine.step` if this ends the batch."""
-        self._first_step.close()
+        if self._script is None:
+            self._script = Script()
+            self._is_for_ddp = self._is_for_ddp and not self._script.leaves_clipping_to_deepspeed()
         if self._step.is_discarding() or (self._has_seen_zero_grad and not ends_the_batch):
             self.engine.optimizer.zero_grad()
         self._has_seen_zero_grad = False
@@ -84,8 +81,8 @@ class ScriptStep:
         finally:
             self._is_in_backward = False
         self._is_from_accelerate = True
-        if ends_the_batch and not self._script_steps:
-            self._wait_for_a_first_step()
+        if ends_the_batch:
+            self.first_step.batch_ended(self._script)
         return result
 
     def zero_grad(self) -> None:
@@ -97,8 +94,9 @@ class ScriptStep:
 
     def step(self) -> None:
         """The script has called `step` on the optimizer that it gave to accelerate, or on the one that it got back."""
-        if not self._is_adopted or self._is_stepping or not self._accepts_the_scripts_step():
+        if not self._is_adopted or self._is_stepping:
             return
+        self.first_step.optimizer_step_comes()
         if not self.has_gradients() or not self._is_batch_complete():
             return
         if not self._is_from_accelerate:
@@ -107,7 +105,7 @@ class ScriptStep:
             if self._step.state.contents is not Contents.WHOLE_BATCH:
                 self._ignore_step()
                 return
-        self.clipping.ignores_a_default = self.engine.client_optimizer is not None
+        self.clipping.ignores_a_default = self._is_for_ddp
         try:
             self._take()
         finally:
@@ -119,15 +117,16 @@ class ScriptStep:
             return False
         if not self._is_adopted or self._is_stepping:
             return True
-        self._script_steps_the_engine = self._script_steps = True
-        self._forget_the_owed_step()
+        self._script_steps_the_engine = True
+        self.first_step.comes()
         is_repeated = self._has_taken_a_step and not self.has_gradients()
         self._has_taken_a_step = False
         return not is_repeated
 
     def stepped(self) -> None:
         """The ZeRO optimizer has stepped, whoever called it."""
-        self._script_steps |= not self._is_stepping
+        if not self._is_stepping:
+            self.first_step.comes()
         self._has_taken_a_step = self._is_stepping
         self._is_from_accelerate = self._has_seen_zero_grad = False
 
@@ -149,69 +148,3 @@ class ScriptStep:
                 "optimizer.step() has trained nothing, because accelerate did not see the backward, and so cannot tell "
                 "DeepSpeed where an accumulation ends. Call accelerator.backward(loss) in place of loss.backward()."
             )
-
-    # Scripts that leave every step to accelerate's backward
-
-    def _wait_for_a_first_step(self) -> None:
-        self._batches_without_a_step += 1
-        count = self._batches_without_a_step
-        if self._steps_in_its_place or self._owed_rates is not None:
-            self._step_in_its_place()
-        elif count == 1 and not callers_may_step_later():
-            self._owed_rates = [group["lr"] for group in self.engine.optimizer.param_groups]
-            for module in module_tree.modules(self.engine):
-                hook = module.register_forward_pre_hook(lambda *_: self.take_an_owed_step(), prepend=True)
-                self._first_step.enter_context(hook)
-        elif count == 2 and self.engine.global_rank == 0:
-            _log.info("zero3_ckpt: as under DDP, gradients add up until the script calls optimizer.step().")
-        elif count == PATIENCE:
-            warnings.warn(
-                f"The script has not called optimizer.step() in {PATIENCE} batches, which have trained nothing. From "
-                "now on accelerator.backward takes each step, as on stock DeepSpeed. Call optimizer.step() after it.",
-                Zero3CkptWarning,
-                stacklevel=1,
-            )
-            self.engine.optimizer.zero_grad()
-            self._owed_rates = []
-
-    def take_an_owed_step(self) -> None:
-        """The first batch has ended without a step, and nothing in the script will ask for one."""
-        if not self._owed_rates or self._is_stepping or torch_internals.in_backward():
-            return
-        groups = self.engine.optimizer.param_groups
-        scheduled = [group["lr"] for group in groups]
-        has_moved_on = scheduled != self._owed_rates
-        _set_rates(groups, self._owed_rates)
-        self._step.keep_gradients()
-        self._step_in_its_place()
-        if has_moved_on:
-            _set_rates(groups, scheduled)
-
-    def _step_in_its_place(self) -> None:
-        self._forget_the_owed_step()
-        self._steps_in_its_place += 1
-        self._take()
-
-    def _forget_the_owed_step(self) -> None:
-        self._owed_rates = None
-        self._first_step.close()
-
-    def _accepts_the_scripts_step(self) -> bool:
-        if not self._script_steps and self._steps_in_its_place:
-            if self._steps_in_its_place > _EARLY_STEPS:
-                return False
-            if self._batches_without_a_step > 1:
-                raise Zero3CkptError(
-                    f"The script's first optimizer.step() has come after {self._batches_without_a_step} batches. It "
-                    "seemed to leave the steps to accelerator.backward, which has taken them, as on stock DeepSpeed. "
-                    "If it accumulates by hand, call optimizer.step() once before the loop, where that changes no "
-                    "weight. Otherwise call it after every backward, or never."
-                )
-        self._script_steps = True
-        self._forget_the_owed_step()
-        return True
-
-
-def _set_rates(groups: list[dict[str, Any]], rates: list[Any]) -> None:
-    for group, rate in zip(groups, rates, strict=True):
-        group["lr"] = rate

@@ -50,7 +50,9 @@ def _config(trainer: Any) -> Any:
 
 
 def _is_ours(trainer: Any) -> bool:
-    return trainer.is_deepspeed_enabled and will_be_patched(_config(trainer).config)
+    """Each new `TrainingArguments` resets accelerate's state, which then has no plugin."""
+    plugin = getattr(trainer.accelerator.state, "deepspeed_plugin", None) if trainer.is_deepspeed_enabled else None
+    return plugin is not None and will_be_patched(_config(trainer).config)
 
 
 # Training again
@@ -142,7 +144,7 @@ def _restore_sections(config: Any) -> None:
 
 def _save_model(save: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     with ExitStack() as undo:
-        if _is_ours(trainer) and trainer.deepspeed is None:  # Only the branch for DDP does without an engine.
+        if trainer.deepspeed is None and _is_ours(trainer):  # Only the branch for DDP does without an engine.
             patch_item(undo, trainer, "trainer.is_deepspeed_enabled", False)
         elif hasattr(trainer.deepspeed, "_zero3_ckpt"):
             with_frozen = partial(_with_frozen_weights, trainer.deepspeed.module)

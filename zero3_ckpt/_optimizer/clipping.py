@@ -1,13 +1,14 @@
 """Clips gradients for a framework, and keeps the config's `gradient_clipping` from repeating that."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from zero3_ckpt._access.sharded_views import ShardedView
 from zero3_ckpt._compat import engines, releases
 from zero3_ckpt._core import readback
 from zero3_ckpt._core.ranks.log import Collective
@@ -42,18 +43,19 @@ class Clipping:
         """What DeepSpeed would report after the step."""
         return _total_norm(_gradients_of(self._trained), 2.0) if self._norm is None else self._norm
 
-    def clip(self, parameters: Tensor | Iterable[Tensor], limit: float, order: float) -> Tensor:
+    def clip(self, parameters: list[Tensor], limit: float, order: float) -> Tensor:
         """Does what `torch.nn.utils.clip_grad_norm_` does."""
-        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         gradients = _gradients_of(parameters)
-        with_gradient = {id(parameter) for parameter in parameters if parameter.grad is not None}
-        is_whole = order == 2 and with_gradient == {id(p) for p in self._trained if p.grad is not None}
         norm = _total_norm(gradients, order)
+        sharded = [gradient for gradient in gradients if isinstance(gradient, ShardedView)]
+        is_whole = order == 2 and set(map(id, gradients)) == set(map(id, _gradients_of(self._trained)))
         if is_whole and self._norm is None:
             self._norm = norm
         if limit == math.inf:
             return norm
-        self._has_clipped = True
+        if sharded and len(sharded) < len(gradients):
+            norm = self._highest(norm)
+        self._has_clipped |= bool(sharded)
         if is_whole:
             self._limits.append(limit)
         if readback.to_python(norm) <= limit:
@@ -65,6 +67,11 @@ class Clipping:
         if is_whole and was_unchanged and limit > 0:
             self._only_change = self._gradients.version, self._gradients.changes()
         return norm
+
+    def _highest(self, norm: Tensor) -> Tensor:
+        """A gradient outside the engine may differ between ranks, but all have to scale their shards alike."""
+        (bits,) = self._rank_check.agree(readback.to_python(norm.float().view(torch.int32)))
+        return torch.tensor(bits, dtype=torch.int32, device=norm.device).view(torch.float32)
 
     def forget(self) -> None:
         """Call this when gradients are added."""

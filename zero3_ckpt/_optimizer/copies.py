@@ -7,7 +7,7 @@ import io
 import pickle
 import threading
 from collections import OrderedDict
-from types import CellType, FunctionType, GeneratorType, ModuleType
+from types import BuiltinFunctionType, CellType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 import torch.distributed as dist
@@ -60,7 +60,11 @@ class _Writer(pickle.Pickler):
             self.set_aside.append(id(self._replacements[value]))
         elif isinstance(value, GeneratorType):
             self.set_aside.append(iter(()))  # The copy must not use up the original's.
-        elif isinstance(value, _SHARED) or (isinstance(value, FunctionType) and not value.__closure__):
+        elif type(value).__name__ == "GlobalOptimManager":
+            # It is bitsandbytes' table of options by module, which the Trainer fills for each embedding.
+            self.set_aside.append(blank := object.__new__(type(value)))
+            blank.initialize()
+        elif isinstance(value, _SHARED) or _is_function_without_state(value):
             self.set_aside.append(value)
         else:
             return None
@@ -73,6 +77,12 @@ class _Writer(pickle.Pickler):
 
         self._replacements[id(value.__code__)] = value  # This has the parts that the copy shares.
         return _with_variables, (value.__code__, [cell.cell_contents for cell in value.__closure__ or ()])
+
+
+def _is_function_without_state(value: Any) -> bool:
+    if isinstance(value, BuiltinFunctionType):  # Older releases of pybind11 make kernels that cannot be pickled.
+        return type(value.__self__).__name__ == "PyCapsule"
+    return isinstance(value, FunctionType) and not value.__closure__
 
 
 def _with_variables(original: FunctionType, variables: list[Any]) -> FunctionType:

@@ -5,10 +5,13 @@ that has missed steps needs counters of its own. While DeepSpeed steps, saves or
 """
 
 import copy
-from typing import Any, TypedDict
+from collections import defaultdict
+from typing import TypedDict
 
+import torch
 from torch import Tensor
 
+from zero3_ckpt._core import readback
 from zero3_ckpt._optimizer.members import Member, State, is_elementwise, is_scalar
 
 BEHIND = "zero3_ckpt_behind"  # The option of a group that maps a parameter's name to its `Lag`.
@@ -56,14 +59,16 @@ def join(states: dict[Member, State], old: State, lags: dict[str, Lag]) -> State
         lags.pop(member.name, None)
     if not any(states.values()):
         return {}
-    leading = max(filter(None, states.values()), key=_steps_in)
-    flat = counters_in(leading)
+    numbers = _numbers_in(states)
+    steps = {member: int(numbers[member].get("step") or 0) for member, state in states.items() if state}
+    leading = max(steps, key=steps.__getitem__)
+    flat = counters_in(states[leading])
     length = max(member.end for member in states)
     for member, state in states.items():
         if not state:
-            lags[member.name] = Lag(missed_steps=max(1, _steps_in(leading)), counters=None)
-        elif _numbers_in(state) != _numbers_in(leading):
-            missed_steps = max(1, _steps_in(leading) - _steps_in(state))
+            lags[member.name] = Lag(missed_steps=max(1, steps[leading]), counters=None)
+        elif numbers[member] != numbers[leading]:
+            missed_steps = max(1, steps[leading] - steps[member])
             lags[member.name] = Lag(missed_steps=missed_steps, counters=counters_in(state))
         for name, value in state.items():
             if not is_scalar(value):
@@ -87,10 +92,16 @@ def fill_copies_of_weights(flat: State, stateless: list[Member], master: Tensor)
                 member.part_of(value).copy_(member.part_of(master))
 
 
-def _numbers_in(state: State) -> dict[str, Any]:
-    scalars = {name: value for name, value in state.items() if is_scalar(value)}
-    return {name: value.item() if isinstance(value, Tensor) else value for name, value in scalars.items()}
-
-
-def _steps_in(state: State) -> int:
-    return int(_numbers_in(state).get("step") or 0)
+def _numbers_in(states: dict[Member, State]) -> dict[Member, State]:
+    """A fused optimizer's counters lie on the device, and are read with one wait."""
+    numbers = {member: {n: v for n, v in state.items() if is_scalar(v)} for member, state in states.items()}
+    by_device = defaultdict(list)
+    for counters in numbers.values():
+        for name, value in counters.items():
+            if isinstance(value, Tensor):
+                by_device[value.device, value.dtype].append((counters, name))
+    for places in by_device.values():
+        values = readback.to_python(torch.stack([counters[name].reshape(()) for counters, name in places]))
+        for (counters, name), value in zip(places, values, strict=True):
+            counters[name] = value
+    return numbers

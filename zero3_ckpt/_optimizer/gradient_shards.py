@@ -27,18 +27,20 @@ class GradientShards:
         """Without their scale, small gradients would be zero in float16."""
         return torch.float32 if self._is_scaled else engines.gradient_shard(self._optimizer, weight.parameter).dtype
 
-    def read(self, weight: ShardedParam) -> Tensor:
-        shard = self._newest(weight).to(self.dtype(weight))
+    def read(self, weight: ShardedParam, on_host: bool = False) -> Tensor:
+        shard = self._newest(weight)
+        shard = (shard.cpu() if on_host else shard).to(self.dtype(weight))
         return shard if (scale := self.loss_scale()) == 1 else shard / scale
 
-    def norms(self, weights: Sequence[ShardedParam], order: float) -> Tensor:
+    def norms(self, weights: Sequence[ShardedParam], order: float, on_host: bool) -> Tensor:
         """The norm of each shard. One that is all padding gets the value that leaves the other ranks' norm as it is."""
-        norms = torch.full(
-            (len(weights),), math.inf if order < 0 else 0.0, dtype=torch.float64, device=engines.device()
-        )
+        device = "cpu" if on_host else engines.device()
+        norms = torch.full((len(weights),), math.inf if order < 0 else 0.0, dtype=torch.float64, device=device)
         by_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
         for place, weight in enumerate(weights):
-            if weight.own_size:
+            if weight.own_size and on_host:
+                norms[place] = torch.linalg.vector_norm(self._newest(weight).cpu(), order, dtype=torch.float64)
+            elif weight.own_size:
                 shard = self._newest(weight)
                 by_device[shard.device][place] = shard
         for shards in by_device.values():

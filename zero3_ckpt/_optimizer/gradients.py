@@ -126,8 +126,8 @@ class Gradients(ShardedTensors, GradientViews):
     def weight_of(self, key: str) -> ShardedParam:
         return self._weights[int(key)]
 
-    def shard(self, key: str) -> Tensor:
-        return self._shards.read(self.weight_of(key))
+    def shard(self, key: str, on_host: bool = False) -> Tensor:
+        return self._shards.read(self.weight_of(key), on_host)
 
     def write(self, values: Iterable[tuple[str, Tensor]]) -> None:
         new_values = {self.weight_of(key): shard for key, shard in values}
@@ -145,12 +145,12 @@ class Gradients(ShardedTensors, GradientViews):
             for weight in new_values:
                 known.pop(self._keys[weight], None)
 
-    def serve(self, what: str, *arguments: Any) -> Tensor | None:
+    def serve(self, what: str, *arguments: Any, on_host: bool = False) -> Tensor | None:
         if what == "norms":
-            return self._shards.norms(self._weights, *arguments)
+            return self._shards.norms(self._weights, arguments[0], on_host)
         if what == "computed":
             return torch.tensor([w in self._computed_here for w in self._weights], dtype=torch.uint8, device="cpu")
-        return super().serve(what, *arguments)
+        return super().serve(what, *arguments, on_host=on_host)
 
     def norm(self, key: str, order: float) -> Tensor | None:
         """A loop that asks for one norm asks for all, so the ranks exchange all at once."""

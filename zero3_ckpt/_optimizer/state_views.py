@@ -32,7 +32,7 @@ class StateViews(ShardedTensors):
         self._shards: dict[str, Tensor] = {}
         self._counters: set[str] = set()
 
-    def shard(self, key: str) -> Tensor:
+    def shard(self, key: str, on_host: bool = False) -> Tensor:
         _, position, name = json.loads(key)
         member = self._members[position]
         if (shard := self._shards.get(key)) is None:

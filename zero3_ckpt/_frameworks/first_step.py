@@ -1,0 +1,102 @@
+"""Waits for a script's first `optimizer.step()`, and steps in the place of a script that never asks for one."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from zero3_ckpt import _log
+from zero3_ckpt._compat import engines, module_tree, torch_internals
+from zero3_ckpt._core.gradients.step import Step
+from zero3_ckpt._errors import Zero3CkptError, Zero3CkptWarning
+from zero3_ckpt._frameworks.script_source import Script
+
+PATIENCE = 128  # The batches that may go by before it.
+_EARLY_STEPS = 1000  # After this many steps, a stray `optimizer.step()` is no reason to end a run.
+
+
+class FirstStep:
+    """If the script's source shows no step to come, its first step is *owed*.
+
+    That one waits for the next forward or save, in case the source has misled. Later ones are taken in backward.
+    """
+
+    def __init__(self, undo: ExitStack, engine: engines.Engine, step: Step, take_step: Callable[[], None]) -> None:
+        self.has_come = False
+        self._engine = engine
+        self._step = step
+        self._take_step = take_step
+        self._batches = 0
+        self._steps_in_its_place = 0
+        self._has_given_up = False
+        self._owed_at_rates: list[Any] | None = None
+        self._hooks = undo.enter_context(ExitStack())
+
+    def batch_ended(self, script: Script) -> None:
+        if self.has_come:
+            return
+        self._batches += 1
+        if self._has_given_up or self._owed_at_rates is not None:
+            self._step_in_its_place()
+        elif self._batches == 1 and not script.may_step_later():
+            self._owed_at_rates = self._rates()
+            for module in module_tree.modules(self._engine):
+                self._hooks.enter_context(module.register_forward_pre_hook(lambda *_: self.pay(), prepend=True))
+        elif self._batches == 2 and self._engine.global_rank == 0:
+            _log.info(
+                "zero3_ckpt: no step yet. As under DDP, weights change only when the script calls optimizer.step()."
+            )
+        elif self._batches == PATIENCE:
+            warnings.warn(
+                f"The script has not called optimizer.step() in {PATIENCE} batches, which have trained nothing. From "
+                "now on accelerator.backward takes each step, as on stock DeepSpeed. Call optimizer.step() after it.",
+                Zero3CkptWarning,
+                stacklevel=1,
+            )
+            self._engine.optimizer.zero_grad()
+            self._has_given_up = True
+
+    def pay(self) -> None:
+        """Takes an owed step as it would have been in backward, before any scheduler or `zero_grad()` acted."""
+        owed, scheduled = self._owed_at_rates, self._rates()
+        if owed is None or torch_internals.in_backward():
+            return
+        self._set_rates(owed)
+        self._step.keep_gradients()
+        self._step_in_its_place()
+        if scheduled != owed:
+            self._set_rates(scheduled)
+
+    def optimizer_step_comes(self) -> None:
+        if self.has_come or self._steps_in_its_place > _EARLY_STEPS:
+            return
+        if self._has_given_up and self._batches > 1:
+            raise Zero3CkptError(
+                f"The script's first optimizer.step() has come after {self._batches} batches. It seemed to leave the "
+                "steps to accelerator.backward, which has taken them, as on stock DeepSpeed. If it accumulates by "
+                "hand, call optimizer.step() once before the loop, where that changes no weight. Otherwise call it "
+                "after every backward, or never."
+            )
+        self.comes()
+
+    def comes(self) -> None:
+        """The script asks for a step, in any way."""
+        self.has_come = True
+        self._forget_the_owed_step()
+
+    def _step_in_its_place(self) -> None:
+        self._forget_the_owed_step()
+        self._has_given_up = True
+        self._steps_in_its_place += 1
+        self._take_step()
+
+    def _forget_the_owed_step(self) -> None:
+        self._owed_at_rates = None
+        self._hooks.close()
+
+    def _rates(self) -> list[Any]:
+        return [group.get("lr") for group in self._engine.optimizer.param_groups]
+
+    def _set_rates(self, rates: list[Any]) -> None:
+        for group, rate in zip(self._engine.optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate

@@ -1,5 +1,7 @@
 """transformers' Trainer does what it does under DDP. The first test needs no library but that and accelerate."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -167,6 +169,55 @@ def test_a_given_optimizer_is_not_lost_to_the_configs_scheduler(tmp_path):
         assert trainer.deepspeed.global_steps == 4 and type(trainer.deepspeed.basic_optimizer) is torch.optim.SGD
 
     Script(scheduler=IN_THE_CONFIG["scheduler"]).run(program)
+
+
+@on_ranks
+def test_a_subclass_may_keep_the_engine_of_an_evaluation(tmp_path):
+    import transformers
+
+    class Keeping(transformers.Trainer):
+        def compute_loss(self, model, *args, **kwargs):
+            return super().compute_loss(vars(self).setdefault("kept", model), *args, **kwargs)
+
+    def program(job):
+        trainer = job.trainer(tmp_path, llama(), kind=Keeping)
+        if not job.is_plain:
+            trainer.evaluate()
+        trainer.train()
+        return weights(trainer.model)
+
+    assert_like_ddp(program)
+
+
+@on_ranks
+def test_an_interrupted_run_leaves_no_gradients_to_the_next(tmp_path):
+    import transformers
+
+    def program(job):
+        interruption = transformers.TrainerCallback()
+        interruption.on_substep_end = mock.Mock(side_effect=[InterruptedError, *[None] * 9])
+        trainer = job.trainer(tmp_path, llama(), {"gradient_accumulation_steps": 3}, callbacks=[interruption])
+        with pytest.raises(InterruptedError):
+            trainer.train()
+        trainer.train()
+        return weights(trainer.model)
+
+    assert_like_ddp(program)
+
+
+@on_ranks
+def test_an_optimizer_that_cannot_be_used_is_refused(tmp_path):
+    def program(job):
+        first = job.trainer(tmp_path, llama())
+        first.train()
+        with pytest.raises(zero3_ckpt.Zero3CkptError, match="belongs to an earlier engine"):
+            job.trainer(tmp_path, first.model, optimizers=(first.optimizer, None)).train()
+        model = llama()
+        optimizer = torch.optim.SGD([*model.parameters(), torch.nn.Parameter(torch.ones(1))])
+        with pytest.raises(zero3_ckpt.Zero3CkptError, match="no part of the model"):
+            job.trainer(tmp_path, model, optimizers=(optimizer, None)).train()
+
+    Script().run(program)
 
 
 @pytest.mark.parametrize("trains", [True, False])

@@ -33,10 +33,10 @@ def test_it_finds_the_cheapest_placement_and_changes_nothing(name):
 def test_the_trainers_options_for_embeddings_do_not_cost_replicas(monkeypatch):
     from bitsandbytes.optim import GlobalOptimManager
 
-    make, expected = optimizers.ALL["eight_bit"]
+    make = optimizers.of("bitsandbytes.optim.AdamW8bit", lr=0.01, eps=1e-2, min_8bit_size=16)
     override = (nn.Embedding(4, 4), "weight", {"optim_bits": 32})
     monkeypatch.setattr(GlobalOptimManager.get_instance(), "module_weight_config_triple", [override])
-    assert placement_of(make) == expected
+    assert placement_of(make) == "owners"
 
 
 def projects_only_at_a_right_angle(parameters):

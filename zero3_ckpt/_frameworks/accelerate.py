@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from zero3_ckpt._compat import module_tree
 from zero3_ckpt._core.param import is_sharded
+from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._frameworks.script_step import ScriptStep, will_be_patched
 from zero3_ckpt._patches import patch
 
@@ -63,6 +65,9 @@ def _prepare(prepare: Callable[..., Any], accelerator: Any, *args: Any) -> Any:
         _IS_A_DEFAULT, is_trainers or config.get("gradient_clipping", "auto") == "auto"
     )
     given = next((value for value in args if isinstance(value, Optimizer)), None)
+    model = next((value for value in args if isinstance(value, torch.nn.Module)), None)
+    if given is not None and model is not None:
+        _refuse_other_parameters(given, model)
     if given is not None and not _is_plain_adam(given):
         # With offload, accelerate would put DeepSpeed's Adam in the place of any optimizer.
         config.setdefault("zero_force_ds_cpu_optimizer", False)
@@ -72,6 +77,16 @@ def _prepare(prepare: Callable[..., Any], accelerator: Any, *args: Any) -> Any:
         if given is not None and script.engine.basic_optimizer is not given:
             script.engine.basic_optimizer.register_load_state_dict_post_hook(partial(_share_groups, given))
     return prepared
+
+
+def _refuse_other_parameters(optimizer: Optimizer, model: torch.nn.Module) -> None:
+    own = set(map(id, module_tree.as_deepspeed_sees(model)))
+    others = [p for group in optimizer.param_groups for p in group["params"] if id(p) not in own and p.requires_grad]
+    if not all(map(is_sharded, others)):
+        raise Zero3CkptError(
+            "The optimizer has a parameter that is no part of the model, which ZeRO-3 cannot train. Make it an "
+            "attribute of the model, or put both into one module."
+        )
 
 
 def _is_plain_adam(optimizer: Optimizer) -> bool:

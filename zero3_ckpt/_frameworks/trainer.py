@@ -76,26 +76,25 @@ def _goes_on(trainer: Any, earlier: _EarlierRun) -> bool:
     if is_unchanged and engine.lr_scheduler is None:
         trainer.create_optimizer()  # A subclass may make a new one for each run.
         if trainer.optimizer is earlier.optimizer:
-            _hand_back(trainer.accelerator, earlier)
+            trainer.accelerator.deepspeed_engine_wrapped = earlier.engine_wrapper
+            trainer.accelerator._models.append(engine)
+            trainer.accelerator._optimizers.append(earlier.optimizer)
+            engine.optimizer.zero_grad()  # The earlier run may have been interrupted inside an accumulation.
             return True
-    elif is_unchanged and vars(trainer).get(_IS_GIVEN):
-        _hand_back(trainer.accelerator, earlier)
-        raise Zero3CkptError(
-            "The scheduler in the DeepSpeed config needs a new engine for a second train(), and your optimizer belongs "
-            "to the first. Set trainer.optimizer to a new one, or take the scheduler out of the config."
-        )
-    if trainer.optimizer is earlier.optimizer:
-        trainer.optimizer = None
-    if engine.lr_scheduler is not None:
-        trainer.lr_scheduler = None
     engine.destroy()
     return False
 
 
-def _hand_back(accelerator: Any, earlier: _EarlierRun) -> None:
-    accelerator.deepspeed_engine_wrapped = earlier.engine_wrapper
-    accelerator._models.append(earlier.engine_wrapper.engine)
-    accelerator._optimizers.append(earlier.optimizer)
+def _forget_the_destroyed_engine(trainer: Any) -> None:
+    engine, trainer.deepspeed = trainer.deepspeed, None
+    if trainer.model_wrapped is engine:
+        trainer.model_wrapped = trainer.model
+    if _belongs_to_an_engine(trainer.optimizer) and not vars(trainer).get(_IS_GIVEN):
+        trainer.optimizer = None
+    if engine.lr_scheduler is not None:
+        trainer.lr_scheduler = None
+    # sentence-transformers keeps the engine in its loss, and would go on calling it.
+    patch_item(None, engine, "destroyed_engine.forward", lambda *args, **kwargs: trainer.model_wrapped(*args, **kwargs))
 
 
 # The optimizer and the scheduler
@@ -113,16 +112,25 @@ def _init(init: Callable[..., Any], trainer: Any, num_training_steps: int, infer
     earlier = vars(trainer).pop(_EARLIER_RUN, None)
     if earlier is not None and _goes_on(trainer, earlier):
         return trainer.optimizer, trainer.lr_scheduler
-    if trainer.model_wrapped is trainer.deepspeed:  # The loop has destroyed the engine of an `evaluate()`.
-        trainer.model_wrapped = trainer.model
+    if trainer.deepspeed is not None:
+        _forget_the_destroyed_engine(trainer)
     given, given_scheduler = trainer.optimizer, trainer.lr_scheduler
     is_given = vars(trainer)[_IS_GIVEN] = given is not None and "optimizer" not in config
     if not is_given:
         return init(trainer, num_training_steps)
+    if _belongs_to_an_engine(given):
+        raise Zero3CkptError(
+            "The Trainer's optimizer belongs to an earlier engine, which has sharded its state. Set trainer.optimizer "
+            "to a new one. To keep the state, resume from a checkpoint of that run."
+        )
     with ExitStack() as undo:
         patch(undo, trainer, "trainer.create_optimizer", partial(_create_with_given, trainer, given))
         optimizer, scheduler = init(trainer, num_training_steps)
     return optimizer, scheduler if "scheduler" in config else given_scheduler
+
+
+def _belongs_to_an_engine(optimizer: Any) -> bool:
+    return type(optimizer).__name__ == "DeepSpeedOptimizerWrapper"
 
 
 def _create_with_given(trainer: Any, given: Any, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -146,17 +154,14 @@ def _save_model(save: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs:
     with ExitStack() as undo:
         if trainer.deepspeed is None and _is_ours(trainer):  # Only the branch for DDP does without an engine.
             patch_item(undo, trainer, "trainer.is_deepspeed_enabled", False)
-        elif hasattr(trainer.deepspeed, "_zero3_ckpt"):
-            with_frozen = partial(_with_frozen_weights, trainer.deepspeed.module)
-            patch(undo, trainer.deepspeed, "trainers_engine._zero3_consolidated_16bit_state_dict", with_frozen)
+        elif hasattr(trainer.deepspeed, "_zero3_ckpt") and hasattr(trainer.model, "get_base_model"):
+            patch(undo, trainer.model, "peft_model.save_pretrained", partial(_with_frozen_weights, trainer.model))
         return save(*args, **kwargs)
 
 
-def _with_frozen_weights(model: Any, gather: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _with_frozen_weights(model: Any, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """peft chooses what to save, such as resized embeddings. As lazy views, those that it leaves out cost nothing."""
-    state = gather(*args, **kwargs)
-    if state is not None and kwargs.get("exclude_frozen_parameters"):
-        for name, parameter in module_tree.every_name(model):
-            if not parameter.requires_grad:
-                state.setdefault(name, parameter.detach())
-    return state
+    if trained := kwargs.get("state_dict"):
+        frozen = {name: weight.detach() for name, weight in module_tree.every_name(model) if not weight.requires_grad}
+        kwargs["state_dict"] = frozen | trained
+    return save(*args, **kwargs)

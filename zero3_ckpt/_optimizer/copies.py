@@ -60,8 +60,7 @@ class _Writer(pickle.Pickler):
             self.set_aside.append(id(self._replacements[value]))
         elif isinstance(value, GeneratorType):
             self.set_aside.append(iter(()))  # The copy must not use up the original's.
-        elif type(value).__name__ == "GlobalOptimManager":
-            # It is bitsandbytes' table of options by module, which the Trainer fills for each embedding.
+        elif _only_asks_for_32_bits(value):
             self.set_aside.append(blank := object.__new__(type(value)))
             blank.initialize()
         elif isinstance(value, _SHARED) or _is_function_without_state(value):
@@ -77,6 +76,13 @@ class _Writer(pickle.Pickler):
 
         self._replacements[id(value.__code__)] = value  # This has the parts that the copy shares.
         return _with_variables, (value.__code__, [cell.cell_contents for cell in value.__closure__ or ()])
+
+
+def _only_asks_for_32_bits(value: Any) -> bool:
+    """Whether it is bitsandbytes' table of options by module, as the Trainer fills it for each embedding."""
+    if type(value).__name__ != "GlobalOptimManager" or value.uses_config_override:
+        return False
+    return all(options == {"optim_bits": 32} for _, _, options in value.module_weight_config_triple)
 
 
 def _is_function_without_state(value: Any) -> bool:

@@ -195,8 +195,14 @@ def test_the_main_process_validates_alone(tmp_path, is_uneven):
             loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
             outputs.append(loaded.generate(torch.tensor([[1, 5]]), max_new_tokens=3, do_sample=False))
         clips(run, 6)
+        result = weights(run.module)
+        run.accelerator.free_memory()
+        if run.accelerator.is_main_process:
+            built = transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
+            assert not hasattr(built.norm.weight, "ds_id")
+        dist.barrier()
         assert hasattr(transformers.AutoModel.from_pretrained(tmp_path).norm.weight, "ds_id") == config.is_zero3()
-        return weights(run.module), outputs
+        return result, outputs
 
     if dist.get_rank() == 0:
         llama().save_pretrained(tmp_path)
@@ -450,6 +456,51 @@ def test_a_schedule_goes_on_after_a_resume(tmp_path, is_replaced):
         return weights(run.module)
 
     assert_like_ddp(program, OFFLOAD, zero_force_ds_cpu_optimizer=is_replaced)
+
+
+@pytest.mark.slow
+@on_ranks
+def test_the_given_optimizer_steps_its_stand_in():
+    assert_like_ddp(functools.partial(train, steps_the_given_optimizer), OFFLOAD, zero_force_ds_cpu_optimizer=None)
+
+
+# Preparing
+
+
+@on_ranks
+def test_every_scheduler_is_prepared_and_a_checkpoint_from_stock_still_loads(tmp_path):
+    def program(job, saves=False):
+        accelerator, module = job.accelerator(), stack()
+        given = training.adamw(module)
+        first, second, third = (torch.optim.lr_scheduler.ExponentialLR(given, rate) for rate in (0.9, 0.8, 0.7))
+        model, optimizer, *schedulers = accelerator.prepare(module, given, first, second)
+        schedulers.append(accelerator.prepare(third))
+        if saves:
+            return accelerator.save_state(tmp_path)
+        if not job.is_plain:
+            accelerator.load_state(tmp_path)
+        for index in range(3):
+            accelerator.backward(model(job.batch(index)).sum())
+            optimizer.step()
+            optimizer.zero_grad()
+            for scheduler in schedulers:
+                scheduler.step()
+        return weights(module)
+
+    with training.stock():
+        Script().run(functools.partial(program, saves=True))
+    dist.barrier()
+    assert_like_ddp(program)
+
+
+@on_ranks
+def test_two_optimizers_are_refused():
+    def program(job):
+        model = stack()
+        with pytest.raises(zero3_ckpt.Zero3CkptError, match="has one optimizer"):
+            job.accelerator().prepare(model, training.sgd(model[0]), training.adamw(model[1]))
+
+    Script().run(program)
 
 
 # Other engines and other releases

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support import faults, loops, models, ranks
-from tests.support.jobs import ROOMY, Job, stack
+from tests.support.jobs import PREFETCH, ROOMY, Job, assert_like_plain, stack
 from tests.support.models import Block, Model, features
 from tests.support.ranks import on_ranks
 from tests.support.training import device, train
@@ -215,3 +215,27 @@ def test_an_evaluation_on_a_side_stream_writes_no_weight():
         torch.testing.assert_close(found, expected)
 
     Job(zero={**ROOMY, "stage3_param_persistence_threshold": 0}).run(program)
+
+
+@pytest.mark.parametrize("place", ["forward", "backward", "step"])
+@on_ranks(fresh=True, on_second_device=IS_REHEARSAL)
+def test_a_rank_reads_a_weight_alone_while_the_others_train_on(place):
+    """The others have then queued a collective that waits for the reader, and whatever comes behind it."""
+
+    def program(job):
+        engine, found = job.engine(stack()), []
+
+        def read_before(next_place):
+            if next_place == place and dist.get_rank() == 0:
+                found.append(engine.module[1][0].weight.sum())
+
+        for step in range(4):
+            read_before("forward")
+            loss = engine(job.batch(step)).pow(2).mean()
+            read_before("backward")
+            engine.backward(loss)
+            read_before("step")
+            engine.step()
+        return [value.detach() for value in found]
+
+    assert_like_plain(program, PREFETCH)

@@ -190,6 +190,22 @@ def test_a_subclass_may_keep_the_engine_of_an_evaluation(tmp_path):
 
 
 @on_ranks
+def test_a_subclass_that_always_makes_an_optimizer_keeps_its_schedule(tmp_path):
+    import transformers
+
+    class Making(transformers.Trainer):
+        def create_optimizer(self):
+            self.optimizer = training.sgd(self.model)
+
+    def program(job):
+        trainer = job.trainer(tmp_path, llama(), kind=Making)
+        trainer.train()
+        return weights(trainer.model)
+
+    assert_like_ddp(program)
+
+
+@on_ranks
 def test_an_interrupted_run_leaves_no_gradients_to_the_next(tmp_path):
     import transformers
 

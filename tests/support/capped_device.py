@@ -53,6 +53,10 @@ def capped_device(capacity=math.inf):
         "total_memory": lambda *_: min(device.capacity, 2**40),
         "available_memory": lambda *_: min(device.capacity, 2**40) - device.in_use,
     }
+    free_and_total = mock.patch.object(
+        torch.cuda, "mem_get_info", lambda: (figures["available_memory"](), figures["total_memory"]())
+    )
     # An engine of an earlier test may still be alive, with its measurements of the real device.
-    with mock.patch.multiple(get_accelerator(), **figures), mock.patch.object(DeviceMemory, "_current", None), device:
+    no_measurements = mock.patch.object(DeviceMemory, "_current", None)
+    with mock.patch.multiple(get_accelerator(), **figures), free_and_total, no_measurements, device:
         yield device

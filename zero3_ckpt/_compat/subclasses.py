@@ -52,5 +52,6 @@ def written_arguments(operator: Operator, args: tuple[Any, ...], kwargs: dict[st
 def wait_for_collective(result: Any) -> None:
     """Takes what one of c10d's operators has returned."""
     for item in _pytree.tree_leaves(result):
-        if isinstance(item, torch.ScriptObject):
-            torch.distributed.Work.unbox(item).wait()
+        # NCCL returns an empty handle for a blocking call, which has run on the current stream.
+        if isinstance(item, torch.ScriptObject) and (work := torch.distributed.Work.unbox(item)) is not None:
+            work.wait()

@@ -8,6 +8,12 @@ Buffers are allocated on the current stream, filled and sent on a side stream, a
 stream has waited for that. So their memory is free at once, however far the host runs ahead of the device.
 `record_stream`, which holds memory back, is needed only where a model has streams of its own, and in
 `gathering_apart`, which therefore limits how far the host runs ahead.
+
+[Note: the first collective of a pass]
+Another rank may still be in the user's code, and read a weight alone. This rank's thread then has to copy its shard to
+the host while a collective spins. On an H100 that copy can hang if more work is queued behind the collective, and does
+if the program launches a kernel that CUDA has yet to load. So the host waits for the first collective of each forward
+and backward before it queues anything else. Once that has ended, every rank is in the pass.
 """
 
 from collections import deque
@@ -40,6 +46,7 @@ class Streams:
         self._gathers_ahead: deque[Event] = deque()
         self._gradient_writers: dict[Stream, None] = {}
         self._check_writers: dict[Stream, None] = {}
+        self._are_others_here = True
         self._reductions: list[tuple[Any, Stream, Event]] = []
 
     # torch hands out its 32 streams in turn, to NCCL too. So these two are taken only when they are needed.
@@ -75,6 +82,15 @@ class Streams:
             self._accelerator.synchronize()
             _shard_writers.clear()
             self._gradient_writers.clear()
+
+    def pass_begins(self) -> None:
+        self._are_others_here = not self.exist
+
+    def wait_if_first_collective(self) -> None:
+        """Call this right after each, on its stream. See [Note: the first collective of a pass]."""
+        if not self._are_others_here:
+            self.current().synchronize()
+            self._are_others_here = True
 
     # Weights
 

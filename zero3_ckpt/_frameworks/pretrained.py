@@ -21,15 +21,17 @@ RELEASES = "4.49 to 5.27"
 # Each name in that module, with the parameters that it has to have.
 EXPECTED: dict[str, list[str]] = {
     "PreTrainedModel.from_pretrained.__func__": [],
+    "PreTrainedModel._from_config.__func__": [],
     "is_deepspeed_zero3_enabled": [],
 }
 LOSS = "from_pretrained and generate hang unless all ranks call them, as on stock DeepSpeed"
 
 
 def wrap(undo: ExitStack, module: Any) -> None:
-    load = _alone_if_need_be(module.PreTrainedModel.from_pretrained.__func__, module.is_deepspeed_zero3_enabled)
-    patch_item(undo, module.PreTrainedModel, "PreTrainedModel.from_pretrained", classmethod(load))
-    generate = functools.partial(_generate, module.is_deepspeed_zero3_enabled)
+    base, uses_zero3 = module.PreTrainedModel, module.is_deepspeed_zero3_enabled
+    patch_item(undo, base, "PreTrainedModel.from_pretrained", _alone_if_need_be(base.from_pretrained, uses_zero3))
+    patch_item(undo, base, "PreTrainedModel._from_config", _alone_if_need_be(base._from_config, uses_zero3))
+    generate = functools.partial(_generate, uses_zero3)
     patch(undo, import_module("transformers.generation.utils").GenerationMixin, "GenerationMixin.generate", generate)
 
 
@@ -42,24 +44,22 @@ def _generate(
     return generate(*args, **kwargs)
 
 
-def _alone_if_need_be(from_pretrained: Callable[..., Any], uses_zero3: Callable[[], bool]) -> Callable[..., Any]:
-    @functools.wraps(from_pretrained)
+def _alone_if_need_be(class_method: Any, uses_zero3: Callable[[], bool]) -> Any:
+    @functools.wraps(class_method.__func__)
     def load(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as undo:
-            if uses_zero3() and _is_alone(f"load a pretrained {cls.__name__}"):
+            if uses_zero3() and _is_alone(f"make a {cls.__name__}"):
                 integration = import_module("transformers.integrations.deepspeed")
                 patch_item(undo, integration, "transformers._hf_deepspeed_config_weak_ref", None)
-            return from_pretrained(cls, *args, **kwargs)
+            return class_method.__func__(cls, *args, **kwargs)
 
-    return load
+    return classmethod(load)
 
 
 def _is_alone(topic: str) -> bool:
     channel = channel_of_all_ranks()
     if channel is None or not channel.has_others or not peers.runs_the_model(channel):
         return False
-    if not channel.context.states and channel.context.is_current():
-        return False  # Without a patched engine, the ranks are still setting up, and may be far apart.
     outcome = peers.try_to_meet(channel, topic)
     is_alone = not (outcome.has_met() or outcome.has_lost_contact or outcome.has_timed_out)
     channel.progress.may_be_alone |= is_alone

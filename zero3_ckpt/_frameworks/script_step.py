@@ -146,5 +146,6 @@ class ScriptStep:
         if self._ignored_steps > 2 * self.engine.gradient_accumulation_steps():
             raise Zero3CkptError(
                 "optimizer.step() has trained nothing, because accelerate did not see the backward, and so cannot tell "
-                "DeepSpeed where an accumulation ends. Call accelerator.backward(loss) in place of loss.backward()."
+                "DeepSpeed where an accumulation ends. Call accelerator.backward(loss) in place of loss.backward(), "
+                "on an Accelerator that has prepared no other model."
             )

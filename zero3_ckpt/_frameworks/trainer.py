@@ -115,8 +115,8 @@ def _init(init: Callable[..., Any], trainer: Any, num_training_steps: int, infer
     if trainer.deepspeed is not None:
         _forget_the_destroyed_engine(trainer)
     given, given_scheduler = trainer.optimizer, trainer.lr_scheduler
-    is_given = vars(trainer)[_IS_GIVEN] = given is not None and "optimizer" not in config
-    if not is_given:
+    vars(trainer)[_IS_GIVEN] = given is not None and "optimizer" not in config
+    if "optimizer" in config:
         return init(trainer, num_training_steps)
     if _belongs_to_an_engine(given):
         raise Zero3CkptError(
@@ -126,6 +126,7 @@ def _init(init: Callable[..., Any], trainer: Any, num_training_steps: int, infer
     with ExitStack() as undo:
         patch(undo, trainer, "trainer.create_optimizer", partial(_create_with_given, trainer, given))
         optimizer, scheduler = init(trainer, num_training_steps)
+    # Without a scheduler the loop makes one, as under DDP. By then a subclass may have made another optimizer.
     return optimizer, scheduler if "scheduler" in config else given_scheduler
 
 

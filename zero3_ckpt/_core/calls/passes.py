@@ -31,6 +31,7 @@ class Passes:
         self._lent: list[ShardedParam] = []  # The persistent weights, while a pass runs.
 
     def forward_began(self, module: nn.Module) -> None:
+        self._collectives.gatherer.streams.pass_begins()
         self._prefetcher.begin(module)
         self._collectives.forward_began()
         self._gather_persistent()
@@ -52,6 +53,7 @@ class Passes:
             self._step.task_began()
         if not inside_forward:
             self._groups.expire_user_gathers()
+            self._collectives.gatherer.streams.pass_begins()
             self._prefetcher.begin(BACKWARD)
             self._gather_persistent()
 

@@ -78,6 +78,8 @@ class PlainAllGather:
             # hold its buffer back from the allocator, for as long as the device is behind the host.
             self._done = comm.allgather_fn(self._rows.view(-1), row, group=first.group, async_op=not has_streams)
         if has_streams:
+            if first.ranks > 1:
+                self._streams.wait_if_first_collective()
             self._done = self._streams.event()
 
 
@@ -92,6 +94,7 @@ class DeepSpeedAllGather:
             self._done = parameters[0].all_gather_coalesced(parameters, quantize=quantize)
             if streams.exist:
                 self._done.wait()  # This unpacks the weights on the side stream, and does not hold up the host.
+                streams.wait_if_first_collective()
                 self._done = streams.event()
 
     def finish(self) -> None:

@@ -154,6 +154,7 @@ class Cache:
         is_stale_anywhere, highest, lowest_negated, share_negated, any_follows_share = self._gatherer.rank_check.agree(
             is_stale, which, -which, -self._own_share(), not self._evaluates_whole(), logged_as=Collective.CACHE_CHECK
         )
+        self._gatherer.streams.wait_if_first_collective()
         if is_stale_anywhere or highest != -lowest_negated:
             self._gatherer.free_even_if_held(kept)
         share = -share_negated

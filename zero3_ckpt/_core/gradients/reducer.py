@@ -151,6 +151,7 @@ class Reducer:
             if first.ranks > 1:
                 rows.div_(first.ranks)  # Dividing first keeps a sum in fp16 from overflowing.
                 comm.reduce_scatter_fn(own, rows.view(-1), group=first.group)
+                self._streams.wait_if_first_collective()
             parameters = [weight.parameter for weight in weights]
             self.optimizer.partition_grads(parameters, own.split_with_sizes([w.shard_size for w in weights]))
 

@@ -8,6 +8,7 @@ from zero3_ckpt._errors import Zero3CkptError
 
 AUTO = "ZERO3_CKPT_AUTO"
 UNEVEN_RANKS = "ZERO3_CKPT_UNEVEN_RANKS"
+SCRIPT_STEPS = "ZERO3_CKPT_SCRIPT_STEPS"
 SELF_CHECK = "ZERO3_CKPT_SELF_CHECK"
 _FIRST_CHECKED_STEPS = 2  # The first step gathers on demand, and the second is the first with prefetch.
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from unittest import mock
 
 import pytest
@@ -166,9 +167,17 @@ def test_a_gan_with_two_accelerators_matches_ddp():
         for index in range(3):
             critic.optimizer.zero_grad()
             critic.backward(index)
+            generator.accelerator.clip_grad_norm_(critic.module.parameters(), 0.5)
             critic.optimizer.step()
             generator.accelerator.backward(critic.model(generator.model(job.batch(index))).sum())
             generator.step()
+            if index == 1:  # One backward trains both.
+                for run in (generator, critic):
+                    run.optimizer.zero_grad()
+                generator.accelerator.backward(critic.model(generator.model(job.batch(7))).sum())
+                for run in (generator, critic):
+                    run.optimizer.step()
+                    run.optimizer.zero_grad()
         return weights(generator.module, critic.module)
 
     assert_like_ddp(program)
@@ -302,6 +311,7 @@ def test_a_rank_that_clips_alone_stops_the_step():
 
 def never_steps(job):
     run, norms = Run(job), []
+    run.optimizer.step()  # This silences the scheduler's warning.
     for index in range(4):
         run.backward(index)
         norms.append(float(run.model.get_global_grad_norm()))
@@ -411,24 +421,25 @@ def test_a_step_that_never_comes_is_waited_for_only_so_long():
                 assert run.model.global_steps == 3
                 run.optimizer.step()
 
-    refusal = pytest.raises(zero3_ckpt.Zero3CkptError, match=r"call optimizer.step\(\) once before the loop")
+    refusal = pytest.raises(zero3_ckpt.Zero3CkptError, match="Set ZERO3_CKPT_SCRIPT_STEPS=1")
     with mock.patch.object(first_step, "PATIENCE", 4), our_warnings() as messages, refusal:
         Script().run(program)
     assert len(messages) == 1 and "in 4 batches" in messages[0]
 
 
 @on_ranks
-def test_an_early_step_says_that_the_script_accumulates():
+def test_the_variable_says_who_steps():
     def program(job):
         run = Run(job)
-        run.optimizer.step()
         for index in range(7):
             run.backward(index)
         run.optimizer.step()
         return weights(run.module)
 
-    with mock.patch.object(first_step, "PATIENCE", 4):
+    with mock.patch.object(first_step, "PATIENCE", 4), mock.patch.dict(os.environ, ZERO3_CKPT_SCRIPT_STEPS="1"):
         assert_like_ddp(program)
+    with mock.patch.dict(os.environ, ZERO3_CKPT_SCRIPT_STEPS="0"):
+        assert_like_stock(program)
 
 
 # Offload

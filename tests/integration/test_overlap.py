@@ -116,7 +116,27 @@ def test_the_self_check_makes_the_host_wait_only_at_the_step():
             finished = []
             a.requires_grad_().register_hook(lambda _: finished.extend(is_after(HOST, old) for old in launches))
             engine.backward(engine(a, b))
-        return len([launch for launch in launches if launch.stream is COMPUTE]), any(finished)
+        # The host has waited for backward's first collective, and so for the forward, but for nothing since.
+        computed = [is_over for launch, is_over in zip(launches, finished, strict=False) if launch.stream is COMPUTE]
+        return len(computed), any(computed[len(computed) * 2 // 3 :])
 
     (unchecked, waited_unchecked), (checked, waited_checked) = waits("0"), waits("all")
     assert checked > unchecked and not waited_unchecked and not waited_checked
+
+
+@on_ranks
+def test_nothing_is_queued_behind_the_first_collective_of_a_pass():
+    """Another rank may be reading alone. `test_gpu.py` shows the hang that this prevents."""
+    from tests.support.fake_gpu.streams import HOST
+
+    def first_gather(parameters):
+        if not waited:
+            waited.append(all(is_after(HOST, launch) for launch in launches if launch.stream.name == "gather"))
+
+    with launches_of(ZERO) as (engine, launches):
+        observe(engine.module, "gather", first_gather)
+        waited = []
+        loss = engine(*batch(0))
+        in_forward, waited = waited, []
+        engine.backward(loss)
+    assert in_forward == waited == [True]

@@ -38,6 +38,17 @@ def initialized_twice(job):
     return weights(model)
 
 
+def trained_in_turn(job):
+    """Two Trainers on one model do this. Each engine has masters of its own."""
+    model = stack(4)
+    first = job.engine(model)
+    job.train(first)
+    second = job.engine(model)
+    for engine in (second, first) * 2:
+        job.train(engine, 2)
+    return weights(model)
+
+
 def through_a_frozen_reward_model(job):
     policy = job.engine(stack(), micro_batches=2)
     reward = job.engine(stack().requires_grad_(False), micro_batches=2)
@@ -45,7 +56,7 @@ def through_a_frozen_reward_model(job):
     return weights(policy)
 
 
-PROGRAMS = [synced_reference, shared_trunk, initialized_twice, through_a_frozen_reward_model]
+PROGRAMS = [synced_reference, shared_trunk, initialized_twice, trained_in_turn, through_a_frozen_reward_model]
 
 
 @pytest.mark.parametrize(("program", "setting"), spread(PROGRAMS, SETTINGS))

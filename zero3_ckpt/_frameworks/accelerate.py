@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from zero3_ckpt._compat import module_tree
-from zero3_ckpt._core.param import is_sharded
+from zero3_ckpt._core.param import is_sharded, weight_of
 from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._frameworks.script_step import ScriptStep, will_be_patched
 from zero3_ckpt._patches import patch, patch_item
@@ -178,16 +178,25 @@ def _zero_grad(zero_grad: Callable[..., Any], optimizer: Any, *args: Any, **kwar
 
 
 def _clip_norm(clip: Callable[..., Any], accelerator: Any, parameters: Any, max_norm: Any, norm_type: Any = 2) -> Any:
-    script = _script_step(accelerator)
-    if script is None or not script.clipping.sees_all_gradients():
+    if _script_step(accelerator) is None:
         return clip(parameters, max_norm, norm_type)
     parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    script = _owner_of(parameters, accelerator)
+    if not script.clipping.sees_all_gradients():
+        return clip(parameters, max_norm, norm_type)
     if not script.has_gradients() and any(map(is_sharded, parameters)):
         return clip(parameters, max_norm, norm_type)  # The step has been taken, and this gives its norm.
     # Inside an accumulation, DDP would clip each rank's own gradient, which ZeRO-3 does not keep. And to a script for
     # DeepSpeed, a limit of 0 means none.
     limit = float(max_norm) if accelerator.sync_gradients and max_norm else math.inf
     return script.clipping.clip(parameters, limit, float(norm_type))
+
+
+def _owner_of(parameters: list[Any], accelerator: Any) -> Any:
+    """A script with two Accelerators may clip the second's model through the first."""
+    optimizers = (optimizer for p in parameters if is_sharded(p) for optimizer in weight_of(p).trained_by.values())
+    with_gradients = (script for script in map(ScriptStep.of, optimizers) if script and script.has_gradients())
+    return next(with_gradients, _script_step(accelerator))
 
 
 def _clip_value(clip: Callable[..., Any], accelerator: Any, parameters: Any, clip_value: Any) -> Any:

@@ -10,6 +10,7 @@ from zero3_ckpt._compat import engines, module_tree, torch_internals
 from zero3_ckpt._core.gradients.step import Step
 from zero3_ckpt._errors import Zero3CkptError, Zero3CkptWarning
 from zero3_ckpt._frameworks.script_source import Script
+from zero3_ckpt._switches import SCRIPT_STEPS, is_on
 
 PATIENCE = 128  # The batches that may go by before it.
 _EARLY_STEPS = 1000  # After this many steps, a stray `optimizer.step()` is no reason to end a run.
@@ -22,13 +23,13 @@ class FirstStep:
     """
 
     def __init__(self, undo: ExitStack, engine: engines.Engine, step: Step, take_step: Callable[[], None]) -> None:
-        self.has_come = False
+        self.has_come = is_on(SCRIPT_STEPS, default=False)
         self._engine = engine
         self._step = step
         self._take_step = take_step
         self._batches = 0
         self._steps_in_its_place = 0
-        self._has_given_up = False
+        self._has_given_up = not is_on(SCRIPT_STEPS, default=True)
         self._owed_at_rates: list[Any] | None = None
         self._hooks = undo.enter_context(ExitStack())
 
@@ -49,7 +50,8 @@ class FirstStep:
         elif self._batches == PATIENCE:
             warnings.warn(
                 f"The script has not called optimizer.step() in {PATIENCE} batches, which have trained nothing. From "
-                "now on accelerator.backward takes each step, as on stock DeepSpeed. Call optimizer.step() after it.",
+                "now on accelerator.backward takes each step, as on stock DeepSpeed. To have that from the start, set "
+                f"{SCRIPT_STEPS}=0. If the script accumulates over more batches, set it to 1.",
                 Zero3CkptWarning,
                 stacklevel=1,
             )
@@ -68,15 +70,19 @@ class FirstStep:
             self._set_rates(scheduled)
 
     def optimizer_step_comes(self) -> None:
-        if self.has_come or self._steps_in_its_place > _EARLY_STEPS:
+        """One before any batch says nothing, since scripts make it to silence a scheduler's warning."""
+        is_left_to_backward = self._steps_in_its_place > _EARLY_STEPS or not is_on(SCRIPT_STEPS, default=True)
+        if self.has_come or not self._batches or is_left_to_backward:
             return
-        if self._has_given_up and self._batches > 1:
-            raise Zero3CkptError(
+        if self._has_given_up:
+            message = (
                 f"The script's first optimizer.step() has come after {self._batches} batches. It seemed to leave the "
-                "steps to accelerator.backward, which has taken them, as on stock DeepSpeed. If it accumulates by "
-                "hand, call optimizer.step() once before the loop, where that changes no weight. Otherwise call it "
-                "after every backward, or never."
+                "steps to accelerator.backward, which has taken them early, as on stock DeepSpeed. Set "
+                f"{SCRIPT_STEPS}=1 to step only at optimizer.step(), or 0 to step only in backward."
             )
+            if self._batches > 1:
+                raise Zero3CkptError(message)
+            warnings.warn(message, Zero3CkptWarning, stacklevel=1)
         self.comes()
 
     def comes(self) -> None:

@@ -102,7 +102,7 @@ class ScriptStep:
         if not self._is_from_accelerate:
             if self._script_steps_the_engine:
                 return
-            if self._step.state.contents is not Contents.WHOLE_BATCH:
+            if self._step.state.contents not in (Contents.WHOLE_BATCH, Contents.FOREIGN):
                 self._ignore_step()
                 return
         self.clipping.ignores_a_default = self._is_for_ddp

@@ -6,6 +6,7 @@ the user's optimizer is replaced, unless that is known to treat flat shards righ
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from zero3_ckpt._compat import engines
-from zero3_ckpt._core import readback
+from zero3_ckpt._core import masters, readback
 from zero3_ckpt._core.context import agree
 from zero3_ckpt._core.gradients.step import Step
 from zero3_ckpt._core.param import ShardedParam
@@ -43,6 +44,7 @@ class Update:
         self.clipping = Clipping(engine.optimizer, self.gradients, model.gatherer.rank_check)
         self._untrained = UntrainedParameters(engine)
         self._partial_steps = PartialSteps(engine.optimizer, sub_groups)
+        self._steps_seen = self._times_stepped()
         self._idle: set[ShardedParam] = set()
         self._flat_gradients: list[Tensor] = []
 
@@ -71,6 +73,8 @@ class Update:
     def run(self, step: Callable[[], Any], any_rank_lacks_a_gradient: bool) -> Any:
         if not self._zero.offload_optimizer:
             engines.hand_over_gradient_shards(self._zero)
+        if self._times_stepped() != self._steps_seen:
+            self._follow_other_engines()
         self._idle = idle = self._untrained.removed | (self._find_idle() if any_rank_lacks_a_gradient else set())
         try:
             with ExitStack() as undo:
@@ -83,7 +87,18 @@ class Update:
         self._reducer.shards_cleared()  # With offload, DeepSpeed's step does not call zero_grad().
         if not self._zero.overflow:
             ShardedParam.stepped([weight for weight in self._trained if weight not in idle] if idle else self._trained)
+        self._steps_seen = self._times_stepped()
         return result
+
+    def _times_stepped(self) -> int:
+        return sum(map(attrgetter("times_stepped"), self._trained))
+
+    def _follow_other_engines(self) -> None:
+        """One of them has stepped some of these weights, which this optimizer's masters would undo."""
+        for weight in self._trained:
+            weight.swap_in()
+            masters.write(self._zero, weight.parameter, weight.own_shard())
+        masters.forget_edits(self._zero)
 
     def step_sub_group(self, step: Callable[..., None], sub_group: int, **options: Any) -> None:
         """Wraps DeepSpeed's `_optimizer_step`. The user's optimizer is called once, when all gradients are ready."""
@@ -91,10 +106,10 @@ class Update:
             with scope(Code.USER):
                 self._partial_steps.step_sub_group(step, sub_group, **options)
             return
-        masters = self._zero.fp32_partitioned_groups_flat
-        self._flat_gradients.append(masters[sub_group].grad)
-        if len(self._flat_gradients) == len(masters) and self._unscale_for_autocast():
-            self._step_parameters(masters)
+        flat_masters = self._zero.fp32_partitioned_groups_flat
+        self._flat_gradients.append(flat_masters[sub_group].grad)
+        if len(self._flat_gradients) == len(flat_masters) and self._unscale_for_autocast():
+            self._step_parameters(flat_masters)
             for earlier in range(sub_group):  # DeepSpeed has copied these before they changed.
                 self._zero._reassign_or_swap_out_partitioned_parameters(earlier)
 
@@ -104,11 +119,11 @@ class Update:
         has_gradient = agree(self._zero.dp_process_group, *computed)
         return {weight for weight, has_one in zip(self._trained, has_gradient, strict=True) if not has_one}
 
-    def _step_parameters(self, masters: list[Tensor]) -> None:
+    def _step_parameters(self, flat_masters: list[Tensor]) -> None:
         mover = self.state.mover()
         gradients = {m: value for m, value in mover.collect(self._flat_gradients).items() if m.weight not in self._idle}
         self._flat_gradients = []
-        mover.lend(masters, gradients, self._zero.optimizer.step)
+        mover.lend(flat_masters, gradients, self._zero.optimizer.step)
 
     def _unscale_for_autocast(self) -> bool:
         """Does the job of DeepSpeed's GradScaler for float16 autocast. Returns False, on all ranks, on an overflow."""

@@ -321,6 +321,15 @@ def never_steps(job):
     return weights(run.module), norms
 
 
+def never_steps_with_one_cycle(job):
+    run = Run(job)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(run.given, 0.05, total_steps=6)
+    for index in range(3):
+        run.backward(index)
+        scheduler.step()
+    return weights(run.module)
+
+
 def steps_only_without_deepspeed(job):
     run = Run(job)
     for index in range(4):
@@ -383,6 +392,7 @@ def leaves_it_to_the_config(job):
 
 FOR_DEEPSPEED = [
     never_steps,
+    never_steps_with_one_cycle,
     steps_only_without_deepspeed,
     saves_after_one_batch,
     clips_only_without_deepspeed,

@@ -30,17 +30,17 @@ class FirstStep:
         self._batches = 0
         self._steps_in_its_place = 0
         self._has_given_up = not is_on(SCRIPT_STEPS, default=True)
-        self._owed_at_rates: list[Any] | None = None
+        self._owed_with_options: list[dict[str, Any]] | None = None
         self._hooks = undo.enter_context(ExitStack())
 
     def batch_ended(self, script: Script) -> None:
         if self.has_come:
             return
         self._batches += 1
-        if self._has_given_up or self._owed_at_rates is not None:
+        if self._has_given_up or self._owed_with_options is not None:
             self._step_in_its_place()
         elif self._batches == 1 and not script.may_step_later():
-            self._owed_at_rates = self._rates()
+            self._owed_with_options = self._options()
             for module in module_tree.modules(self._engine):
                 self._hooks.enter_context(module.register_forward_pre_hook(lambda *_: self.pay(), prepend=True))
         elif self._batches == 2 and self._engine.global_rank == 0:
@@ -60,14 +60,17 @@ class FirstStep:
 
     def pay(self) -> None:
         """Takes an owed step as it would have been in backward, before any scheduler or `zero_grad()` acted."""
-        owed, scheduled = self._owed_at_rates, self._rates()
+        owed = self._owed_with_options
         if owed is None or torch_internals.in_backward():
             return
-        self._set_rates(owed)
+        scheduled = [
+            {name: value for name, value in now.items() if value is not before.get(name)}
+            for now, before in zip(self._options(), owed, strict=True)
+        ]
+        self._set_options(owed)
         self._step.keep_gradients()
         self._step_in_its_place()
-        if scheduled != owed:
-            self._set_rates(scheduled)
+        self._set_options(scheduled)
 
     def optimizer_step_comes(self) -> None:
         """One before any batch says nothing, since scripts make it to silence a scheduler's warning."""
@@ -97,12 +100,12 @@ class FirstStep:
         self._take_step()
 
     def _forget_the_owed_step(self) -> None:
-        self._owed_at_rates = None
+        self._owed_with_options = None
         self._hooks.close()
 
-    def _rates(self) -> list[Any]:
-        return [group.get("lr") for group in self._engine.optimizer.param_groups]
+    def _options(self) -> list[dict[str, Any]]:
+        return [dict(group) for group in self._engine.optimizer.param_groups]
 
-    def _set_rates(self, rates: list[Any]) -> None:
-        for group, rate in zip(self._engine.optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate
+    def _set_options(self, options: list[dict[str, Any]]) -> None:
+        for group, values in zip(self._engine.optimizer.param_groups, options, strict=True):
+            group.update(values)

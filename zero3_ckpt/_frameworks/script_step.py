@@ -1,5 +1,6 @@
 """Moves an engine's step out of accelerate's `backward`, to where the script calls `optimizer.step()`."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -8,7 +9,7 @@ import zero3_ckpt
 from zero3_ckpt._compat import engines
 from zero3_ckpt._core.gradients.step_state import Contents
 from zero3_ckpt._core.state import ModelState
-from zero3_ckpt._errors import Zero3CkptError
+from zero3_ckpt._errors import Zero3CkptError, Zero3CkptWarning
 from zero3_ckpt._frameworks.first_step import FirstStep
 from zero3_ckpt._frameworks.script_source import Script
 from zero3_ckpt._optimizer.clipping import Clipping
@@ -74,6 +75,13 @@ class ScriptStep:
             self._is_for_ddp = self._is_for_ddp and not self._script.leaves_clipping_to_deepspeed()
         if self._step.is_discarding() or (self._has_seen_zero_grad and not ends_the_batch):
             self.engine.optimizer.zero_grad()
+        elif self._step.state.contents is Contents.WHOLE_BATCH and not ends_the_batch and self.first_step.has_come:
+            warnings.warn(
+                "An accumulation has ended without optimizer.step(), so its gradients go on adding up. Inside "
+                "accelerator.accumulate, call optimizer.step() after every backward.",
+                Zero3CkptWarning,
+                stacklevel=1,
+            )
         self._has_seen_zero_grad = False
         self._is_in_backward = True
         try:

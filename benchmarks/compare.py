@@ -81,7 +81,7 @@ def run_rank(rank: int, ranks: int, arguments: argparse.Namespace) -> None:
     say(f"DeepSpeed {deepspeed.__version__}, torch {torch.__version__}, {ranks} {device} ranks")
     say("| Job | Layers | Engine | Peak MiB | All-gathers | Reductions | Traffic | Step ms (range) |")
     say("|---|--:|---|--:|--:|--:|--:|--:|", flush=True)
-    for job, engines in plan(arguments):
+    for job, engines in list(plan(arguments))[: arguments.jobs]:
         results[job] = measure(job, engines, arguments.steps)
         for engine, found in results[job].items():
             counts = "{gathers} | {reductions} | {traffic:.1f}".format(**found)
@@ -102,6 +102,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=4)
     parser.add_argument("--ranks", type=int, help="more ranks than GPUs will share them")
     parser.add_argument("--steps", type=int, default=9, help="how many steps to time")
+    parser.add_argument("--jobs", type=int, help="measure only this many of the jobs")
     parser.add_argument("--plot", help="draw peak memory against depth into this file")
     arguments = parser.parse_args()
     spawn(run_rank, arguments.ranks, arguments)

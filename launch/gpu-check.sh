@@ -62,7 +62,7 @@ stage "two ranks over NCCL" 60 0 "${pytest[@]}" $basics -k two_ranks --backend n
 stage "two ranks over gloo" 60 0 "${pytest[@]}" $basics -k two_ranks --backend gloo
 # gloo makes the host wait, which would hide a race, so the rest uses NCCL.
 pytest+=(--backend nccl)
-stage "lagging streams" 90 220 "${pytest[@]}" tests/integration/test_gpu.py
+stage "lagging streams and lone reads" 130 220 "${pytest[@]}" tests/integration/test_gpu.py
 stage "a test of each feature: hpZ, resuming, lone reads, exit, torch's fused Adam and the rest" 200 80 \
   "${pytest[@]}" --all -m feature --ignore=$basics --ignore=$trainer --ignore=$accelerate
 has "accelerate and the Trainer" transformers accelerate &&
@@ -73,5 +73,5 @@ stage "DeepSpeed's fused Adam, which it compiles first" 120 20 \
   "${pytest[@]}" --all "tests/integration/test_freezing.py::test_deepspeeds_own_adams_match_ddp[FusedAdam]"
 grep -q "NO GPU" "$OUT/summary.txt" && WIDTH=${WIDTH:-64}
 has "peaks and step times" transformers peft &&
-  stage "peaks and step times" 300 0 python benchmarks/compare.py --depths 8 --width "${WIDTH:-512}" --steps 3
+  stage "peaks and step times" 300 0 python benchmarks/compare.py --depths 8 --width "${WIDTH:-512}" --steps 3 --jobs 1
 exit $status

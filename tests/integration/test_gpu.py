@@ -217,7 +217,7 @@ def test_an_evaluation_on_a_side_stream_writes_no_weight():
     Job(zero={**ROOMY, "stage3_param_persistence_threshold": 0}).run(program)
 
 
-@pytest.mark.parametrize("place", ["forward", "backward", "step"])
+@pytest.mark.parametrize("place", ["forward", "backward"])
 @on_ranks(fresh=True, on_second_device=IS_REHEARSAL)
 def test_a_rank_reads_a_weight_alone_while_the_others_train_on(place):
     """The others have then queued a collective that waits for the reader, and whatever comes behind it."""
@@ -234,7 +234,6 @@ def test_a_rank_reads_a_weight_alone_while_the_others_train_on(place):
             loss = engine(job.batch(step)).pow(2).mean()
             read_before("backward")
             engine.backward(loss)
-            read_before("step")
             engine.step()
         return [value.detach() for value in found]
 

@@ -500,3 +500,13 @@ def test_a_job_whose_stored_state_is_flat_goes_on_as_it_was(tmp_path):
     with our_warnings() as messages:
         torch.testing.assert_close(Job().run(lambda job: program(job, resumes=True)), expected, atol=1e-6, rtol=0)
     assert ["goes on as it was saved" in message for message in messages] == [True]
+
+
+@pytest.mark.slow
+@on_ranks
+def test_schedule_free_is_refused_on_nvme(tmp_path):
+    def program(job):
+        with pytest.raises(zero3_ckpt.Zero3CkptError, match="cannot be on NVMe"):
+            job.engine(stack(), optimizers.of("schedulefree.AdamWScheduleFree", lr=0.01))
+
+    Job(zero={"offload_optimizer": {"device": "nvme", "nvme_path": str(tmp_path)}}).run(program)

@@ -32,7 +32,7 @@ class ScriptStep:
         self._state = state
         self._step = state.step
         self._is_adopted = False
-        self._is_batch_complete: Callable[[], bool] = bool
+        self._is_batch_complete: Callable[[], bool] = lambda: False
         self._is_in_backward = False
         self._is_stepping = False
         self._has_taken_a_step = False  # Since the script last called `engine.step`.

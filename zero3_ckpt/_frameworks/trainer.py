@@ -123,8 +123,16 @@ def _init(init: Callable[..., Any], trainer: Any, num_training_steps: int, infer
             "The Trainer's optimizer belongs to an earlier engine, which has sharded its state. Set trainer.optimizer "
             "to a new one. To keep the state, resume from a checkpoint of that run."
         )
+
+    def create_optimizer(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        nonlocal given_scheduler
+        trainer.optimizer = given  # The Trainer has just set it to None.
+        created = create(*args, **kwargs)
+        given_scheduler = trainer.lr_scheduler  # A subclass may have made one too.
+        return trainer.optimizer if created is None else created
+
     with ExitStack() as undo:
-        patch(undo, trainer, "trainer.create_optimizer", partial(_create_with_given, trainer, given))
+        patch(undo, trainer, "trainer.create_optimizer", create_optimizer)
         optimizer, scheduler = init(trainer, num_training_steps)
     # Without a scheduler the loop makes one, as under DDP. By then a subclass may have made another optimizer.
     return optimizer, scheduler if "scheduler" in config else given_scheduler
@@ -132,13 +140,6 @@ def _init(init: Callable[..., Any], trainer: Any, num_training_steps: int, infer
 
 def _belongs_to_an_engine(optimizer: Any) -> bool:
     return type(optimizer).__name__ == "DeepSpeedOptimizerWrapper"
-
-
-def _create_with_given(trainer: Any, given: Any, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The Trainer has just set its optimizer to None."""
-    trainer.optimizer = given
-    create(*args, **kwargs)
-    return trainer.optimizer
 
 
 def _restore_sections(config: Any) -> None:
@@ -152,11 +153,12 @@ def _restore_sections(config: Any) -> None:
 
 
 def _save_model(save: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    model = getattr(trainer.model, "_orig_mod", trainer.model)  # torch.compile may have wrapped it.
     with ExitStack() as undo:
         if trainer.deepspeed is None and _is_ours(trainer):  # Only the branch for DDP does without an engine.
             patch_item(undo, trainer, "trainer.is_deepspeed_enabled", False)
-        elif hasattr(trainer.deepspeed, "_zero3_ckpt") and hasattr(trainer.model, "get_base_model"):
-            patch(undo, trainer.model, "peft_model.save_pretrained", partial(_with_frozen_weights, trainer.model))
+        elif hasattr(trainer.deepspeed, "_zero3_ckpt") and hasattr(type(model), "get_base_model"):
+            patch(undo, model, "peft_model.save_pretrained", partial(_with_frozen_weights, model))
         return save(*args, **kwargs)
 
 

@@ -259,3 +259,17 @@ def test_an_adapter_is_saved_with_resized_embeddings(tmp_path, trains):
 
     save_a_model(tmp_path / "model")
     assert_like_ddp(program)
+
+
+@on_ranks
+def test_a_subclass_that_skips_the_constructor_saves_without_deepspeed(tmp_path):
+    """TRL's PPO trainer is one."""
+
+    def program(job):
+        trainer = job.trainer(tmp_path, llama())
+        del trainer.deepspeed
+        trainer.save_model()
+        dist.barrier()
+
+    Script(is_plain=True).run(program)
+    assert (tmp_path / "ddp/model.safetensors").exists()

@@ -153,6 +153,8 @@ def _restore_sections(config: Any) -> None:
 
 
 def _save_model(save: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not hasattr(trainer, "deepspeed"):  # Some subclasses skip the Trainer's constructor.
+        return save(*args, **kwargs)
     model = getattr(trainer.model, "_orig_mod", trainer.model)  # torch.compile may have wrapped it.
     with ExitStack() as undo:
         if trainer.deepspeed is None and _is_ours(trainer):  # Only the branch for DDP does without an engine.

@@ -19,6 +19,7 @@ MAY = [
     LOOP + "    if index == 3: apply(model, optimizer)",
     LOOP + "    if index == 3: trainer.optimizer_step()",
     LOOP + "optimizer.step()",
+    "for index in range(1): backward(); index % 2 or optimizer.step()",
     LOOP + "if args.trains: optimizer.step()",
     "def apply(): adam.step()\n" + LOOP + "    if index == 3: apply()",
     "def batch(is_last):\n    backward()\n    if is_last: optimizer.step()\nbatch(False)",

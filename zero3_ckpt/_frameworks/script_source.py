@@ -27,7 +27,9 @@ class Script:
             if frame.f_globals.get("__name__", "").partition(".")[0] not in ("accelerate", "torch", "zero3_ckpt")
         ]
         self._places = [(frame.f_code.co_filename, line) for frame, line in frames]
-        self._read = {frame.f_code.co_name for frame, _ in frames} - {"step"}  # The functions not to follow again.
+        self._read = {frame.f_code.co_name.lower() for frame, _ in frames} - {
+            "step"
+        }  # The functions not to follow again.
 
     def may_step_later(self) -> bool:
         """Whether `optimizer.step()` may follow a batch that went without. In any doubt the answer is yes."""
@@ -50,7 +52,7 @@ class Script:
         owner, _, name = ast.unparse(call.func).lower().rpartition(".")
         if name == "step":
             return "sched" not in owner or "optim" in owner
-        if name in self._read:
+        if name in self._read or name.startswith("get_"):
             return False
         if helpers := self._functions.get(name):
             self._read.add(name)
@@ -100,8 +102,7 @@ class _Caller:
         """Those that may run for the first time after the first batch."""
         first_line = self._loops[0].lineno if self._loops else self._line
         decided = {call for node in ast.walk(self.scope) for call in self._decided_calls(node, changing)}
-        calls = [call for call in _calls(self.scope) if call.lineno >= first_line and call not in decided]
-        return [call for call in calls if not self._contains_line(call)]
+        return [call for call in _calls(self.scope) if call.lineno >= first_line and call not in decided]
 
     def _decided_calls(self, node: ast.AST, changing: set[str]) -> Iterator[ast.Call]:
         """Each batch comes by the `if` statements beside its backward. Some go the same way each time."""

@@ -41,8 +41,10 @@ def test_the_answer(tmp_path, monkeypatch, source, expected):
     class Answer(Exception):
         pass
 
+    ask = Script.may_step_later  # This test is on the stack too, where a call by that name would count.
+
     def backward():
-        raise Answer(Script().may_step_later())
+        raise Answer(ask(Script()))
 
     (tmp_path / "hooks.py").write_text("def after_batch(self): self.adam.step()")
     monkeypatch.syspath_prepend(tmp_path)

@@ -57,7 +57,7 @@ class Script:
         if helpers := self._functions.get(name):
             self._read.add(name)
             return any(self._may_step(inner) for helper in helpers for inner in _calls(helper))
-        names = [ast.unparse(value).rpartition(".")[2] for value in (*call.args, *call.keywords)]
+        names = map(_name, [*call.args, *(keyword.value for keyword in call.keywords)])
         return "step" in name or any("optim" in word for word in (name, *names))
 
     @cached_property
@@ -102,7 +102,9 @@ class _Caller:
         """Those that may run for the first time after the first batch."""
         first_line = self._loops[0].lineno if self._loops else self._line
         decided = {call for node in ast.walk(self.scope) for call in self._decided_calls(node, changing)}
-        return [call for call in _calls(self.scope) if call.lineno >= first_line and call not in decided]
+        calls = [call for call in _calls(self.scope) if call.lineno >= first_line and call not in decided]
+        running = next(filter(self._contains_line, calls), None)
+        return [call for call in calls if call is not running]
 
     def _decided_calls(self, node: ast.AST, changing: set[str]) -> Iterator[ast.Call]:
         """Each batch comes by the `if` statements beside its backward. Some go the same way each time."""

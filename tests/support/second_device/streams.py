@@ -91,8 +91,8 @@ def copy_to_host():
                 return  # torch's collectives of objects read their own results, when every rank is in them.
             frame = frame.f_back
         caller = Path(frame.f_code.co_filename)
-        # These two files run the user's own operators.
-        if caller.is_relative_to(_PACKAGE) and caller.name not in ("guard.py", "views.py"):
+        # These files run the user's own operators, and the user's optimizer in a step that all ranks have begun.
+        if caller.is_relative_to(_PACKAGE) and caller.name not in ("guard.py", "views.py", "methods.py"):
             raise RuntimeError(f"{caller}:{frame.f_lineno} copies to the host behind a collective")
     current_stream().synchronize()
 

@@ -250,7 +250,9 @@ def test_an_adapter_is_saved_with_resized_embeddings(tmp_path, trains):
         trainer = job.trainer(tmp_path, model)
         if trains:
             trainer.train()
-            transformers.TrainingArguments(tmp_path, use_cpu=True, ddp_backend="gloo")  # This resets accelerate.
+        if trains and not transformers.__version__.startswith("4."):
+            # This resets accelerate's state, which the Trainer's own save needed before.
+            transformers.TrainingArguments(tmp_path, use_cpu=True, ddp_backend="gloo")
         trainer.save_model()
         dist.barrier()
         saved = safetensors.torch.load_file(f"{trainer.args.output_dir}/adapter_model.safetensors")

@@ -294,6 +294,21 @@ def test_a_parameter_outside_the_engine_is_clipped_too():
     Script().run(program)
 
 
+@on_ranks(timeout=60)
+def test_a_parameter_outside_the_engine_may_have_a_gradient_on_one_rank():
+    def program(job):
+        run = Run(job, optimizer=training.sgd)
+        outside = torch.nn.Parameter(torch.ones(1, device=training.device()))
+        run.backward(1)
+        expected = (run.clip(torch.inf) ** 2 + 9).sqrt()
+        if dist.get_rank() == 0:
+            outside.grad = torch.full_like(outside, 3.0)
+        torch.testing.assert_close(run.accelerator.clip_grad_norm_([*run.module.parameters(), outside], 1), expected)
+        run.step()
+
+    Script().run(program)
+
+
 @on_ranks(fresh=True)
 def test_a_rank_that_clips_alone_stops_the_step():
     def loop(run, index):
@@ -485,7 +500,45 @@ def test_the_given_optimizer_steps_its_stand_in():
     assert_like_ddp(functools.partial(train, steps_the_given_optimizer), OFFLOAD, zero_force_ds_cpu_optimizer=None)
 
 
+class AdamW(torch.optim.Adam):
+    """Like transformers' former class and bitsandbytes' 8-bit one, it is no subclass of torch's AdamW."""
+
+    def step(self, closure=None):
+        with torch.no_grad():
+            for parameter in self.param_groups[0]["params"]:
+                parameter.mul_(1 - self.param_groups[0]["lr"] * self.defaults["weight_decay"])
+        with mock.patch.dict(self.param_groups[0], weight_decay=0):
+            super().step(closure)
+
+
+@pytest.mark.slow
+@on_ranks
+def test_a_stand_in_keeps_weight_decay_decoupled():
+    def program(job):
+        run = Run(job, optimizer=lambda model: AdamW(model.parameters(), lr=0.01, weight_decay=0.5))
+        for index in range(3):
+            clips(run, index)
+        return weights(run.module)
+
+    assert_like_ddp(program, OFFLOAD, zero_force_ds_cpu_optimizer=None)
+
+
 # Preparing
+
+
+@on_ranks
+def test_a_checkpoint_that_has_lost_its_schedule_is_not_loaded_silently(tmp_path):
+    def program(job):
+        run = Run(job)
+        run.accelerator.save_state(tmp_path)
+        dist.barrier()
+        if dist.get_rank() == 0:
+            (tmp_path / "scheduler.bin").unlink()
+        dist.barrier()
+        with pytest.raises(FileNotFoundError):
+            run.accelerator.load_state(tmp_path)
+
+    Script().run(program)
 
 
 @on_ranks
@@ -499,7 +552,8 @@ def test_every_scheduler_is_prepared_and_a_checkpoint_from_stock_still_loads(tmp
         if saves:
             return accelerator.save_state(tmp_path)
         if not job.is_plain:
-            accelerator.load_state(tmp_path)
+            with pytest.warns(zero3_ckpt.Zero3CkptWarning, match="the last 2 of your schedulers"):
+                accelerator.load_state(tmp_path)
         for index in range(3):
             accelerator.backward(model(job.batch(index)).sum())
             optimizer.step()

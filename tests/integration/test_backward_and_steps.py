@@ -38,6 +38,25 @@ def test_a_loss_on_features_is_divided_by_the_accumulation_steps(how):
     assert_like_plain(program, ROOMY)
 
 
+@needs_loss_backward
+@pytest.mark.parametrize("steps", [(1, 2), (4, 2)])
+@on_ranks
+def test_one_loss_through_engines_that_accumulate_over_different_numbers_of_steps(steps):
+    def program(job):
+        first, second = (job.engine(stack(), micro_batches=count) for count in steps)
+        if job.is_plain:
+            for engine in (first, second):
+                for parameter in engine.module.parameters():
+                    parameter.register_hook(lambda gradient, count=engine.micro_batches: gradient / count)
+        for step in range(4):
+            second(first(job.batch(step))).pow(2).sum().backward()
+            first.step()
+            second.step()
+        return weights(first, second)
+
+    assert_like_plain(program, ROOMY)
+
+
 @on_ranks
 def test_a_backward_that_passes_no_engine_is_not_divided():
     def program(job):

@@ -400,7 +400,7 @@ def test_an_assignment_of_another_shape_casts_no_shard():
         engine = job.engine(model := stack().requires_grad_(False))
         before = weights(engine)
         model[0][0].weight.data = torch.empty(0, dtype=torch.float16, device=training.device())
-        with pytest.warns(match="another shape"):
+        with pytest.raises(RuntimeError, match="another shape"):
             model[1][0].weight.data = torch.zeros(3, dtype=torch.uint8, device=training.device())
         torch.testing.assert_close(weights(engine), before, atol=0, rtol=0)
 

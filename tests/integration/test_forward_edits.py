@@ -166,16 +166,17 @@ def test_a_late_edit_of_a_kept_weight_that_is_released_before_backward(release):
 class FrozenMask(nn.Module):
     """Calls its frozen layer, and from the third call on also changes that layer's weight, before or after."""
 
-    def __init__(self, is_before):
+    def __init__(self, is_before, part=lambda weight: weight):
         super().__init__()
         self.trained = nn.Linear(WIDTH, WIDTH)
         self.frozen = nn.Linear(WIDTH, WIDTH).requires_grad_(False)
         self.is_before = is_before
+        self.part = part
         self.calls = 0
 
     def forward(self, x):
         self.calls += 1
-        weight = self.frozen.weight
+        weight = self.part(self.frozen.weight)
         if self.is_before and self.calls > 2:
             weight.data.mul_(0.5)
         x = self.frozen(self.trained(x))
@@ -190,6 +191,19 @@ class FrozenMask(nn.Module):
 def test_a_late_edit_of_a_frozen_weight(is_before, setting):
     def program(job):
         engine = job.engine(nn.Sequential(FrozenMask(is_before), FrozenMask(is_before)))
+        job.train(engine, 4)
+        return weights(engine)
+
+    with checked_steps("0"):
+        assert_like_plain(program, SETTINGS[setting])
+
+
+@pytest.mark.parametrize("setting", ["lean", "roomy"])
+@on_ranks
+def test_a_late_edit_through_the_data_of_a_frozen_weights_view(setting):
+    def program(job):
+        parts = [lambda weight: weight[0], lambda weight: weight.detach().t()[1]]
+        engine = job.engine(nn.Sequential(*(FrozenMask(True, part) for part in parts)))
         job.train(engine, 4)
         return weights(engine)
 

@@ -361,15 +361,29 @@ def test_memory_does_not_grow_with_depth(use):
     assert deep[0] < shallow[0] + 4 * 128**2 and deep[1] <= 3 * 128**2
 
 
-@pytest.mark.parametrize("how", ["without_modifier", "not_listed", "reshaped"])
+@pytest.mark.parametrize("is_gathered", [False, True])
+@on_ranks(timeout=60)
+def test_a_new_shape_is_refused_and_training_goes_on(is_gathered):
+    def program(job):
+        engine = job.engine(model := stack())
+        weight = model[1][0].weight
+        if not job.is_plain:
+            gathered = job.gathered([weight] if is_gathered else [], modifier_rank=0)
+            with pytest.raises(zero3_ckpt.Zero3CkptError, match="another shape"), gathered:
+                weight.data = weight.data.repeat(2, 1) + 1
+        job.train(engine, 2)
+        return weights(engine)
+
+    assert_like_plain(program)
+
+
+@pytest.mark.parametrize("how", ["without_modifier", "not_listed"])
 @on_ranks(timeout=60)
 def test_a_write_that_cannot_last_gets_a_warning(how):
     def program(job):
         engine = job.engine(model := stack())
         weight, before = model[1][0].weight, weights(engine)
-        if how == "reshaped":
-            weight.data = weight.data[: WIDTH // 2]
-        elif how == "without_modifier":
+        if how == "without_modifier":
             with job.gathered([weight]):
                 nn.init.zeros_(weight)
         else:

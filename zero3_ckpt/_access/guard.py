@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from zero3_ckpt._access import casts, peers, views
 from zero3_ckpt._access.views import LazyView
-from zero3_ckpt._access.weight import ACCESS, WeightAccess, warn_of_lost_write
+from zero3_ckpt._access.weight import ACCESS, WeightAccess, refusal_of_a_new_shape
 from zero3_ckpt._compat import engines, subclasses, torch_internals
 from zero3_ckpt._compat.subclasses import map_instances
 from zero3_ckpt._model.scope import is_deepspeed, outside_deepspeed
@@ -242,7 +242,7 @@ def _assign(parameter: Any, values: Tensor) -> None:
     weight: WeightAccess = vars(parameter)[ACCESS]
     if values.shape != parameter.ds_shape:
         if values.numel():
-            warn_of_lost_write(f"Your code gave {weight.name} another shape, which its shards cannot take.")
+            raise refusal_of_a_new_shape(weight, values.shape)
         return
     views.assign(weight, values)
     if values.dtype != weight.dtype():

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from zero3_ckpt._access import casts, copies, guard, tensors
 from zero3_ckpt._access.peers import changing_shards
-from zero3_ckpt._access.weight import channels_of, modifier_block, weights_of
+from zero3_ckpt._access.weight import channels_of, modifier_block, refusal_of_a_new_shape, weights_of
 from zero3_ckpt._compat import module_tree
 from zero3_ckpt._core.param import NOT_AVAILABLE, ShardedParam
 from zero3_ckpt._core.streams import Streams
@@ -158,13 +158,21 @@ def _user_gather_ends(leave: Callable[..., Any], context: Any, *error: Any) -> A
     if not context.enabled:
         return leave(*error)
     channels = []
+    refusal = None
     if context.src_rank is not None:
         modifier_block.depth = max(0, modifier_block.depth - 1)
         modifier_block.is_alone = False
         weights = weights_of(context.params)
-        casts.follow_gathered(weights)
-        channels = channels_of(weights)
+        if resized := [weight for weight in weights if weight.own_data().numel() not in (0, weight.sharded.size)]:
+            refusal = refusal_of_a_new_shape(resized[0], resized[0].own_data().shape)
+            context.src_rank = None  # DeepSpeed then stores nothing. It would cut the weight to its old size.
+        else:
+            casts.follow_gathered(weights)
+            channels = channels_of(weights)
     for channel in channels:
         channel.progress.note_event()
     with changing_shards(channels), scope(Code.DEEPSPEED), through_first(context.params):
-        return leave(*error)
+        leave(*error)
+    if refusal is not None:
+        raise refusal
+    return None

@@ -16,7 +16,9 @@ from zero3_ckpt._access.views import LazyView
 from zero3_ckpt._access.weight import ACCESS
 from zero3_ckpt._compat import subclasses, torch_internals
 from zero3_ckpt._compat.torch_internals import get_data, set_data
-from zero3_ckpt._core.param import RECORD
+from zero3_ckpt._core import watched_shards
+from zero3_ckpt._core.calls import edits
+from zero3_ckpt._core.param import IS_SHARD, RECORD
 from zero3_ckpt._core.watched_shards import WatchedShard
 from zero3_ckpt._model.scope import is_deepspeed, is_signal_handler
 from zero3_ckpt._patches import Shared, patch_item
@@ -24,9 +26,10 @@ from zero3_ckpt._patches import Shared, patch_item
 
 def patch_data(undo: ExitStack) -> None:
     torch_internals.never_compile(_get_data)
+    torch_internals.never_compile(_get_parameters_data)
     torch_internals.never_compile(_set_data)
-    patch_item(undo, Tensor, "Tensor.data", property(get_data, _set_data))
-    patch_item(undo, nn.Parameter, "Parameter.data", property(_get_data, _set_data))
+    patch_item(undo, Tensor, "Tensor.data", property(_get_data, _set_data))
+    patch_item(undo, nn.Parameter, "Parameter.data", property(_get_parameters_data, _set_data))
     patch_item(undo, nn.Parameter, "Parameter.__new__", staticmethod(_with_real_values(nn.Parameter.__new__)))
 
 
@@ -86,11 +89,20 @@ def _real(tensor: Any) -> Any:
     return positions.forget(tensor)
 
 
-def _get_data(parameter: nn.Parameter) -> Tensor:
+def _get_data(tensor: Tensor) -> Tensor:
+    """A write through `.data` moves no version counter. The tensor may be a shard, or a view of a gathered weight."""
+    if hasattr(tensor, IS_SHARD):
+        return tensor.detach()  # This shares the shard's version.
+    if edits.unwatched_calls:
+        edits.before_data_is_taken(tensor)
+    return get_data(tensor)
+
+
+def _get_parameters_data(parameter: nn.Parameter) -> Tensor:
     weight = vars(parameter).get(RECORD)
     if weight is not None:
-        if weight.edits.unwatched_in is not None:
-            weight.before_data_is_taken()
+        if edits.unwatched_calls:
+            edits.before_data_is_taken(parameter)
         if (loan := weight.loan) is not None and (loan.thread != threading.get_ident() or is_signal_handler()):
             return views.view_of(vars(parameter)[ACCESS])  # Only the optimizer is to see its master.
     return get_data(parameter)
@@ -104,6 +116,8 @@ def _set_data(tensor: Tensor, values: Tensor) -> None:
         views.part_from(weight, weight.own_data())  # Earlier views keep the old values.
     if isinstance(tensor, LazyView):
         tensor.rebind(values)
+    elif hasattr(tensor, IS_SHARD) and not is_deepspeed():
+        watched_shards.note_write(tensor)
     set_data(tensor, values)
 
 

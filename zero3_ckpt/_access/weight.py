@@ -122,7 +122,9 @@ class WeightAccess:
 
     def is_whole_here(self) -> bool:
         """Whether this rank can read it with no other's help."""
-        return self.is_lent() or (self.parameter.ds_persist and self.parameter.ds_status is AVAILABLE)
+        if self.is_lent():
+            return True
+        return self.parameter.ds_persist and self.parameter.ds_status is AVAILABLE and not self.sharded.is_outdated()
 
     @outside_modes
     def gathered_data(self) -> Tensor | None:
@@ -251,7 +253,11 @@ class WeightAccess:
         # Loaders let rank 0 initialise a whole model here, and count on that to miss what they have not gathered.
         if modifier_block.is_alone or not peers.try_to_meet(self.channel(), self._topic("change")).has_met():
             modifier_block.is_alone = True
-            warn_of_lost_write("One rank changed a weight inside a GatheredParameters that does not list it.")
+            warnings.warn(
+                "One rank changed a weight inside a GatheredParameters that does not list it. That change is lost.",
+                Zero3CkptWarning,
+                stacklevel=1,
+            )
         return not modifier_block.is_alone
 
     def _insist(self, verb: str, remedy: str) -> None:
@@ -289,8 +295,10 @@ class WeightAccess:
     def _store(self, whole: Tensor) -> None:
         sharded = self.sharded
         if sharded.is_quantized():
-            warn_of_lost_write(f"Your code changed {self.name}, whose shards are quantized.")
-            return
+            raise Zero3CkptError(
+                f"Your code changed {self.name}, whose shards are quantized and cannot take that. It keeps its "
+                "values. Make the change before the shards are quantized, or turn their quantization off."
+            )
         streams = Streams()
         with self.channel().progress.changing_shards():
             streams.synchronize()  # Other streams may still be reading the shard or the gathered copy.
@@ -306,5 +314,8 @@ def channels_of(weights: Iterable[WeightAccess]) -> list[Channel]:
     return list(dict.fromkeys(weight.channel() for weight in weights))
 
 
-def warn_of_lost_write(cause: str) -> None:
-    warnings.warn(f"{cause} That change is lost.", Zero3CkptWarning, stacklevel=1)
+def refusal_of_a_new_shape(weight: WeightAccess, shape: torch.Size) -> Zero3CkptError:
+    return Zero3CkptError(
+        f"Your code gave {weight.name} another shape, {tuple(shape)}, which its shards cannot take. No weight has "
+        "changed. Resize it before it is sharded, or give its module a new parameter before deepspeed.initialize."
+    )

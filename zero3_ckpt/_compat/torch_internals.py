@@ -132,6 +132,11 @@ def tensors_in_storage_of(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
+def shares_memory(first: Tensor, second: Tensor) -> bool:
+    """Sparse tensors and some others have no storage."""
+    return torch._C._has_storage(first) and torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
+
+
 def is_from_checkpoint(value: Any) -> bool:
     return str(getattr(value, "__module__", "")).startswith("torch.utils.checkpoint")
 

@@ -19,6 +19,7 @@ from zero3_ckpt._core import readback
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # This is a prime, so that the rows of a weight do not line up with those of its checksum's table.
 _TABLE_WIDTH = 251
+ROW_BYTES = 8 * _TABLE_WIDTH
 _LONG_VECTOR_BYTES = 2**20  # A shorter vector is compared in the time that a kernel takes to launch, either way.
 
 
@@ -103,9 +104,16 @@ def checksum(vector: Tensor) -> Tensor:
     data = vector.view(torch.uint8)
     if data.storage_offset() % 8:
         data = data.clone()
-    in_rows = len(data) - len(data) % (8 * _TABLE_WIDTH)
+    in_rows = len(data) - len(data) % ROW_BYTES
     table = data[:in_rows].view(torch.int64).view(-1, _TABLE_WIDTH)
     return torch.cat([table.sum(0), table.sum(1), data[in_rows:].long()])
+
+
+def changed_rows(old: Tensor, new: Tensor, nbytes: int) -> list[bool]:
+    """From two checksums of `nbytes` that differ: for each `ROW_BYTES` of those, whether they may have changed."""
+    _, rows, rest = (old != new).split([_TABLE_WIDTH, nbytes // ROW_BYTES, nbytes % ROW_BYTES])
+    changed = readback.to_python(torch.cat([rows, rest.any()[None]]))
+    return changed if any(changed) else [True] * len(changed)  # Words that move within a row show only in the columns.
 
 
 def hash_of(vector: Tensor) -> int:

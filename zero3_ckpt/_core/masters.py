@@ -8,9 +8,8 @@ step. An element gets its old master again if that rounds to exactly the new val
 weight.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,17 +18,11 @@ from torch import Tensor
 from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core import bits, readback
 
-_EDITED = "_zero3_ckpt_edited_masters"  # The optimizer's attribute that has an `_Edited` for each parameter's ds_id.
-
-
-@dataclass
-class _Edited:
-    """What is known of a master copy that has been edited since the last step."""
-
-    parameter: Any
-    size: int  # The elements in this rank's shard, without its padding.
-    old_values: Tensor | None  # This is None if they have the weight's dtype, so that nothing can be lost.
-    shard_hash: int  # That of the values which went to the shard last.
+# These are attributes of the optimizer. The first has, by ds_id, each edited master's values from before its first
+# edit, or None if they have the weight's dtype, so that nothing can be lost. The second has the ds_id of each master
+# that the user's code has set itself.
+_OLD_VALUES = "_zero3_ckpt_edited_masters"
+_ASSIGNED = "_zero3_ckpt_assigned_masters"
 
 
 @outside_modes
@@ -43,17 +36,17 @@ def write(optimizer: Any, parameter: Any, values: Tensor, is_changed: Tensor | N
     if is_changed is None:
         is_changed = ~_rounds_to(master, values)
 
-    records = vars(optimizer).setdefault(_EDITED, {})
+    records = vars(optimizer).setdefault(_OLD_VALUES, {})
     edited = torch.where(is_changed.to(master.device), values, master)
     if parameter.ds_id not in records:
-        old_values = None if master.dtype == values.dtype else readback.to_host(master, copy=True)
-    elif (old_values := records[parameter.ds_id].old_values) is not None:
+        records[parameter.ds_id] = None if master.dtype == values.dtype else readback.to_host(master, copy=True)
+    elif (old_values := records[parameter.ds_id]) is not None:
         old = old_values.to(master.device)
         edited = torch.where(_rounds_to(old, values), old, edited)
-    records[parameter.ds_id] = _Edited(parameter, len(values), old_values, bits.hash_of(values))
     master.copy_(edited)
     with _as_trainable(parameter):
         optimizer.set_local_hp_param(padded, parameter)
+    vars(optimizer).get(_ASSIGNED, set()).discard(parameter.ds_id)
     place = place_in_flat_buffer(optimizer, parameter)
     if place is not None and place.dtype != values.dtype:
         # The shard has left that buffer for a cast, but `refresh_fp32_params` would read it there.
@@ -76,17 +69,29 @@ def place_in_flat_buffer(optimizer: Any, parameter: Any) -> Tensor | None:
 
 
 @outside_modes
-def follow_shards(optimizer: Any) -> None:
-    """A loop may take an edit back by copying into the shard itself. Call this before the masters are used."""
-    for edited in list(vars(optimizer).get(_EDITED, {}).values()):
-        shard = edited.parameter.ds_tensor
-        if shard.final_location != "nvme" and bits.hash_of(shard[: edited.size]) != edited.shard_hash:
-            write(optimizer, edited.parameter, shard[: edited.size])
+def follow_shard(optimizer: Any, parameter: Any, shard: Tensor) -> None:
+    """Edits the master wherever it does not round to the shard, unless it is the newer of the two."""
+    if parameter.ds_id in vars(optimizer).get(_ASSIGNED, ()):
+        return
+    master = read(optimizer, parameter)[: len(shard)]
+    values = readback.to_device(shard, master.device)
+    if not readback.to_python(_rounds_to(master, values).all()):
+        write(optimizer, parameter, values)
+
+
+def note_assignment(optimizer: Any, parameter: Any) -> None:
+    vars(optimizer).setdefault(_ASSIGNED, set()).add(parameter.ds_id)
+
+
+def edited_ids(optimizer: Any) -> Collection[int]:
+    """The ds_id of each master that has been edited since the last step."""
+    return vars(optimizer).get(_OLD_VALUES, ())
 
 
 def forget_edits(optimizer: Any) -> None:
     """Call this when the optimizer replaces its masters, by a step or from a checkpoint."""
-    vars(optimizer).pop(_EDITED, None)
+    vars(optimizer).pop(_OLD_VALUES, None)
+    vars(optimizer).pop(_ASSIGNED, None)
 
 
 @contextmanager

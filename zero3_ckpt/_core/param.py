@@ -25,6 +25,7 @@ AVAILABLE = ZeroParamStatus.AVAILABLE
 IN_FLIGHT = ZeroParamStatus.INFLIGHT
 NOT_AVAILABLE = ZeroParamStatus.NOT_AVAILABLE
 RECORD = "_zero3_ckpt"  # The parameter's attribute that holds its `ShardedParam`.
+IS_SHARD = "_zero3_ckpt_is_shard"  # Its `ds_tensor` has this attribute.
 
 
 class PendingGather(Protocol):
@@ -96,6 +97,10 @@ class ShardedParam:
         self.loan: Loan | None = None  # This is set while the parameter holds a master, for the optimizer's step.
         self.casts = Casts(parameter)
         self.edits = EditRecord()
+        if parameter.ds_tensor.is_inference():
+            parameter.ds_tensor = _with_a_version(parameter.ds_tensor)
+        setattr(parameter.ds_tensor, IS_SHARD, True)
+        self.note_shard_version()
         self.hpz = HpzRecord()
         self.check = CheckRecord()
 
@@ -153,6 +158,7 @@ class ShardedParam:
         self.check.checksums = None
         if parameter.ds_status is not AVAILABLE:  # Otherwise the present copy stays, and may yet be edited.
             self.edits.slice_before = None
+            self.edits.shard_version = parameter.ds_tensor._version
         self.hpz.is_checked = False
         self.is_plain = _is_in_memory(parameter) and is_exact
 
@@ -219,6 +225,15 @@ class ShardedParam:
     def is_shard_written(self) -> bool:
         """Whether its version shows a write since `hide`. Not every write moves that."""
         return self.parameter.ds_tensor._version != self.shard_version
+
+    def is_outdated(self) -> bool:
+        """Whether it is persistent, and the user's code has written to its shard since it was gathered."""
+        parameter = self.parameter
+        is_kept = parameter.ds_persist and parameter.ds_status is AVAILABLE
+        return is_kept and parameter.ds_tensor._version != self.edits.shard_version
+
+    def note_shard_version(self) -> None:
+        self.edits.shard_version = self.parameter.ds_tensor._version
 
     def drop_cached(self) -> None:
         self.cached = None
@@ -393,15 +408,6 @@ class ShardedParam:
     # Writing edits back. Nothing here starts a collective.
 
     @outside_modes
-    def before_data_is_taken(self) -> None:
-        """A write through `.data` leaves no trace, so the running call compares checksums as a first call does."""
-        checksums, self.edits.unwatched_in = self.edits.unwatched_in, None
-        data = get_data(self.parameter)  # The caller may be another thread, beside which the call goes on and ends.
-        if checksums is not None and self.parameter.ds_status is AVAILABLE:
-            checksums[self] = bits.checksum(data.reshape(-1))
-            self.edits.is_edited = None
-
-    @outside_modes
     def overwrite(self, values: Tensor) -> None:
         """Stores new values of the whole weight. It stays gathered or released."""
         assert self.gather is None, f"{self.name} is in flight"
@@ -422,6 +428,7 @@ class ShardedParam:
         """Makes any change to the gathered copy last, in this rank's shard and master copy. It stays gathered."""
         parameter = self.parameter
         assert parameter.ds_status is AVAILABLE, f"{self.name} is not gathered"
+        was_outdated = self.is_outdated()
         self.update_masters()
         data, present_class = get_data(parameter), type(parameter)
         holders = set(self.holders)
@@ -435,6 +442,8 @@ class ShardedParam:
             self.version = parameter._version
             self.check.checksums = None
             self._keep_slice()
+            if not was_outdated:
+                self.note_shard_version()
 
     @outside_modes
     def _keep_slice(self) -> None:
@@ -513,6 +522,15 @@ class ShardedParam:
         if stock is not None and stock.get_param_id(self.parameter) in stock.grad_position:
             return [stock]
         return []
+
+
+@outside_modes
+def _with_a_version(shard: Tensor) -> Tensor:
+    """An ordinary tensor in the memory of one that was made in inference mode, and so counts no writes."""
+    ordinary = torch.empty_strided((0,), (1,), dtype=shard.dtype, device=shard.device)
+    ordinary.set_(shard.untyped_storage(), shard.storage_offset(), shard.shape, shard.stride())
+    vars(ordinary).update(vars(shard))
+    return ordinary
 
 
 def _is_in_memory(parameter: Any) -> bool:

@@ -26,7 +26,9 @@ from zero3_ckpt._core.gradients.step_state import Phase
 from zero3_ckpt._core.observers import Observer
 from zero3_ckpt._core.param import AVAILABLE, ShardedParam, missing, size_of
 from zero3_ckpt._core.param_group import ParamGroups
+from zero3_ckpt._core.persistent import PersistentWeights
 from zero3_ckpt._core.readers import Readers
+from zero3_ckpt._core.shard_writes import ShardWrites
 from zero3_ckpt._core.sizes import Sizes
 
 _clock = itertools.count()
@@ -72,7 +74,9 @@ class ModelState:
         self.readers = Readers()
         self.edits = Edits(self.streams)
         self._thread = OneThread()
-        self._passes = Passes(self.groups, prefetcher, collectives, step, self._thread)
+        self._shard_writes = None if grad_sync is None else ShardWrites(grad_sync.reducer.optimizer, grad_sync.trained)
+        self._persistent = PersistentWeights(collectives, self.edits, prefetcher.cache, sizes.scratch)
+        self._passes = Passes(self.groups, self._persistent, prefetcher, collectives, step, self._thread)
         self._backward = BackwardCalls(undo, self.running, self._passes, prefetcher, grad_sync, self.streams, sizes)
         tails = Tails(self._backward.regions, larger_than(model, sizes.large_scope))
         self.forward = ForwardCalls(
@@ -208,8 +212,17 @@ class ModelState:
         finally:
             self._is_updating = False
         self.streams.synchronize()
+        self.masters_copied_to_shards()
         self.prefetcher.cache.step_ended()
         self._thread.release()
+
+    def update_masters(self) -> None:
+        if self._shard_writes is not None:
+            self._shard_writes.update_masters()
+
+    def masters_copied_to_shards(self) -> None:
+        if self._shard_writes is not None:
+            self._shard_writes.masters_copied_to_shards()
 
     # Failures
 
@@ -239,6 +252,8 @@ class ModelState:
     # Gathers and releases that the user's code or DeepSpeed asks for
 
     def before_user_gather(self, weights: list[ShardedParam]) -> None:
+        if not self.is_busy() and any(map(ShardedParam.is_outdated, weights)):
+            self._persistent.drop_if_outdated(self.groups.persistent())
         absent = missing(weights)
         if size_of(absent) > self.sizes.large_scope:
             for state in self._siblings:

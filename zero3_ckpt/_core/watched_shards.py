@@ -35,7 +35,7 @@ class WatchedShard(Tensor):
             shard.__class__ = Tensor  # type: ignore[assignment]
         try:
             if function == Tensor.data.__get__:  # type: ignore[attr-defined]
-                return args[0].detach()  # This shares the shard's version.
+                return args[0].detach()  # This shares the version, also of a flat buffer.
             if function == Tensor.data.__set__:  # type: ignore[attr-defined]
                 note_write(args[0])
             return function(*args, **(kwargs or {}))

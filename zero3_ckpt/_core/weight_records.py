@@ -4,7 +4,6 @@ A weight may belong to several engines, so its `ShardedParam` carries these. It 
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
@@ -14,9 +13,8 @@ class EditRecord:
     """See [Note: edits in forward]."""
 
     is_edited: bool | None = None  # Whether a forward changes it. None until a first call has shown that.
-    # A running call that does not follow its values has it put its checksum here if `.data` is taken.
-    unwatched_in: dict[Any, Tensor] | None = None
     slice_before: Tensor | None = None  # If it is persistent, this rank's part as it was gathered or last stored.
+    shard_version: int = 0  # Its shard's version at that time.
 
 
 @dataclass(slots=True)

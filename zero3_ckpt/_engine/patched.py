@@ -10,7 +10,6 @@ from zero3_ckpt._access.engine import GuardedEngine
 from zero3_ckpt._access.lone_calls import LoneCalls
 from zero3_ckpt._channel.channel import explain
 from zero3_ckpt._compat import engines, module_tree, releases
-from zero3_ckpt._core import masters
 from zero3_ckpt._core.context import CommContext
 from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._engine.saving import Saving
@@ -111,7 +110,7 @@ class PatchedEngine:
     def _release_all(self, release_all: Callable[[], None]) -> None:
         if not self.state.release_all():
             release_all()
-        masters.follow_shards(self._engine.optimizer)  # DeepSpeed releases all before it steps or saves.
+        self.state.update_masters()  # DeepSpeed releases all before it steps or saves.
 
     def _register_hooks(self, register: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
         """Generation code removes DeepSpeed's hooks, and puts them back through this method."""

@@ -68,6 +68,8 @@ _REQUIRED: dict[Package, dict[str, int | None]] = {
         "torch:_C._DisableFuncTorch": None,
         "torch:_C._get_dispatch_stack_at": None,
         "torch:_C._is_any_autocast_enabled": None,
+        "torch:_C._has_storage": None,
+        "torch:_C._is_alias_of": None,
         "torch:_C._pop_torch_dispatch_stack": None,
         "torch:_C._push_on_torch_dispatch_stack": None,
         "torch:_C._storage_Use_Count": None,

@@ -10,7 +10,6 @@ from zero3_ckpt._access.engine import GuardedEngine
 from zero3_ckpt._checkpoints.load import load_checkpoint, module_loaded
 from zero3_ckpt._checkpoints.saver import Saver
 from zero3_ckpt._compat import engines
-from zero3_ckpt._core import masters
 from zero3_ckpt._core.param import missing
 from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._model.scope import Code, scope
@@ -73,8 +72,8 @@ class Saving:
                 return load_checkpoint(engine, load, *args, **kwargs)
             finally:
                 self._forget_writes()
-                masters.forget_edits(engine.optimizer)
                 self._state.streams.synchronize()
+                self._state.masters_copied_to_shards()
 
     def _load_module(self, load: Callable[..., None], /, checkpoint: Any, *args: Any, **kwargs: Any) -> None:
         with scope(Code.DEEPSPEED):

@@ -44,7 +44,7 @@ class Training:
         self.update = Update(undo, engine, state, step, choice)
         self._script = ScriptStep(undo, engine, state, self.update.clipping)
         self._step_method = StepMethod(undo, engine, self._script.step)
-        OtherMethods(undo, engine, self.update.state, guarded)
+        OtherMethods(undo, engine, state, self.update.state, guarded)
         direct_backward.divide_at_the_loss(undo, engine)
         optimizer = engine.optimizer
         overwrites = releases.overwrites_gradients(optimizer)
@@ -134,6 +134,7 @@ class Training:
     ) -> None:
         """In float32 the master may be the shard itself. See [Note: watched shards]."""
         set_master(value, param, *args, **kwargs)
+        masters.note_assignment(self._engine.optimizer, param)
         watched_shards.note_write(param.ds_tensor)
 
     def _engine_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -166,7 +167,6 @@ class Training:
                         sibling.gatherer.rank_check.failed_steps += 1
                     explain(error)
                     raise
-            masters.forget_edits(self._engine.optimizer)
             self._script.stepped()
         return result
 

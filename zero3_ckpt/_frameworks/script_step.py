@@ -157,3 +157,8 @@ class ScriptStep:
                 "DeepSpeed where an accumulation ends. Call accelerator.backward(loss) in place of loss.backward(), "
                 "on an Accelerator that has prepared no other model."
             )
+
+
+def script_step_of(accelerator: Any) -> ScriptStep | None:
+    wrapper = getattr(accelerator, "deepspeed_engine_wrapped", None)
+    return None if wrapper is None else ScriptStep.of(wrapper.engine)

@@ -11,6 +11,7 @@ from torch import Tensor
 from zero3_ckpt._access.sharded_views import ShardedView
 from zero3_ckpt._compat import engines, releases
 from zero3_ckpt._core import readback
+from zero3_ckpt._core.param import is_sharded
 from zero3_ckpt._core.ranks.log import Collective
 from zero3_ckpt._core.ranks.rank_check import RankCheck
 from zero3_ckpt._optimizer.gradients import Gradients
@@ -48,12 +49,15 @@ class Clipping:
         gradients = _gradients_of(parameters)
         norm = _total_norm(gradients, order)
         sharded = [gradient for gradient in gradients if isinstance(gradient, ShardedView)]
-        is_whole = order == 2 and set(map(id, gradients)) == set(map(id, _gradients_of(self._trained)))
+        # This goes by the parameters, because one outside the engine may have a gradient on only some ranks.
+        has_others = any(parameter.requires_grad and not is_sharded(parameter) for parameter in parameters)
+        has_all = set(map(id, gradients)) == set(map(id, _gradients_of(self._trained)))
+        is_whole = order == 2 and has_all and not has_others
         if is_whole and self._norm is None:
             self._norm = norm
         if limit == math.inf:
             return norm
-        if sharded and len(sharded) < len(gradients):
+        if sharded and has_others:
             norm = self._highest(norm)
         self._has_clipped |= bool(sharded)
         if is_whole:

@@ -1,23 +1,26 @@
 """Divides a `loss.backward()` by the accumulation steps at the loss, as `engine.backward(loss)` does.
 
 DeepSpeed divides the gradient where it passes an engine's outputs. That misses each part of the graph that goes around
-them, such as a loss on features that a hook took. A backward that passes no engine's output is left as it is, and so
-is one through engines that accumulate over different numbers of steps.
+them, such as a loss on features that a hook took. And where one engine feeds another, it divides twice. If the engines
+in a graph accumulate over different numbers of steps, no division of the loss is right for all, so each divides the
+gradients of its own parameters. A backward that passes no engine's output is left as it is.
 """
 
 import inspect
 import sys
 import traceback
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from deepspeed.runtime import engine as engine_module
 from deepspeed.runtime.base_optimizer import ZeROOptimizer
-from torch import Tensor
+from torch import Tensor, nn
 
-from zero3_ckpt._compat import engines, releases, torch_internals
+from zero3_ckpt._compat import engines, module_tree, releases, torch_internals
 from zero3_ckpt._core.calls.tensors import find_tensors
 from zero3_ckpt._patches import Shared, patch
 
@@ -29,6 +32,7 @@ class _Mark(NamedTuple):
 
     steps: int
     is_patched: bool
+    model: weakref.ref[nn.Module]
 
 
 class _Running:
@@ -66,7 +70,7 @@ def _mark_outputs(register: Callable[..., Any], outputs: Any, preprocess_per_ten
     """Every engine's forward ends here, and hands over its method that divides an output's gradient."""
     engine = getattr(inspect.unwrap(preprocess_per_tensor_fn, stop=inspect.ismethod), "__self__", None)
     if engine is not None and isinstance(engine.optimizer, ZeROOptimizer):
-        mark = _Mark(engine.gradient_accumulation_steps(), hasattr(engine, "_zero3_ckpt"))
+        mark = _Mark(engine.gradient_accumulation_steps(), hasattr(engine, "_zero3_ckpt"), weakref.ref(engine.module))
         for output in find_tensors(outputs, objects_deep=0):  # DeepSpeed too looks only into containers.
             node: torch_internals.Node = output.grad_fn
             if node is not None:
@@ -88,19 +92,40 @@ def _backward(backward: Callable[..., None], tensors: Any, grad_tensors: Any = N
     if torch_internals.in_backward() or _is_called_by_an_engine():
         return backward(tensors, grad_tensors, *args, **kwargs)
     roots = list(tensors) if isinstance(tensors, tuple | list) else [tensors]
-    steps = _accumulation_steps_behind(roots)
-    if steps == 1:
+    marks = _marks_behind(roots)
+    counts = {mark.steps for mark in marks}
+    if counts == {1} or not any(mark.is_patched for mark in marks):
         return backward(tensors, grad_tensors, *args, **kwargs)
     if grad_tensors is None:
         grad_tensors = [None] * len(roots)
     elif isinstance(grad_tensors, Tensor):
         grad_tensors = [grad_tensors]
-    divided = [_divided(root, gradient, steps) for root, gradient in zip(roots, grad_tensors, strict=True)]
-    _Running.divided_backwards += 1
-    try:
-        return backward(roots, divided, *args, **kwargs)
-    finally:
-        _Running.divided_backwards -= 1
+    with ExitStack() as undo:
+        if len(counts) == 1:
+            (steps,) = counts
+            grad_tensors = [_divided(root, gradient, steps) for root, gradient in zip(roots, grad_tensors, strict=True)]
+        else:
+            _divide_at_the_parameters(undo, marks)
+        _Running.divided_backwards += 1
+        try:
+            return backward(roots, grad_tensors, *args, **kwargs)
+        finally:
+            _Running.divided_backwards -= 1
+
+
+def _divide_at_the_parameters(undo: ExitStack, marks: list[_Mark]) -> None:
+    """A parameter that engines share goes by the one nearest to the loss."""
+    steps_of: dict[nn.Parameter, int] = {}
+    for mark in marks:
+        if (model := mark.model()) is not None:
+            steps_of = dict.fromkeys(module_tree.parameters(model), mark.steps) | steps_of
+    for parameter, steps in steps_of.items():
+        if parameter.requires_grad and steps > 1:
+            undo.enter_context(parameter.register_hook(partial(_divide, steps)))
+
+
+def _divide(steps: int, gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient / steps
 
 
 def _divided(root: Tensor, gradient: Tensor | None, steps: int) -> Tensor | None:
@@ -109,17 +134,15 @@ def _divided(root: Tensor, gradient: Tensor | None, steps: int) -> Tensor | None
     return torch.ones_like(root) / steps if root.numel() == 1 else None  # torch refuses any other root itself.
 
 
-def _accumulation_steps_behind(roots: list[Any]) -> int:
-    """The number that all engines in the graph share, provided that one of them is patched. Otherwise it is 1."""
+def _marks_behind(roots: list[Any]) -> list[_Mark]:
     pending: list[torch_internals.Node] = [root.grad_fn for root in roots if isinstance(root, Tensor)]
     seen = {None}
-    marks = set()
+    marks = []
     while pending:
         node = pending.pop()
         if node not in seen:
             seen.add(node)
             pending += [child for child, _ in node.next_functions]
             if _MARK in node.metadata:
-                marks.add(node.metadata[_MARK])
-    counts = {mark.steps for mark in marks}
-    return counts.pop() if len(counts) == 1 and any(mark.is_patched for mark in marks) else 1
+                marks.append(node.metadata[_MARK])
+    return marks

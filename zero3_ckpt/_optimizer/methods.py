@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 
 from zero3_ckpt._access.engine import GuardedEngine
 from zero3_ckpt._compat import engines
-from zero3_ckpt._core import masters
 from zero3_ckpt._core.param import ShardedParam
 from zero3_ckpt._core.placement import Placement
+from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._core.streams import Streams
 from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._optimizer.members import optimizers_in
@@ -80,8 +80,11 @@ class StepMethod:
 class OtherMethods:
     """`state_dict`, `load_state_dict`, and the `eval` and `train` of schedule-free optimizers."""
 
-    def __init__(self, undo: ExitStack, engine: engines.Engine, state: OptimizerState, guarded: GuardedEngine) -> None:
+    def __init__(
+        self, undo: ExitStack, engine: engines.Engine, model: ModelState, state: OptimizerState, guarded: GuardedEngine
+    ) -> None:
         self._engine = engine
+        self._model = model
         self._state = state
         self._guarded = guarded
         self._mode: str | None = None  # The one of `eval` and `train` that was called last.
@@ -138,10 +141,9 @@ class OtherMethods:
         zero, state = self._engine.optimizer, self._state
         with state.changing(), self._guarded.changing_shards():
             engines.offload_of(self._engine).partition_all_parameters()  # type: ignore[union-attr]
-            masters.follow_shards(zero)
             state.mover().lend(zero.fp32_partitioned_groups_flat, {}, change)
             for sub_group in range(len(zero.fp16_groups)):
                 zero._reassign_or_swap_out_partitioned_parameters(sub_group)
             ShardedParam.stepped([member.weight for member in state.members])
-            masters.forget_edits(zero)
             Streams().synchronize()
+            self._model.masters_copied_to_shards()

@@ -6,7 +6,6 @@ the user's optimizer is replaced, unless that is known to treat flat shards righ
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from zero3_ckpt._compat import engines
-from zero3_ckpt._core import masters, readback
+from zero3_ckpt._core import readback
 from zero3_ckpt._core.context import agree
 from zero3_ckpt._core.gradients.step import Step
 from zero3_ckpt._core.param import ShardedParam
@@ -44,7 +43,6 @@ class Update:
         self.clipping = Clipping(engine.optimizer, self.gradients, model.gatherer.rank_check)
         self._untrained = UntrainedParameters(engine)
         self._partial_steps = PartialSteps(engine.optimizer, sub_groups)
-        self._steps_seen = self._times_stepped()
         self._idle: set[ShardedParam] = set()
         self._flat_gradients: list[Tensor] = []
 
@@ -73,8 +71,6 @@ class Update:
     def run(self, step: Callable[[], Any], any_rank_lacks_a_gradient: bool) -> Any:
         if not self._zero.offload_optimizer:
             engines.hand_over_gradient_shards(self._zero)
-        if self._times_stepped() != self._steps_seen:
-            self._follow_other_engines()
         self._idle = idle = self._untrained.removed | (self._find_idle() if any_rank_lacks_a_gradient else set())
         try:
             with ExitStack() as undo:
@@ -87,18 +83,7 @@ class Update:
         self._reducer.shards_cleared()  # With offload, DeepSpeed's step does not call zero_grad().
         if not self._zero.overflow:
             ShardedParam.stepped([weight for weight in self._trained if weight not in idle] if idle else self._trained)
-        self._steps_seen = self._times_stepped()
         return result
-
-    def _times_stepped(self) -> int:
-        return sum(map(attrgetter("times_stepped"), self._trained))
-
-    def _follow_other_engines(self) -> None:
-        """One of them has stepped some of these weights, which this optimizer's masters would undo."""
-        for weight in self._trained:
-            weight.swap_in()
-            masters.write(self._zero, weight.parameter, weight.own_shard())
-        masters.forget_edits(self._zero)
 
     def step_sub_group(self, step: Callable[..., None], sub_group: int, **options: Any) -> None:
         """Wraps DeepSpeed's `_optimizer_step`. The user's optimizer is called once, when all gradients are ready."""

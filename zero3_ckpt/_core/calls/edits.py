@@ -10,9 +10,9 @@ and copies it back to the shard if it has changed, which needs no wait. The step
 master copies up to date. Where nothing could be copied back, as with offloaded shards or a rebuilt cast, the step
 raises instead.
 
-Other weights are treated as in their first call, but only if the call's code takes their `.data`. That covers calls
-without gradients, and frozen weights. A frozen shard must not be copied over, because the forward may have written to
-it since the gather, as a momentum encoder's does, and no step would restore it.
+Other weights are treated as in their first call, but only if the call's code takes their `.data`, or a view's. That
+covers calls without gradients, and frozen weights. A frozen shard must not be copied over, because the forward may have
+written to it since the gather, as a momentum encoder's does, and no step would restore it.
 
 No call follows a persistent weight. Its slice is compared, and stored, only when its gathered copy is about to go. So
 values that a loop puts there for validation, and takes out again, never reach the shards. If the ranks' copies
@@ -21,13 +21,14 @@ differ at a step, the first rank's wins.
 
 import itertools
 import warnings
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from zero3_ckpt._compat.torch_internals import get_data, outside_modes
+from zero3_ckpt._compat.torch_internals import get_data, outside_modes, shares_memory
 from zero3_ckpt._core import bits, readback
 from zero3_ckpt._core.param import AVAILABLE, ShardedParam
 from zero3_ckpt._core.ranks.rank_check import RankCheck
@@ -37,7 +38,7 @@ from zero3_ckpt._errors import Zero3CkptWarning
 _MOST_UNREAD = 4096  # This bounds the checks of an engine that never takes a step.
 
 
-@dataclass(slots=True)
+@dataclass(eq=False)
 class Snapshot:
     """What a call's weights were like when it began."""
 
@@ -47,8 +48,24 @@ class Snapshot:
     copied_back: dict[ShardedParam, Tensor] = field(default_factory=dict)
     compared: dict[ShardedParam, Tensor] = field(default_factory=dict)
     compared_before: Tensor | None = None
-    # The weights that wait for their `.data` to be taken, each with the `unwatched_in` of a call around this one.
-    unwatched: dict[ShardedParam, dict[ShardedParam, Tensor] | None] = field(default_factory=dict)
+    unwatched: list[ShardedParam] = field(default_factory=list)  # They get a checksum only if `.data` is taken.
+
+
+# The snapshots with unwatched weights, of the calls that are running. A call that raises just drops its own.
+unwatched_calls: set[weakref.ref[Snapshot]] = set()
+
+
+@outside_modes
+def before_data_is_taken(tensor: Tensor) -> None:
+    """If the tensor is an unwatched weight or a view of one, the running calls compare it as a first call does."""
+    for snapshot in filter(None, [reference() for reference in list(unwatched_calls)]):
+        for weight in snapshot.unwatched:
+            if weight not in snapshot.checksums and shares_memory(tensor, weight.parameter):
+                # The caller may be another thread, beside which the call goes on and ends.
+                data = get_data(weight.parameter)
+                if data.numel():
+                    snapshot.checksums[weight] = bits.checksum(data.reshape(-1))
+                    weight.edits.is_edited = None
 
 
 @dataclass(slots=True)
@@ -96,16 +113,16 @@ class Edits:
             elif weight.own_size and has_backward and weight.trained_by:
                 self._watch_slice(weight, snapshot)
             else:
-                snapshot.unwatched[weight] = weight.edits.unwatched_in
-                weight.edits.unwatched_in = snapshot.checksums
+                snapshot.unwatched.append(weight)
+        if snapshot.unwatched:
+            unwatched_calls.add(weakref.ref(snapshot, unwatched_calls.discard))
         if snapshot.compared:
             snapshot.compared_before = bits.snapshot(list(snapshot.compared.values()))
         return snapshot
 
     @outside_modes
     def after_call(self, snapshot: Snapshot) -> None:
-        for weight, outer_checksums in snapshot.unwatched.items():
-            weight.edits.unwatched_in = outer_checksums
+        snapshot.unwatched = []
         for weight, address in snapshot.addresses.items():
             parameter = weight.parameter
             if weight.gathered_by_user or parameter.ds_status is not AVAILABLE:

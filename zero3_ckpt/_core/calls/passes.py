@@ -10,6 +10,7 @@ from zero3_ckpt._core.gathers.record import BACKWARD
 from zero3_ckpt._core.gradients.step import Step
 from zero3_ckpt._core.param import ShardedParam
 from zero3_ckpt._core.param_group import ParamGroups
+from zero3_ckpt._core.persistent import PersistentWeights
 
 
 class Passes:
@@ -18,12 +19,14 @@ class Passes:
     def __init__(
         self,
         groups: ParamGroups,
+        persistent: PersistentWeights,
         prefetcher: Prefetcher,
         collectives: Collectives,
         step: Step | None,
         thread: OneThread,
     ) -> None:
         self._groups = groups
+        self._persistent = persistent
         self._prefetcher = prefetcher
         self._collectives = collectives
         self._step = step
@@ -31,10 +34,12 @@ class Passes:
         self._lent: list[ShardedParam] = []  # The persistent weights, while a pass runs.
 
     def forward_began(self, module: nn.Module) -> None:
+        persistent = self._groups.persistent()
+        self._persistent.drop_if_outdated(persistent)
         self._collectives.gatherer.streams.pass_begins()
         self._prefetcher.begin(module)
         self._collectives.forward_began()
-        self._gather_persistent()
+        self._gather_persistent(persistent)
 
     def forward_ended(self, is_evaluation: bool) -> None:
         """An evaluation is a forward that no backward of this engine will follow."""
@@ -55,7 +60,7 @@ class Passes:
             self._groups.expire_user_gathers()
             self._collectives.gatherer.streams.pass_begins()
             self._prefetcher.begin(BACKWARD)
-            self._gather_persistent()
+            self._gather_persistent(self._groups.persistent())
 
     def backward_ended(self, has_raised: bool, inside_forward: bool) -> None:
         """Every call has closed by now."""
@@ -80,9 +85,8 @@ class Passes:
             self._prefetcher.pause()
             self._collectives.returning_to_user(is_training=True)
 
-    def _gather_persistent(self) -> None:
+    def _gather_persistent(self, persistent: list[ShardedParam]) -> None:
         """They are missing at first, and after GatheredParameters. Any code in the pass may use them as they are."""
-        persistent = self._groups.persistent()
         self._collectives.gather_exactly(persistent)
         self._take_back_persistent()  # An interruption may have skipped the end of the last pass.
         ShardedParam.pass_begins(persistent)

@@ -1,0 +1,91 @@
+"""Finds what has been written to trained shards since the last step, and gives it to their master copies.
+
+A step overwrites each shard from its master, so a write to `ds_tensor` would otherwise be lost. No version counter
+sees every such write. So each buffer that holds shards gets a checksum after the step, and another before the masters
+are next used. That takes a few kernels for each buffer, however many shards it has.
+"""
+
+from collections.abc import Collection
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zero3_ckpt._compat.torch_internals import outside_modes
+from zero3_ckpt._core import bits, masters, readback
+from zero3_ckpt._core.param import ShardedParam
+
+
+class ShardWrites:
+    """Keeps one optimizer's masters in line with its shards. It starts no collective."""
+
+    def __init__(self, optimizer: Any, trained: Collection[ShardedParam]) -> None:
+        self._optimizer = optimizer
+        self._trained = list(trained)
+        self._in_memory = [weight for weight in trained if weight.own_size and not weight.is_on_nvme()]
+        self._on_nvme = [weight for weight in trained if weight.is_on_nvme()]
+        self._checksums: list[Tensor] = []
+        self._steps_on_nvme = 0
+        self.masters_copied_to_shards()
+
+    def masters_copied_to_shards(self) -> None:
+        """Call this after a step or a load."""
+        masters.forget_edits(self._optimizer)
+        self._checksums = self._take_checksums()
+        self._steps_on_nvme = self._count_steps_on_nvme()
+
+    @outside_modes
+    def update_masters(self) -> None:
+        """Call this before the masters are stepped or saved. The host waits for the device."""
+        suspects = self._written_in_memory()
+        if self._count_steps_on_nvme() != self._steps_on_nvme:  # Only another engine's step can write to these.
+            self._steps_on_nvme = self._count_steps_on_nvme()
+            suspects.update(self._on_nvme)
+        # A write that takes an edit back leaves the checksum as it was.
+        edited = masters.edited_ids(self._optimizer)
+        if not (suspects or edited):
+            return
+        for weight in self._trained:
+            if weight in suspects or (weight.index in edited and not weight.is_on_nvme()):
+                weight.swap_in()
+                masters.follow_shard(self._optimizer, weight.parameter, weight.own_shard())
+
+    def _written_in_memory(self) -> set[ShardedParam]:
+        """It may include the neighbours of those that have changed."""
+        if getattr(self._optimizer, "offloaded_states", None):
+            return set()  # The buffers may still be on their way to the host. They come back before a step.
+        before, self._checksums = self._checksums, self._take_checksums()
+        if list(map(len, before)) != list(map(len, self._checksums)):
+            return set(self._in_memory)  # A shard has moved, as after a cast or another engine's step.
+        written = set()
+        for storage, old, new in zip(self._storages(), before, self._checksums, strict=True):
+            old = readback.to_device(old, new.device)
+            if not readback.equal(old, new):
+                written.update(self._written_in(storage, bits.changed_rows(old, new, storage.nbytes())))
+        return written
+
+    def _written_in(self, storage: torch.UntypedStorage, changed_rows: list[bool]) -> list[ShardedParam]:
+        written = []
+        for weight in self._in_memory:
+            shard = weight.own_shard()
+            start = shard.storage_offset() * shard.itemsize
+            first_row, last_row = start // bits.ROW_BYTES, (start + shard.nbytes - 1) // bits.ROW_BYTES
+            if shard.untyped_storage() is storage and any(changed_rows[first_row : last_row + 1]):
+                written.append(weight)
+        return written
+
+    @outside_modes
+    def _take_checksums(self) -> list[Tensor]:
+        return [bits.checksum(_bytes_of(storage)) for storage in self._storages()]
+
+    def _storages(self) -> list[torch.UntypedStorage]:
+        shards = map(attrgetter("parameter.ds_tensor"), self._in_memory)
+        return list(dict.fromkeys(map(Tensor.untyped_storage, shards)))
+
+    def _count_steps_on_nvme(self) -> int:
+        return sum(weight.times_stepped for weight in self._on_nvme)
+
+
+def _bytes_of(storage: torch.UntypedStorage) -> Tensor:
+    return torch.empty_strided((0,), (1,), dtype=torch.uint8, device=storage.device).set_(storage)

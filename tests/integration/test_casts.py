@@ -424,3 +424,34 @@ def test_a_cast_with_uneven_ranks():
         return sizes_of_elements(model), weights(model)
 
     assert_like_plain(program)
+
+
+@pytest.mark.second_device
+@pytest.mark.parametrize("then", ["save_checkpoint", "GatheredParameters", "empty_partition_cache", "destroy"])
+@on_ranks
+def test_a_model_may_be_moved_to_the_host_after_training(then, tmp_path):
+    """Lightning does so at the end of `fit`. The edit has yet to reach its shard at that time."""
+
+    def halve_the_bias(module, inputs):
+        module.bias.data.mul_(0.5)
+
+    def program(job):
+        engine = job.engine(model := stack())
+        job.train(engine, 1)
+        model[0][0].register_forward_pre_hook(halve_the_bias)
+        assert engine(job.batch(1)).isfinite().all()
+        model.cpu()
+        if job.is_plain:
+            pass
+        elif then == "GatheredParameters":
+            with job.gathered(model.parameters()):
+                pass
+        elif then == "save_checkpoint":
+            engine.save_checkpoint(tmp_path)
+        elif then == "destroy":
+            job.engines.pop().destroy()
+        else:
+            engine.empty_partition_cache()
+        return {name: value.cpu() for name, value in weights(model).items()}
+
+    assert_like_plain(program, ROOMY)

@@ -240,3 +240,29 @@ def test_a_forwards_write_to_a_frozen_shard_outlasts_the_copy_that_was_gathered_
 
     with checked_steps("0"):
         assert_like_plain(program, {**SETTINGS[setting], "stage3_param_persistence_threshold": 0})
+
+
+class StartsPlain(nn.Module):
+    """In its first step, what it saves for backward happens to equal a cast of its weight."""
+
+    def __init__(self, start, change):
+        super().__init__()
+        self.weight, self.change = nn.Parameter(start(WIDTH, WIDTH)), change
+
+    def forward(self, x):
+        return x + (x.double() @ self.change(self.weight)).float()
+
+
+@on_ranks
+def test_a_function_of_a_weight_is_not_taken_for_its_cast():
+    def program(job):
+        layers = [
+            StartsPlain(torch.eye, lambda weight: weight.t().contiguous().double()),
+            StartsPlain(torch.zeros, lambda weight: weight.tanh().double()),
+            StartsPlain(torch.zeros, lambda weight: weight.t().to(torch.double, memory_format=torch.contiguous_format)),
+        ]
+        engine = job.engine(nn.Sequential(stack(1), *layers))
+        job.train(engine, 4)
+        return weights(engine)
+
+    assert_like_plain(program)

@@ -85,6 +85,40 @@ def test_a_daemon_thread_that_reads_weights_does_not_abort_the_exit():
     assert_right("reads_on_a_daemon_thread")
 
 
+@pytest.mark.slow
+def test_a_rank_that_has_finished_ends_if_the_other_waits_for_it_to_destroy_the_group():
+    assert_right("destroys_alone")
+
+
+@pytest.mark.slow
+def test_a_rank_that_has_destroyed_its_group_stays_while_the_other_does_so():
+    assert_right("saves_after_a_slow_destruction")
+
+
+@pytest.mark.slow
+def test_the_checks_between_ranks_wait_as_long_as_the_program_has_allowed():
+    assert_right("has_a_long_timeout", MASTER_ADDR="127.0.0.1")
+
+
+@pytest.mark.slow
+def test_a_rank_that_has_finished_does_not_wait_for_a_dead_ranks_child():
+    assert_right("leaves_a_worker_behind")
+
+
+@pytest.mark.slow
+def test_a_save_beside_a_stuck_rank_raises_at_the_programs_timeout(tmp_path):
+    with started("saves_beside_a_stuck_rank", str(tmp_path), MASTER_ADDR="127.0.0.1") as (_, saving):
+        output, _ = saving.communicate(timeout=LIMIT)
+    assert "has not come within 15 s" in output
+
+
+@pytest.mark.slow
+def test_a_rank_that_repeats_a_batch_alone_raises_in_place_of_hanging():
+    with started("repeats_a_batch_alone") as (_, repeating):
+        output, _ = repeating.communicate(timeout=LIMIT)
+    assert "RankMismatchError: A forward or backward raised on rank 1" in output
+
+
 def test_uneven_ranks_serve_a_last_validation_before_they_destroy_their_group():
     assert_right("validates_last", ZERO3_CKPT_UNEVEN_RANKS="1")
 

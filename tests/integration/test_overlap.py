@@ -106,22 +106,23 @@ def test_an_upload_does_not_wait_for_computation_and_the_host_stays_close(config
 
 
 @on_ranks
-def test_the_self_check_makes_the_host_wait_only_at_the_step():
-    from tests.support.fake_gpu.streams import COMPUTE, HOST
+def test_the_self_check_adds_no_wait_of_the_host_before_the_step():
+    from tests.support.fake_gpu.streams import HOST
 
-    def waits(value):
-        with launches_of(ZERO, value, depth=2) as (engine, launches):
+    def collectives_waited_for(value):
+        with launches_of(ZERO, value, depth=4) as (engine, launches):
             # DeepSpeed itself waits for the last reduction, so this looks at the moment before that.
             a, b = batch(1)
             finished = []
-            a.requires_grad_().register_hook(lambda _: finished.extend(is_after(HOST, old) for old in launches))
+            a.requires_grad_().register_hook(lambda _: finished.extend(old for old in launches if is_after(HOST, old)))
             engine.backward(engine(a, b))
-        # The host has waited for backward's first collective, and so for the forward, but for nothing since.
-        computed = [is_over for launch, is_over in zip(launches, finished, strict=False) if launch.stream is COMPUTE]
-        return len(computed), any(computed[len(computed) * 2 // 3 :])
+        return len(launches), [launch.stream.name for launch in finished if launch.stream.name != "compute"]
 
-    (unchecked, waited_unchecked), (checked, waited_checked) = waits("0"), waits("all")
-    assert checked > unchecked and not waited_unchecked and not waited_checked
+    unchecked, waited_unchecked = collectives_waited_for("0")
+    checked, waited_checked = collectives_waited_for("all")
+    assert checked > unchecked
+    assert waited_checked == waited_unchecked
+    assert "reduce" not in waited_checked
 
 
 @on_ranks

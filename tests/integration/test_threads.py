@@ -2,16 +2,18 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
 
-from tests.support import loops, ranks
+from tests.support import loops, models, ranks
 from tests.support.jobs import PREFETCH, assert_like_plain, stack, weights
 from tests.support.models import Block, Model, features
 from tests.support.ranks import on_ranks
-from tests.support.training import batch, engine_for, take_steps, train
+from tests.support.training import batch, engine_for, observe, take_steps, train
 
 needs_a_python_backend = pytest.mark.skipif(
     ranks.gpu_count() > 0 or not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
@@ -112,3 +114,27 @@ def test_a_worker_that_a_forward_has_started_gets_the_weights_that_it_reads():
         return weights(model)
 
     assert_like_plain(program, PREFETCH)
+
+
+@pytest.mark.skipif(ranks.gpu_count() > 0, reason="the fake GPU needs DS_ACCELERATOR=cpu")
+@on_ranks
+def test_a_forward_on_a_new_thread_uses_the_ranks_device():
+    from tests.support.fake_gpu import device
+
+    current = threading.local()  # As on CUDA, each thread starts on device 0.
+    seen = []
+
+    def evaluate():
+        with torch.no_grad():
+            engine(*batch(0))
+
+    with device.fake_gpu():
+        devices = {
+            "current_device": lambda: getattr(current, "index", 0),
+            "set_device": lambda index: setattr(current, "index", index),
+        }
+        with mock.patch.multiple(get_accelerator(), **devices), engine_for(Model(models.single)) as engine:
+            observe(engine.module, "gather", lambda _: seen.append(get_accelerator().current_device()))
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(evaluate).result()
+    assert set(seen) == {current.index} == {dist.get_rank()}

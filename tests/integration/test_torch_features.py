@@ -85,3 +85,21 @@ from zero3_ckpt._compat import checkpoints
 assert checkpoints.learn() is not None
 """)
     assert code == 0, output
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+@on_ranks
+def test_a_whole_loop_inside_one_autocast_block_uses_no_old_cast(is_checkpointed):
+    """On a GPU, stock's backward clears autocast's cache from its own thread."""
+
+    def program(job):
+        engine = job.engine(nn.Sequential(*(nn.Conv1d(WIDTH, WIDTH, 1) for _ in range(3))))
+        run = functools.partial(checkpoint, engine.module, use_reentrant=True) if is_checkpointed else engine.module
+        with torch.autocast(job.batch(0).device.type, torch.bfloat16, cache_enabled=not job.is_plain):
+            for step in range(3):
+                engine.backward(run(job.batch(step, 3, WIDTH, 1).requires_grad_()).float().pow(2).mean())
+                engine.step()
+        return weights(engine)
+
+    assert_like_plain(program, {"stage3_param_persistence_threshold": 1000})

@@ -9,7 +9,9 @@ import subprocess
 import sys
 import threading
 import time
+from datetime import timedelta
 from sys import exit  # noqa: F401
+from unittest import mock
 
 import deepspeed
 import psutil
@@ -19,10 +21,11 @@ from torch.distributed import destroy_process_group  # It is imported by name, b
 
 import zero3_ckpt.patch  # noqa: F401
 from tests.support import ranks
-from tests.support.jobs import Job, stack, weights
+from tests.support.jobs import ROOMY, Job, stack, weights
 from zero3_ckpt._channel.shards import ShardServer
 
 RANK = int(os.environ["RANK"])
+KEPT = []  # These live until the process ends, as the globals of a script do.
 
 
 def trained():
@@ -36,6 +39,73 @@ def trained():
 def fails(statement):
     trained()
     time.sleep(600) if RANK == 0 else exec(statement)
+
+
+def slow_to_destroy(wait):
+    """This stands for NCCL's part of `destroy_process_group`, which waits for the node's other ranks."""
+    if hasattr(dist.ProcessGroup, "shutdown"):
+        return mock.patch.object(dist.ProcessGroup, "shutdown", lambda _: wait())
+    return mock.patch.object(dist.distributed_c10d, "is_nccl_available", wait)  # Its `_shutdown_backend` calls this.
+
+
+def destroys_alone():
+    def wait_for_the_other():
+        while psutil.pid_exists(processes[1]) and psutil.Process(processes[1]).status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.1)
+
+    _, engine = trained()
+    dist.all_gather_object(processes := [None, None], os.getpid())
+    KEPT.append(engine)
+    if RANK == 0:
+        with slow_to_destroy(wait_for_the_other):
+            dist.destroy_process_group()
+        print("is right: True")
+
+
+def saves_after_a_slow_destruction():
+    _, engine = trained()
+    KEPT.append(engine)
+    expected = weights(engine)["0.0.0.weight"]
+    delays = iter([5 if RANK == 0 else 0])
+    with slow_to_destroy(lambda: time.sleep(next(delays, 0))):
+        dist.destroy_process_group()
+    if RANK == 0:
+        print("is right:", torch.equal(engine.module[0][0].weight, expected))
+
+
+def leaves_a_worker_behind():
+    KEPT.append(trained())
+    if RANK == 0:
+        if os.fork() == 0:
+            os.closerange(1, 3)  # The test waits for the end of the output.
+            time.sleep(600)
+        print("is right: True", flush=True)
+        os._exit(0)
+
+
+def saves_beside_a_stuck_rank(folder):
+    dist.init_process_group("gloo", rank=RANK, world_size=2, timeout=timedelta(seconds=15))
+    _, engine = trained()
+    engine.save_checkpoint(folder) if RANK == 1 else time.sleep(600)
+
+
+def repeats_a_batch_alone():
+    ranks.join(RANK, 2, "gloo")
+    job = Job(False, ROOMY)
+    job.train(engine := job.engine(stack()), 3)
+    loss = engine(job.batch(3)).sum()
+    if RANK == 1:
+        loss.register_hook(lambda _: 1 / 0)
+        with contextlib.suppress(ZeroDivisionError):
+            engine.backward(loss)
+        loss = engine(job.batch(3)).sum()
+    engine.backward(loss)
+
+
+def has_a_long_timeout():
+    dist.init_process_group("gloo", rank=RANK, world_size=2, timeout=timedelta(hours=3))
+    group = trained()[1].optimizer.dp_process_group
+    print("is right:", group._get_backend(torch.device("cpu")).options._timeout == timedelta(hours=3))
 
 
 def fails_and_destroys_at_exit(statement):

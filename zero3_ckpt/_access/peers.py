@@ -53,9 +53,12 @@ def insist(
 ) -> bool:
     """Waits for all ranks. If one is not going to come, it raises, or returns False if `is_needless` says so.
 
-    For what needs all ranks on stock too, the ranks may meet at any position, and a fault of the channel is no error.
+    For what needs all ranks on stock too, the ranks may meet at any position, the wait ends when a collective's would,
+    and a fault of the channel is no error.
     """
-    timeout = max(_LONGEST_WAIT, process_groups.timeout()) if dist.is_initialized() else 0
+    timeout = process_groups.timeout() if dist.is_initialized() else 0
+    if timeout and not also_on_stock:
+        timeout = max(timeout, _LONGEST_WAIT)
     outcome = _meet(channel, Kind.REQUIRED, topic, timeout, at_any_position=also_on_stock)
     if outcome.has_met() or (also_on_stock and outcome.has_lost_contact):
         return True

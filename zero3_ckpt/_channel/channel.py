@@ -16,6 +16,7 @@ from functools import partial
 from typing import Any
 
 import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
 
 from zero3_ckpt._channel import network, shards
 from zero3_ckpt._channel.ending import Ending, awaited_processes, name_of, note_exit_code
@@ -102,7 +103,7 @@ class Channel:
         """Waits for the ranks that name the same topic and details. See [Note: meetings]."""
         if not self.has_others:
             return Outcome()
-        note = Presence(self.progress.default_collectives(), name_of(self._process))
+        note = Presence(self.progress.default_collectives(), name_of(self._process), self.context.is_current())
         question = ("meet", kind, topic, str(details), self.progress.position(), note, timeout)
         try:
             # A rank that left before a stalled hub had decided might be the only one that had not met.
@@ -327,5 +328,6 @@ class Channel:
                 return
             self._finish_work()
             self._watchdog.has_finished = True
-            if self._server.has_shards():
+            if self.has_others and self._server.has_shards():
+                get_accelerator().empty_cache()  # A rank that goes on may want this device, as for an evaluation.
                 self.meet(Kind.END, "end its program", math.inf)

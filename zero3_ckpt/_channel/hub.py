@@ -137,8 +137,10 @@ class Hub:
             await asyncio.sleep(pause)
             answers = {}
             if meeting.kind is not Kind.EXCHANGE:
-                collectives = max(Presence(*note).default_collectives for note in meeting.notes.values())
-                answers = await self.survey(self._absent(meeting), "whereabouts", collectives)
+                present = [Presence(*note) for note in meeting.notes.values()]
+                collectives = max(rank.default_collectives for rank in present)
+                any_has_a_group = any(rank.has_a_group for rank in present)
+                answers = await self.survey(self._absent(meeting), "whereabouts", collectives, any_has_a_group)
             absent = {rank: Whereabouts(*answers[rank]) if rank in answers else None for rank in self._absent(meeting)}
             others = [other for other, _, _ in self._open.values() if other is not meeting]
             if (outcome := find_obstacle(meeting, absent, self._lost, others, time.monotonic())) is not None:

@@ -41,6 +41,7 @@ class Presence(NamedTuple):
 
     default_collectives: int  # See `Progress.seconds_blocked`.
     process: str
+    has_a_group: bool = True  # It has not destroyed its process group.
 
 
 class Whereabouts(NamedTuple):

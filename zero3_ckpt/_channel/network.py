@@ -7,7 +7,7 @@ import secrets
 import socket
 import struct
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -15,6 +15,19 @@ LONGEST_SILENCE = 300  # A connection over a broken link ends after this many se
 _HANDSHAKE_TIMEOUT = 20.0
 _SECRET_LENGTH = 16
 _GREETING = struct.Struct(f"!{_SECRET_LENGTH}sI")  # The first half of the secret, and the caller's rank.
+_sockets: list[Any] = []  # Those that this process has opened for a channel.
+
+
+def _detach_from_sockets() -> None:
+    """A forked child, such as a pool's worker, would keep a dead rank's connections open, and the others waiting."""
+    for connection in _sockets:
+        if connection.fileno() >= 0:
+            with socket.socket() as unconnected:  # The objects that own the descriptor will still close it.
+                os.dup2(unconnected.fileno(), connection.fileno(), inheritable=False)
+    _sockets.clear()
+
+
+os.register_at_fork(after_in_child=_detach_from_sockets)
 
 
 class Invitation(NamedTuple):
@@ -35,6 +48,7 @@ def listen(callers: int) -> tuple[socket.socket, Invitation]:
     listener = socket.create_server(
         ("", 0), family=socket.AF_INET6 if has_ipv6 else socket.AF_INET, dualstack_ipv6=has_ipv6
     )
+    _sockets.append(listener)
     return listener, Invitation(_own_hosts(), listener.getsockname()[1], secrets.token_bytes(2 * _SECRET_LENGTH))
 
 
@@ -44,7 +58,8 @@ def connect(invitation: Invitation, rank: int) -> socket.socket | None:
             connection.sendall(_GREETING.pack(invitation.secret, rank))
             if connection.recv(_SECRET_LENGTH) == invitation.secret[_SECRET_LENGTH:]:
                 _set_options(connection)
-                return connection.dup()
+                _sockets.append(kept := connection.dup())
+                return kept
     return None
 
 
@@ -54,6 +69,7 @@ async def admit(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, invi
         shown, rank = _GREETING.unpack(await asyncio.wait_for(reader.readexactly(_GREETING.size), _HANDSHAKE_TIMEOUT))
         if secrets.compare_digest(shown, invitation.secret[:_SECRET_LENGTH]):
             _set_options(writer.get_extra_info("socket"))
+            _sockets.append(writer.get_extra_info("socket"))
             read_in_large_pieces(writer)
             writer.write(invitation.secret[_SECRET_LENGTH:])
             return rank

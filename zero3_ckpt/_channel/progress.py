@@ -114,15 +114,19 @@ class Progress:
         world = dist.group.WORLD
         return 0 if world is None else self.collectives_since_change()[world.group_name]
 
-    def seconds_blocked(self, default_collectives: int) -> float | None:
+    def seconds_blocked(self, default_collectives: int, others_have_a_group: bool) -> float | None:
         """How long the model's thread has been seen waiting in one collective of all these ranks, if it is.
 
-        The argument is the count of the ranks that ask. A thread that stands still may wait for one that they lack.
+        The arguments describe the ranks that ask. A thread that stands still may wait for a collective that they lack.
         """
         frame = self.model_frame()
-        wait = self.round or process_groups.running_collective(frame, self._ranks)
-        if wait is None and self.default_collectives() > default_collectives:
-            wait = process_groups.possible_wait(frame)
+        if destruction := process_groups.running_destruction(frame):
+            # NCCL's lasts until the node's other ranks have destroyed their group too, or have exited.
+            wait = self.round or (destruction if others_have_a_group else None)
+        else:
+            wait = self.round or process_groups.running_collective(frame, self._ranks)
+            if wait is None and others_have_a_group and self.default_collectives() > default_collectives:
+                wait = process_groups.possible_wait(frame)
         if wait != self._blocked[0]:
             self._blocked = (wait, time.monotonic())
         return None if wait is None else time.monotonic() - self._blocked[1]

@@ -28,6 +28,7 @@ _DOING = {
     Collective.STEP: "the check before an optimizer step",
     Collective.CALL_CHECK: "the check after a call of the model",
     Collective.CACHE_CHECK: "the check of the kept weights at the start of a call",
+    Collective.BACKWARD_CACHE_CHECK: "the check of the kept weights at the start of a backward",
     Collective.AGREEMENT: "an agreement during a step, a write, a save or a load",
 }
 # A rank that has no entry at a position says why.

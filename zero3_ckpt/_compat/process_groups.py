@@ -7,6 +7,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
+from datetime import timedelta
 from types import FrameType
 from typing import Any
 
@@ -87,6 +88,12 @@ def running_collective(innermost: FrameType | None, ranks: tuple[int, ...]) -> H
     return (id(calls[0]), _sequence_number(group)) if members.keys() >= set(ranks) else None
 
 
+def running_destruction(innermost: FrameType | None) -> Hashable:
+    """Identifies the `destroy_process_group` that a thread is inside of. Otherwise this is None."""
+    calls = [] if innermost is None else _calls_of_c10d(innermost)
+    return next((id(call) for call in calls if call.f_code.co_name == "destroy_process_group"), None)
+
+
 def is_waiting(frame: FrameType | None) -> bool:
     """Whether a thread's innermost frame is inside torch.distributed or DDP, or calls the `wait` of a handle."""
     if frame is None:
@@ -140,10 +147,25 @@ def store_client(prefix: str) -> dist.Store:
     return dist.PrefixStore(prefix, store)
 
 
-def timeout() -> float:
-    """The seconds for which the program lets a collective of all ranks wait."""
-    group = dist.distributed_c10d._get_default_group()
+def timeout(group: Any = None) -> float:
+    """The seconds for which a collective may wait. Those of the default group are what the program has chosen."""
     # Only gloo and NCCL are known to have options.
-    options = [getattr(group._get_backend(device), "options", None) for device in group._device_types]
+    options = [getattr(backend, "options", None) for backend in _backends(group or dist.group.WORLD)]
     timeouts = [getattr(one, "_timeout", dist.default_pg_timeout) for one in options]
     return max(timeouts, default=dist.default_pg_timeout).total_seconds()
+
+
+def extend_timeout(group: Any) -> None:
+    """Lets a group wait as long as the default one. A new group gets torch's default, which is 10 minutes on NCCL.
+
+    On stock, a rank waits for a slower one in an all-gather of the default group. The patch may wait in another.
+    """
+    if timeout(group) < timeout():
+        for backend in _backends(group):
+            set_timeout = getattr(backend, "set_timeout", None) or getattr(backend, "_set_default_timeout", None)
+            if set_timeout is not None:
+                set_timeout(timedelta(seconds=timeout()))
+
+
+def _backends(group: Any) -> list[Any]:
+    return [group._get_backend(device) for device in group._device_types]

@@ -4,6 +4,11 @@ By default autograd runs a GPU's nodes and the CPU's at the same time. In a grap
 the order of calls, and ranks would put different weights into one collective. torch's switch for this belongs to
 the calling thread, and nothing announces a `loss.backward()`. So an engine turns the switch off at a forward that
 may be differentiated, and keeps it off until its step. Any other backward on that thread meanwhile is affected too.
+
+[Note: autocast's cache]
+Autocast keeps its casts of weights until a thread leaves its outermost block. On stock, the GPU's thread does so all
+through backward. The calling thread may still be in the user's block, so the patch clears that cache itself: before a
+backward, which cannot use casts that were made without gradients, after each call in it, and after a step.
 """
 
 import threading

@@ -198,7 +198,7 @@ class ShardedParam:
     @outside_modes
     def _into_viewed_memory(self, data: Tensor) -> Tensor:
         viewed, self._viewed = self._viewed, None
-        if viewed is None or (viewed.dtype, viewed.shape) != (data.dtype, data.shape):
+        if viewed is None or (viewed.dtype, viewed.shape, viewed.device) != (data.dtype, data.shape, data.device):
             return data
         return viewed.copy_(data)
 
@@ -458,8 +458,9 @@ class ShardedParam:
             return
         data = get_data(self.parameter)
         values = self.own_slice().clone()
-        is_edited = bits.as_integers(values) != bits.as_integers(self.edits.slice_before[: self.own_size])
-        stored = self.own_shard().to(data.device)
+        before = readback.to_device(self.edits.slice_before[: self.own_size], data.device)
+        is_edited = bits.as_integers(values) != bits.as_integers(before)
+        stored = readback.to_device(self.own_shard(), data.device)
         merged = torch.where(is_edited, bits.as_integers(values), bits.as_integers(stored))
         self.to_gathered(data.clone(memory_format=torch.contiguous_format))
         try:

@@ -35,4 +35,4 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 def _wait_for(tensor: Tensor) -> None:
     if not tensor.is_cpu:
-        get_accelerator().current_stream().synchronize()
+        get_accelerator().current_stream(tensor.device).synchronize()

@@ -174,6 +174,7 @@ class ModelState:
         self.forward.record_operation(start, self.groups.to_hold(weights), outputs)
 
     def _outermost_call_began(self, module: nn.Module, inputs: Any) -> None:
+        self.streams.use_own_device()
         self.readers.call_began()
         if self._backward.current_task() is None:
             self.recover()
@@ -213,6 +214,7 @@ class ModelState:
             self._is_updating = False
         self.streams.synchronize()
         self.masters_copied_to_shards()
+        torch.clear_autocast_cache()  # See [Note: autocast's cache].
         self.prefetcher.cache.step_ended()
         self._thread.release()
 

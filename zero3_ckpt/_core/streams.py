@@ -42,6 +42,7 @@ class Streams:
         self._accelerator = get_accelerator()
         self.exist = not self._accelerator.is_synchronized_device()
         self.current: Callable[[], Stream] = self._accelerator.current_stream if self.exist else lambda: None
+        self._device = self._accelerator.current_device()
         self._reduce_stream = reduce_stream
         self._gathers_ahead: deque[Event] = deque()
         self._gradient_writers: dict[Stream, None] = {}
@@ -58,6 +59,11 @@ class Streams:
     @cached_property
     def _apart_stream(self) -> Stream:
         return self._accelerator.Stream()
+
+    def use_own_device(self) -> None:
+        """A new thread starts on device 0, whichever rank it belongs to."""
+        if self.exist and self._accelerator.current_device() != self._device:
+            self._accelerator.set_device(self._device)
 
     def event(self) -> Event:
         """Marks how far the current stream has got."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from zero3_ckpt._compat import engines, releases
+from zero3_ckpt._compat import engines, process_groups, releases
 from zero3_ckpt._core.blocks import find_blocks
 from zero3_ckpt._core.collectives import Collectives
 from zero3_ckpt._core.context import CommContext
@@ -51,6 +51,7 @@ def state_of_engine(
     sizes = Sizes.choose(block_size, prefetch, live, reuse_distance, reduce_bucket)
 
     group = engines.process_group(engine)
+    process_groups.extend_timeout(group)
     context = CommContext.of(group)
     rank_check = context.new_rank_check(group)
     streams = Streams(None if optimizer is None else optimizer.reduce_and_partition_stream)

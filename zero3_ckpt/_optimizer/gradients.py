@@ -34,6 +34,7 @@ class Gradients(ShardedTensors, GradientViews):
 
     def __init__(self, undo: ExitStack, engine: engines.Engine, state: ModelState, step: Step) -> None:
         super().__init__(engines.process_group(engine))
+        self._device = torch.device(engines.device())  # Another thread may have another current device.
         optimizer = self._optimizer = engine.optimizer
         self._state = state
         self._step = step
@@ -76,7 +77,7 @@ class Gradients(ShardedTensors, GradientViews):
             return self._assigned[weight]
         if self._step.is_discarding() or not self._has_gradient(weight):
             return None
-        return self.view(self._keys[weight], weight, self._shards.dtype(weight), torch.device(engines.device()))
+        return self.view(self._keys[weight], weight, self._shards.dtype(weight), self._device)
 
     def assign(self, weight: ShardedParam, gradient: Tensor | None) -> bool:
         if not self._is_shown() or weight not in self._keys:

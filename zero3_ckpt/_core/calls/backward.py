@@ -259,6 +259,7 @@ class BackwardCalls:
 
     def _close(self, task: GraphTask, scope: Scope, has_raised: bool = False) -> None:
         opened = task.open.pop(scope)
+        torch.clear_autocast_cache()  # See [Note: autocast's cache].
         for handle in opened.handles:
             handle.remove()
         if isinstance(scope, Region):

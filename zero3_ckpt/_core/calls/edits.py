@@ -182,12 +182,14 @@ class Edits:
             parameter, before = weight.parameter, weight.edits.slice_before
             if before is None or parameter.ds_status is not AVAILABLE or parameter.dtype != before.dtype:
                 continue  # No pass has had this copy, or it has a cast that cannot last.
+            if parameter.is_meta:
+                continue
             weight.accept_version()
             if parameter.shape != parameter.ds_shape:
                 reshaped.append(weight)
             elif weight.own_size:
                 compared.append(weight)
-                slices.append(weight.own_slice())
+                slices.append(weight.own_slice().to(before.device))  # The model may have been moved to the host.
                 slices_before.append(before[: weight.own_size])
         if not compared:
             return reshaped

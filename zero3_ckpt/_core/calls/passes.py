@@ -57,6 +57,7 @@ class Passes:
         if self._step is not None:
             self._step.task_began()
         if not inside_forward:
+            torch.clear_autocast_cache()  # See [Note: autocast's cache].
             self._groups.expire_user_gathers()
             self._collectives.gatherer.streams.pass_begins()
             self._prefetcher.begin(BACKWARD)

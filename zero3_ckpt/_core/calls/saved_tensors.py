@@ -10,6 +10,7 @@ FSDP2 shrinks the storage under the views instead. That would also empty the vie
 """
 
 import operator
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
@@ -29,6 +30,8 @@ from zero3_ckpt._core.param import AVAILABLE, ShardedParam
 from zero3_ckpt._errors import Zero3CkptError
 
 _MOST_NODES_IN_A_CAST = 4  # One is the cast, and the others are views such as a transpose.
+# Other operators may also leave a first step's values as they are, as `tanh` does with zeros.
+_CASTS_AND_VIEWS = re.compile(r"(ToCopy|T|Transpose|Permute|(Unsafe)?View|Squeeze|Unsqueeze|Expand|Alias)Backward\d")
 
 
 @dataclass(slots=True)
@@ -149,8 +152,17 @@ def _cast_from(
         return weights[0]
     # A frozen weight's cast has no edge in the graph. If several weights could be its source, only values can tell.
     weights.sort(key=lambda weight: weight is not known.get(place))
-    known[place] = next((weight for weight in weights if not readback.to_python(_differs(tensor, weight))), None)
-    return known[place]
+    match = next((weight for weight in weights if not readback.to_python(_differs(tensor, weight))), None)
+    if match is None or not _is_still_constant(match):
+        known[place] = match
+    return match
+
+
+@torch_internals.outside_modes
+def _is_still_constant(weight: ShardedParam) -> bool:
+    """A weight that starts as zeros equals any permutation of itself, so its next call has to compare again."""
+    values = weight.parameter.view(-1)
+    return weight.parameter.requires_grad and readback.to_python((values == values[:1]).all())
 
 
 @torch_internals.outside_modes
@@ -160,9 +172,9 @@ def _differs(cast: Tensor, weight: ShardedParam) -> Tensor:
 
 
 def _leaf_behind(node: Node) -> Tensor | None:
-    """The tensor at the end of a short chain of one-input nodes."""
+    """The tensor at the end of a short chain of casts and views."""
     for _ in range(_MOST_NODES_IN_A_CAST):
-        if node is None or len(node.next_functions) != 1:
+        if node is None or not _CASTS_AND_VIEWS.fullmatch(node.name()):
             break
         node = node.next_functions[0][0]
     return graph.leaf_of(node)

@@ -144,15 +144,16 @@ class Cache:
     # The check
 
     @outside_modes
-    def check(self, kept: Collection[ShardedParam]) -> int | None:
+    def check(self, kept: Collection[ShardedParam], is_backward: bool) -> int | None:
         """Drops the kept weights if any is stale. Returns the share that all ranks have room for, if it asked them."""
         is_stale, has_written = self._compare_with_shards(kept)
         if self.is_settled and not self._meets_other_ranks(is_stale, has_written):
             return None
 
         which = hash(frozenset(weight.index for weight in kept)) % 2**62  # One rank alone may have dropped some.
+        kind = Collective.BACKWARD_CACHE_CHECK if is_backward else Collective.CACHE_CHECK
         is_stale_anywhere, highest, lowest_negated, share_negated, any_follows_share = self._gatherer.rank_check.agree(
-            is_stale, which, -which, -self._own_share(), not self._evaluates_whole(), logged_as=Collective.CACHE_CHECK
+            is_stale, which, -which, -self._own_share(), not self._evaluates_whole(), logged_as=kind
         )
         self._gatherer.streams.wait_if_first_collective()
         if is_stale_anywhere or highest != -lowest_negated:

@@ -210,7 +210,7 @@ class Prefetcher:
         shared = {weight: None for other in others for weight in other._hidden if weight in self._sharded}
         self._count_as_live([weight for weight in shared if weight not in self._live])
         if cache.holds_whole or (not is_backward and (cache.is_on or self._hidden or shared)):
-            share = cache.check([weight for weight in self._live if weight.cached is not None])
+            share = cache.check([weight for weight in self._live if weight.cached is not None], is_backward)
             if share is not None:
                 for other in others:
                     other._shrink_to(share)

@@ -161,6 +161,7 @@ class Reducer:
             weight.set_grad(gradient.clone(memory_format=torch.contiguous_format))  # DeepSpeed divides it in place.
         with self._streams.reducing([weight.parameter.grad.detach() for weight in weights]):
             releases.reduce_in_deepspeed(self.optimizer, [weight.parameter for weight in weights])
+            self._streams.wait_if_first_collective()
 
 
 def zeros_for(weight: ShardedParam) -> Tensor:

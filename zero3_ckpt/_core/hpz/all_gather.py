@@ -79,6 +79,8 @@ class TwoLevelAllGather:
             self._done = comm.allgather_fn(
                 self._tables.view(-1), table.view(-1), group=nodes.inside, async_op=not has_streams
             )
+            if fetched:  # Only then does it wait for the ranks of other nodes too.
+                self._streams.wait_if_first_collective()
         if has_streams:
             self._done = self._streams.event()
 

@@ -40,5 +40,6 @@ class TwoLevelReducer(Reducer):
             rows.div_(weights[0].ranks)  # Dividing first keeps a sum in fp16 from overflowing.
             comm.reduce_scatter_fn(of_node.view(-1), rows.view(-1), group=nodes.inside)
             comm.reduce_scatter_fn(own, of_node.view(-1), group=nodes.across)
+            self._streams.wait_if_first_collective()
             parameters = [weight.parameter for weight in weights]
             self.optimizer.partition_grads(parameters, own.split_with_sizes([w.shard_size for w in weights]))

@@ -24,6 +24,7 @@ class Collective(IntEnum):
     CALL_CHECK = 6
     AGREEMENT = 7
     CLIP = 8  # The step clips by another limit than the config's, which every rank has to do alike too.
+    BACKWARD_CACHE_CHECK = 9  # This differs from a forward's, which a rank that repeats a batch alone would make.
 
 
 class Entry(NamedTuple):

@@ -361,6 +361,12 @@ def saves_after_one_batch(job):
     return weights(run.module)
 
 
+def saves_its_engine_after_one_batch(job):
+    run = Run(job)
+    run.backward(1)
+    return run.model._zero3_consolidated_16bit_state_dict()
+
+
 def clips_only_without_deepspeed(job):
     run = Run(job)
     for index in range(4):
@@ -410,6 +416,7 @@ FOR_DEEPSPEED = [
     never_steps_with_one_cycle,
     steps_only_without_deepspeed,
     saves_after_one_batch,
+    saves_its_engine_after_one_batch,
     clips_only_without_deepspeed,
     turns_clipping_off_with_zero,
     runs_the_engine_itself,
@@ -521,6 +528,37 @@ def test_a_stand_in_keeps_weight_decay_decoupled():
         return weights(run.module)
 
     assert_like_ddp(program, OFFLOAD, zero_force_ds_cpu_optimizer=None)
+
+
+@on_ranks
+def test_a_rollback_drops_the_batch_that_caused_it(tmp_path):
+    def program(job):
+        run = Run(job)
+        for index in range(4):
+            run.backward(index)
+            if index == 2:
+                run.accelerator.load_state(tmp_path)
+                continue
+            run.step()
+            run.accelerator.save_state(tmp_path)
+            dist.barrier()
+        return weights(run.module)
+
+    assert_like_stock(program, gradient_clipping=0.0)
+
+
+@on_ranks
+def test_a_model_that_waits_in_vain_for_its_first_step_is_not_saved(tmp_path):
+    def program(job):
+        run = Run(job)
+        for index in range(3):
+            run.backward(index)
+            if index == 10:
+                run.optimizer.step()
+        with pytest.raises(zero3_ckpt.Zero3CkptError, match="untrained model"):
+            run.accelerator.save_state(tmp_path)
+
+    Script().run(program)
 
 
 # Preparing

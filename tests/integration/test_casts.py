@@ -455,3 +455,25 @@ def test_a_model_may_be_moved_to_the_host_after_training(then, tmp_path):
         return {name: value.cpu() for name, value in weights(model).items()}
 
     assert_like_plain(program, ROOMY)
+
+
+class ParksItsTower(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tower, self.head = stack().requires_grad_(False), stack()
+
+    def forward(self, x):
+        features = self.tower.to(x.device)(x)
+        self.tower.cpu()
+        return self.head(features)
+
+
+@pytest.mark.second_device
+@on_ranks
+def test_a_forward_may_park_a_frozen_tower_on_the_host():
+    def program(job):
+        engine = job.engine(ParksItsTower())
+        job.train(engine, 4)
+        return weights(engine.module.head)
+
+    assert_like_plain(program, ROOMY)

@@ -119,6 +119,17 @@ def test_a_rank_that_repeats_a_batch_alone_raises_in_place_of_hanging():
     assert "RankMismatchError: A forward or backward raised on rank 1" in output
 
 
+@pytest.mark.slow
+def test_a_model_that_stays_gathered_can_be_read_after_the_other_rank_has_gone():
+    assert_right("saves_what_it_has_kept")
+
+
+@pytest.mark.slow
+def test_a_job_that_ends_right_after_an_asynchronous_save_has_its_checkpoint(tmp_path):
+    assert_right("ends_with_an_asynchronous_save", str(tmp_path))
+    assert (tmp_path / "latest").read_text() == "last"
+
+
 def test_uneven_ranks_serve_a_last_validation_before_they_destroy_their_group():
     assert_right("validates_last", ZERO3_CKPT_UNEVEN_RANKS="1")
 

@@ -22,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.dlpack import to_dlpack
 
 import zero3_ckpt
-from tests.support.jobs import ROOMY, SETTINGS, WIDTH, Job, assert_like_plain, stack, weights
+from tests.support.jobs import ROOMY, SETTINGS, WIDTH, Job, assert_like_plain, assert_like_stock, stack, weights
 from tests.support.ranks import on_ranks, spread
 from tests.support.training import make_config
 from zero3_ckpt._core import bits
@@ -281,6 +281,18 @@ def test_a_view_of_a_persistent_weight_from_a_forward_follows_later_steps():
         return [view.clone() for view in views], weights(engine)
 
     assert_like_plain(program, ROOMY)
+
+
+@on_ranks
+def test_a_state_dict_from_gathered_parameters_stays_at_its_step():
+    def program(job):
+        job.train(engine := job.engine(stack()), 2)
+        with job.gathered(engine.module.parameters()):
+            best = engine.module.state_dict()
+        job.train(engine, 2)
+        return best
+
+    assert_like_stock(program, ROOMY)
 
 
 @pytest.mark.parametrize("is_alone", [False, True])

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from tests.support import commands
 from tests.support.jobs import SETTINGS, WIDTH, assert_like_plain, stack, weights
-from tests.support.ranks import on_ranks, slow, spread
+from tests.support.ranks import on_ranks, release, slow, spread
 
 
 class Selective(nn.Module):
@@ -58,6 +58,24 @@ def test_torch_compile(what, backend):
         return weights(model)
 
     assert_like_plain(program, SETTINGS["prefetch"])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(release() < (0, 18, 3), reason="DeepSpeed has no loss.backward() before 0.18.3")
+@on_ranks(fresh=True, timeout=600)
+def test_a_compiled_step_may_call_loss_backward():
+    def program(job):
+        def step(x):
+            engine(x).pow(2).mean().backward()
+            engine.step()
+
+        engine = job.engine(stack())
+        run = step if job.is_plain else torch.compile(step, backend="aot_eager")
+        for index in range(3):
+            run(job.batch(index))
+        return weights(engine)
+
+    assert_like_plain(program, SETTINGS["roomy"])
 
 
 @pytest.mark.core

@@ -102,6 +102,27 @@ def repeats_a_batch_alone():
     engine.backward(loss)
 
 
+def saves_what_it_has_kept():
+    ranks.join(RANK, 2, "gloo")
+    job = Job(False, ROOMY)
+    job.train(engine := job.engine(stack()), 2)
+    with torch.no_grad():
+        engine(job.batch(0))
+    expected = weights(engine)["0.0.0.weight"]
+    if RANK == 1:
+        os._exit(0)
+    print("is right:", torch.equal(engine.module[0][0].weight, expected))
+
+
+def ends_with_an_asynchronous_save(folder):
+    os.environ.update(CROSS_SIZE="1", CROSS_RANK="0")
+    ranks.join(RANK, 2, "gloo")
+    job = Job(checkpoint={"writer": {"type": "python", "decoupled": True}})
+    job.train(engine := job.engine(stack()), 1)
+    engine.save_checkpoint(folder, "last")
+    print("is right: True")
+
+
 def has_a_long_timeout():
     dist.init_process_group("gloo", rank=RANK, world_size=2, timeout=timedelta(hours=3))
     group = trained()[1].optimizer.dp_process_group
@@ -234,4 +255,5 @@ def restarts(attempt):
     print("is right:", not weights(engine)["0.0.0.weight"].any())
 
 
-globals()[sys.argv[1]](*sys.argv[2:])
+if __name__ == "__main__":  # The process of an asynchronous writer imports this file too.
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -26,6 +26,7 @@ MAY = [
     "def batch(): backward()\nfor index in range(1):\n    batch()\n    if index == 3: optimizer.step()",
 ]
 NEVER = [
+    "def loss(step=None): return step and run(optimizer)\nfor index in range(1):\n    backward(loss())",
     LOOP,
     LOOP + "    scheduler.step()\n    optimizer.zero_grad()\n    print(optimizer.param_groups)",
     LOOP + "    if not args.uses_zero: optimizer.step()",
@@ -43,7 +44,7 @@ def test_the_answer(tmp_path, monkeypatch, source, expected):
 
     ask = Script.may_step_later  # This test is on the stack too, where a call by that name would count.
 
-    def backward():
+    def backward(*_):
         raise Answer(ask(Script()))
 
     (tmp_path / "hooks.py").write_text("def after_batch(self): self.adam.step()")

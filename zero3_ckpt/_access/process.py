@@ -3,8 +3,8 @@
 import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,14 +14,15 @@ from torch import Tensor, nn
 
 from zero3_ckpt._access import casts, copies, guard, tensors
 from zero3_ckpt._access.peers import changing_shards
-from zero3_ckpt._access.weight import channels_of, modifier_block, refusal_of_a_new_shape, weights_of
+from zero3_ckpt._access.weight import WeightAccess, channels_of, modifier_block, refusal_of_a_new_shape, weights_of
 from zero3_ckpt._compat import module_tree
-from zero3_ckpt._core.param import NOT_AVAILABLE, ShardedParam
+from zero3_ckpt._core.param import AVAILABLE, NOT_AVAILABLE, ShardedParam
 from zero3_ckpt._core.streams import Streams
 from zero3_ckpt._errors import RankMismatchError, Zero3CkptWarning
 from zero3_ckpt._model import linear
 from zero3_ckpt._model.parameters import through_first
-from zero3_ckpt._model.scope import Code, follow_signal_handlers, is_deepspeed, scope
+from zero3_ckpt._model.scope import Code, is_deepspeed, scope
+from zero3_ckpt._model.signals import follow_signal_handlers
 from zero3_ckpt._patches import Shared, patch
 
 
@@ -61,8 +62,25 @@ def _convert(apply: Callable[..., Any], module: nn.Module, *args: Any, **kwargs:
     """`to`, `half` and their like come here. As on stock, moving a model leaves its shards where they are."""
     if is_deepspeed() or torch.compiler.is_compiling():
         return _run_as_deepspeed(apply, module, *args, **kwargs)
-    with casts.following(weights_of(module_tree.parameters(module))), scope(Code.DEEPSPEED):
+    weights = weights_of(module_tree.parameters(module))
+    with casts.following(weights), scope(Code.DEEPSPEED), _keeping_their_device(weights):
         return apply(*args, **kwargs)
+
+
+@contextmanager
+def _keeping_their_device(weights: list[WeightAccess]) -> Iterator[None]:
+    """A forward may park a part of its model on the host, while the patch has that gathered for a later call."""
+    before = {weight.sharded: weight.own_data() for weight in weights if _is_gathered_for_calls(weight)}
+    yield
+    for weight, data in before.items():
+        if weight.parameter.device != data.device:
+            weight.to_gathered(data.to(weight.parameter.dtype))
+
+
+def _is_gathered_for_calls(weight: WeightAccess) -> bool:
+    parameter = weight.parameter
+    is_ours = bool(weight.states()) and not (parameter.ds_persist or weight.sharded.gathered_by_user)
+    return is_ours and parameter.ds_status is AVAILABLE
 
 
 def _configure_model(configure: Callable[..., None], engine: Any, model: nn.Module) -> None:

@@ -159,6 +159,9 @@ class WeightAccess:
         try:
             rows = self.channel().fetch(self.sharded.index)
         except ChannelError as error:
+            kept = self.sharded.cached
+            if kept is not None and not (self.sharded.is_shard_written() or self.channel().progress.is_torn):
+                return kept  # The others may have ended. A call on this rank alone would use this copy too.
             raise Zero3CkptError(
                 f"This rank read {self.name} alone, and could not get the other ranks' shards: {error}. A read by "
                 "one rank works between steps, while all ranks are alive."

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import multiprocessing.util
 import sys
 import threading
 import warnings
@@ -14,6 +15,7 @@ from typing import Any
 
 import torch
 
+from zero3_ckpt._channel.ending import Ending
 from zero3_ckpt._checkpoints import checksums, record
 from zero3_ckpt._checkpoints.consensus import BackgroundConsensus, Consensus
 from zero3_ckpt._checkpoints.save import NOT_SAVED, Save
@@ -114,6 +116,13 @@ class _BackgroundSave:
         # The others would not wait for the files of a rank that has finished.
         channel.before_end.append(self._thread.join)
         self._undo.callback(channel.before_end.remove, self._thread.join)
+        # The writer fetches its tensors through sockets that multiprocessing closes at a lower priority.
+        at_exit = multiprocessing.util.Finalize(None, self._finish_at_exit, (channel.ending,), exitpriority=20)
+        self._undo.callback(at_exit.cancel)
+
+    def _finish_at_exit(self, ending: Ending) -> None:
+        if not ending.is_failure():
+            self._writer.cleanup()
 
     def join(self) -> None:
         if self._thread is not None:

@@ -169,7 +169,7 @@ class ShardedParam:
 
     def to_gathered(self, data: Tensor) -> None:
         self.gather = None
-        if self._viewed is not None:
+        if self._viewed is not None and not self.gathered_by_user:
             data = self._into_viewed_memory(data)
         set_data(self.parameter, data)
         self.parameter.ds_status = AVAILABLE
@@ -189,7 +189,12 @@ class ShardedParam:
         self.version = parameter._version
 
     def keep_viewed_memory(self) -> None:
-        """The user's code may have taken a view of a persistent weight in a pass. Its next copy then goes there."""
+        """The user's code may have taken a view of a persistent weight in a pass. Its next copy then goes there.
+
+        A view from the user's own gather keeps its values, as those of all other weights do.
+        """
+        if self.gathered_by_user:
+            return
         data = get_data(self.parameter)
         # The parameter and `data` account for two of the tensors.
         if self.ranks > 1 and data.numel() and tensors_in_storage_of(data) > 2:
@@ -251,6 +256,7 @@ class ShardedParam:
 
     def partitioned_in_deepspeed(self, was_stored: bool) -> None:
         """Call this after DeepSpeed's own `partition` has dropped the gathered copy."""
+        self.user_gather_ended()
         self.made_on = None
         if was_stored:
             self.accept_version()
@@ -349,7 +355,12 @@ class ShardedParam:
 
     # What others have done to it
 
+    @outside_modes
     def user_gathers(self) -> None:
+        if self.parameter.ds_persist and not (self.running_passes or self.gathered_by_user):
+            self.keep_viewed_memory()
+            if self._viewed is not None:
+                set_data(self.parameter, get_data(self.parameter).clone())
         self.gathered_by_user = True
 
     def user_gather_ended(self) -> None:

@@ -9,10 +9,9 @@ from collections.abc import Collection
 from operator import attrgetter
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from zero3_ckpt._compat.torch_internals import outside_modes
+from zero3_ckpt._compat.torch_internals import outside_modes, shares_memory
 from zero3_ckpt._core import bits, masters, readback
 from zero3_ckpt._core.param import ShardedParam
 
@@ -59,33 +58,31 @@ class ShardWrites:
         if list(map(len, before)) != list(map(len, self._checksums)):
             return set(self._in_memory)  # A shard has moved, as after a cast or another engine's step.
         written = set()
-        for storage, old, new in zip(self._storages(), before, self._checksums, strict=True):
+        for buffer, old, new in zip(self._buffers(), before, self._checksums, strict=True):
             old = readback.to_device(old, new.device)
             if not readback.equal(old, new):
-                written.update(self._written_in(storage, bits.changed_rows(old, new, storage.nbytes())))
+                written.update(self._written_in(buffer, bits.changed_rows(old, new, buffer.nbytes)))
         return written
 
-    def _written_in(self, storage: torch.UntypedStorage, changed_rows: list[bool]) -> list[ShardedParam]:
+    def _written_in(self, buffer: Tensor, changed_rows: list[bool]) -> list[ShardedParam]:
         written = []
         for weight in self._in_memory:
             shard = weight.own_shard()
             start = shard.storage_offset() * shard.itemsize
             first_row, last_row = start // bits.ROW_BYTES, (start + shard.nbytes - 1) // bits.ROW_BYTES
-            if shard.untyped_storage() is storage and any(changed_rows[first_row : last_row + 1]):
+            if shares_memory(shard, buffer) and any(changed_rows[first_row : last_row + 1]):
                 written.append(weight)
         return written
 
     @outside_modes
     def _take_checksums(self) -> list[Tensor]:
-        return [bits.checksum(_bytes_of(storage)) for storage in self._storages()]
+        return [bits.checksum(buffer) for buffer in self._buffers()]
 
-    def _storages(self) -> list[torch.UntypedStorage]:
-        shards = map(attrgetter("parameter.ds_tensor"), self._in_memory)
-        return list(dict.fromkeys(map(Tensor.untyped_storage, shards)))
+    def _buffers(self) -> list[Tensor]:
+        """All of each storage that holds a shard."""
+        shards = list(map(attrgetter("parameter.ds_tensor"), self._in_memory))
+        by_storage = dict(zip(map(Tensor.untyped_storage, shards), shards, strict=True))
+        return [shard.as_strided([storage.nbytes() // shard.itemsize], [1], 0) for storage, shard in by_storage.items()]
 
     def _count_steps_on_nvme(self) -> int:
         return sum(weight.times_stepped for weight in self._on_nvme)
-
-
-def _bytes_of(storage: torch.UntypedStorage) -> Tensor:
-    return torch.empty_strided((0,), (1,), dtype=torch.uint8, device=storage.device).set_(storage)

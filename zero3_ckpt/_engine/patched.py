@@ -1,5 +1,6 @@
 """Patches one engine. This wraps its forward, `training` its backward and step, and `saving` its checkpoints."""
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from typing import Any
@@ -22,6 +23,11 @@ from zero3_ckpt._switches import Options
 _ATTRIBUTE = "_zero3_ckpt"
 
 
+def _is_asked_from_elsewhere() -> bool:
+    """A signal handler or a thread may save at this moment, and has to learn that the weights are sharded."""
+    return sys._getframe(1).f_code.co_name not in ("_forward_prologue", "_forward_epilogue")
+
+
 class PatchedEngine:
     """Owns the patches that every engine gets, with an optimizer or without. `attach` makes one for each engine."""
 
@@ -39,7 +45,8 @@ class PatchedEngine:
         self._wrap_methods(undo)
         hpz.take_over(undo, state, engines.may_quantize(engine))
         guarded = GuardedEngine(undo, engine, state)
-        self.optimizer_state = None if choice is None else Training(undo, engine, state, guarded, choice).update.state
+        self._training = None if choice is None else Training(undo, engine, state, guarded, choice)
+        self.optimizer_state = None if self._training is None else self._training.update.state
         Saving(undo, engine, state, guarded, self.optimizer_state)
         if choice is None and releases.supports_loss_backward(engine):
             patch(undo, engine, "engine._backward_prologue", self._unless_frozen)
@@ -75,7 +82,7 @@ class PatchedEngine:
         patch(undo, offload.get_param_coordinator(), "coordinator.reset_step", lambda reset_step: None)
 
     def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        depth = self._before_forward()
+        depth = self._before_forward(torch.compiler.is_compiling())
         try:
             return forward(*args, **kwargs)
         except BaseException as error:
@@ -83,7 +90,9 @@ class PatchedEngine:
             raise
 
     @torch.compiler.disable
-    def _before_forward(self) -> int:
+    def _before_forward(self, is_compiled: bool) -> int:
+        if is_compiled and self._training is not None:
+            self._training.direct_backward.wrap()  # The compiled function may go on to `loss.backward()`.
         self.state.take_turn()
         return len(self.state.running)
 
@@ -99,7 +108,7 @@ class PatchedEngine:
     def _without_loop_over_modules(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Under stage 3, DeepSpeed tells every module that a forward is running. The patch knows that already."""
         with ExitStack() as undo:
-            patch_item(undo, self._engine, "engine.zero_optimization_partition_weights", lambda: False)
+            patch_item(undo, self._engine, "engine.zero_optimization_partition_weights", _is_asked_from_elsewhere)
             return method(*args, **kwargs)
 
     def _unless_frozen(self, prologue: Callable[[], None]) -> None:

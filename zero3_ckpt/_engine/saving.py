@@ -12,7 +12,9 @@ from zero3_ckpt._checkpoints.saver import Saver
 from zero3_ckpt._compat import engines
 from zero3_ckpt._core.param import missing
 from zero3_ckpt._core.state import ModelState
+from zero3_ckpt._frameworks.script_step import ScriptStep
 from zero3_ckpt._model.scope import Code, scope
+from zero3_ckpt._model.signals import delaying_handlers
 from zero3_ckpt._optimizer.state import OptimizerState
 from zero3_ckpt._patches import Shared, patch
 
@@ -45,7 +47,8 @@ class Saving:
 
     def save(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._guarded.all_ranks_come_to("save a checkpoint")
-        with scope(Code.DEEPSPEED):
+        self._before_save()
+        with delaying_handlers(), scope(Code.DEEPSPEED):
             return self._saver.save(save, *args, **kwargs)
 
     def _module_state(self, make_state: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -54,6 +57,7 @@ class Saving:
 
     def _whole_state(self, make_state: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._guarded.all_ranks_come_to("save whole weights")
+        self._before_save()
         with scope(Code.DEEPSPEED):
             return make_state(*args, **kwargs)
 
@@ -61,6 +65,8 @@ class Saving:
         engine = self._engine
         offload: engines.Offload = engines.offload_of(engine)
         self._guarded.all_ranks_come_to("load a checkpoint")
+        if (script := ScriptStep.of(engine)) is not None:
+            script.before_load()
         with ExitStack() as stack:
             if self._optimizer_state is not None:
                 stack.enter_context(self._optimizer_state.changing())
@@ -82,6 +88,10 @@ class Saving:
             finally:
                 self._forget_writes()
             module_loaded(self._engine, checkpoint)
+
+    def _before_save(self) -> None:
+        if (script := ScriptStep.of(self._engine)) is not None:
+            script.first_step.before_save()
 
     def _forget_writes(self) -> None:
         """DeepSpeed loads a checkpoint's empty placeholders into the released parameters, which loses nothing."""

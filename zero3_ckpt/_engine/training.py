@@ -22,8 +22,9 @@ from zero3_ckpt._engine import gradient_norm
 from zero3_ckpt._engine.accumulation import Accumulation
 from zero3_ckpt._frameworks.script_step import ScriptStep
 from zero3_ckpt._model.scope import Code, scope
-from zero3_ckpt._optimizer import direct_backward
+from zero3_ckpt._model.signals import delaying_handlers
 from zero3_ckpt._optimizer.choice import Choice
+from zero3_ckpt._optimizer.direct_backward import DirectBackward
 from zero3_ckpt._optimizer.methods import OtherMethods, StepMethod
 from zero3_ckpt._optimizer.update import Update
 from zero3_ckpt._patches import patch
@@ -45,7 +46,7 @@ class Training:
         self._script = ScriptStep(undo, engine, state, self.update.clipping)
         self._step_method = StepMethod(undo, engine, self._script.step)
         OtherMethods(undo, engine, state, self.update.state, guarded)
-        direct_backward.divide_at_the_loss(undo, engine)
+        self.direct_backward = DirectBackward(undo, engine)
         optimizer = engine.optimizer
         overwrites = releases.overwrites_gradients(optimizer)
         self._accumulation = Accumulation(undo, optimizer, state.streams) if overwrites else None
@@ -140,8 +141,9 @@ class Training:
     def _engine_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self._script.allows_engine_step():
             return None
-        self._step.micro_step()
-        return step(*args, **kwargs)
+        with delaying_handlers():
+            self._step.micro_step()
+            return step(*args, **kwargs)
 
     def _optimizer_step(self, optimizer_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return self._step_method.take(partial(self._take_step, partial(optimizer_step, *args, **kwargs)))

@@ -21,8 +21,6 @@ EXPECTED = {
     "Accelerator._prepare_deepspeed": [],
     "Accelerator.clip_grad_norm_": ["parameters", "max_norm", "norm_type"],
     "Accelerator.clip_grad_value_": ["parameters", "clip_value"],
-    "Accelerator.save_state": [],
-    "Accelerator.get_state_dict": [],
     "Accelerator.wait_for_everyone": [],
     "load_accelerator_state": ["input_dir", "models", "optimizers", "schedulers"],
     "map_pytorch_optim_to_deepspeed": ["optimizer"],
@@ -40,8 +38,6 @@ def wrap(undo: ExitStack, module: Any) -> None:
     patch(undo, module.Accelerator, "Accelerator._prepare_deepspeed", preparing.prepare_deepspeed)
     patch(undo, module.Accelerator, "Accelerator.clip_grad_norm_", _clip_norm)
     patch(undo, module.Accelerator, "Accelerator.clip_grad_value_", _clip_value)
-    patch(undo, module.Accelerator, "Accelerator.save_state", _after_an_owed_step)
-    patch(undo, module.Accelerator, "Accelerator.get_state_dict", _after_an_owed_step)
     patch(undo, module.Accelerator, "Accelerator.wait_for_everyone", _after_an_owed_step)
     patch(undo, module, "accelerator.load_accelerator_state", preparing.load_state)
     patch(undo, module.DeepSpeedEngineWrapper, "DeepSpeedEngineWrapper.backward", _backward)
@@ -105,5 +101,5 @@ def _clip_value(clip: Callable[..., Any], accelerator: Any, parameters: Any, cli
 
 def _after_an_owed_step(method: Callable[..., Any], accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (script := script_step_of(accelerator)) is not None:
-        script.first_step.pay()
+        script.first_step.take_owed_step()
     return method(*args, **kwargs)

@@ -23,7 +23,7 @@ class FirstStep:
     """
 
     def __init__(self, undo: ExitStack, engine: engines.Engine, step: Step, take_step: Callable[[], None]) -> None:
-        self.has_come = is_on(SCRIPT_STEPS, default=False)
+        self.script_has_asked = is_on(SCRIPT_STEPS, default=False)
         self._engine = engine
         self._step = step
         self._take_step = take_step
@@ -34,7 +34,7 @@ class FirstStep:
         self._hooks = undo.enter_context(ExitStack())
 
     def batch_ended(self, script: Script) -> None:
-        if self.has_come:
+        if self.script_has_asked:
             return
         self._batches += 1
         if self._has_given_up or self._owed_with_options is not None:
@@ -42,7 +42,8 @@ class FirstStep:
         elif self._batches == 1 and not script.may_step_later():
             self._owed_with_options = self._options()
             for module in module_tree.modules(self._engine):
-                self._hooks.enter_context(module.register_forward_pre_hook(lambda *_: self.pay(), prepend=True))
+                hook = module.register_forward_pre_hook(lambda *_: self.take_owed_step(), prepend=True)
+                self._hooks.enter_context(hook)
         elif self._batches == 2 and self._engine.global_rank == 0:
             _log.info(
                 "zero3_ckpt: no step yet. As under DDP, weights change only when the script calls optimizer.step()."
@@ -58,7 +59,7 @@ class FirstStep:
             self._engine.optimizer.zero_grad()
             self._has_given_up = True
 
-    def pay(self) -> None:
+    def take_owed_step(self) -> None:
         """Takes an owed step as it would have been in backward, before any scheduler or `zero_grad()` acted."""
         owed = self._owed_with_options
         if owed is None or torch_internals.in_backward():
@@ -72,10 +73,19 @@ class FirstStep:
         self._step_in_its_place()
         self._set_options(scheduled)
 
-    def optimizer_step_comes(self) -> None:
+    def before_save(self) -> None:
+        self.take_owed_step()
+        if self._batches > 1 and not (self.script_has_asked or self._has_given_up):
+            raise Zero3CkptError(
+                f"This would save an untrained model: the script has run {self._batches} batches, and has not called "
+                f"optimizer.step(). Set {SCRIPT_STEPS}=0 if it leaves the steps to DeepSpeed, and 1 if it takes them "
+                "later."
+            )
+
+    def optimizer_step_called(self) -> None:
         """One before any batch says nothing, since scripts make it to silence a scheduler's warning."""
         is_left_to_backward = self._steps_in_its_place > _EARLY_STEPS or not is_on(SCRIPT_STEPS, default=True)
-        if self.has_come or not self._batches or is_left_to_backward:
+        if self.script_has_asked or not self._batches or is_left_to_backward:
             return
         if self._has_given_up:
             message = (
@@ -86,11 +96,11 @@ class FirstStep:
             if self._batches > 1:
                 raise Zero3CkptError(message)
             warnings.warn(message, Zero3CkptWarning, stacklevel=1)
-        self.comes()
+        self.script_asks_for_a_step()
 
-    def comes(self) -> None:
-        """The script asks for a step, in any way."""
-        self.has_come = True
+    def script_asks_for_a_step(self) -> None:
+        """It may do so through the optimizer or through the engine."""
+        self.script_has_asked = True
         self._forget_the_owed_step()
 
     def _step_in_its_place(self) -> None:

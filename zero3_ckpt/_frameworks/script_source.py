@@ -104,7 +104,8 @@ class _Caller:
         decided = {call for node in ast.walk(self.scope) for call in self._decided_calls(node, changing)}
         calls = [call for call in _calls(self.scope) if call.lineno >= first_line and call not in decided]
         running = next(filter(self._contains_line, calls), None)
-        return [call for call in calls if call is not running]
+        already_run = set() if running is None else {running, *_calls(running)}  # Its arguments came first.
+        return [call for call in calls if call not in already_run]
 
     def _decided_calls(self, node: ast.AST, changing: set[str]) -> Iterator[ast.Call]:
         """Each batch comes by the `if` statements beside its backward. Some go the same way each time."""

@@ -73,9 +73,10 @@ class ScriptStep:
         if self._script is None:
             self._script = Script()
             self._is_for_ddp = self._is_for_ddp and not self._script.leaves_clipping_to_deepspeed()
+        follows_a_whole_batch = self._step.state.contents is Contents.WHOLE_BATCH
         if self._step.is_discarding() or (self._has_seen_zero_grad and not ends_the_batch):
             self.engine.optimizer.zero_grad()
-        elif self._step.state.contents is Contents.WHOLE_BATCH and not ends_the_batch and self.first_step.has_come:
+        elif follows_a_whole_batch and not ends_the_batch and self.first_step.script_has_asked:
             warnings.warn(
                 "An accumulation has ended without optimizer.step(), so its gradients go on adding up. Inside "
                 "accelerator.accumulate, call optimizer.step() after every backward.",
@@ -104,7 +105,7 @@ class ScriptStep:
         """The script has called `step` on the optimizer that it gave to accelerate, or on the one that it got back."""
         if not self._is_adopted or self._is_stepping:
             return
-        self.first_step.optimizer_step_comes()
+        self.first_step.optimizer_step_called()
         if not self.has_gradients() or not self._is_batch_complete():
             return
         if not self._is_from_accelerate:
@@ -119,6 +120,12 @@ class ScriptStep:
         finally:
             self.clipping.ignores_a_default = False
 
+    def before_load(self) -> None:
+        """On stock, accelerate's backward leaves no finished batch behind, so a rollback starts without gradients."""
+        self.first_step.take_owed_step()
+        if self._is_from_accelerate and self._step.state.contents is Contents.WHOLE_BATCH:
+            self.engine.optimizer.zero_grad()
+
     def allows_engine_step(self) -> bool:
         """`engine.step` asks this. No step is taken inside accelerate's backward, and none is taken twice."""
         if self._is_in_backward:
@@ -126,7 +133,7 @@ class ScriptStep:
         if not self._is_adopted or self._is_stepping:
             return True
         self._script_steps_the_engine = True
-        self.first_step.comes()
+        self.first_step.script_asks_for_a_step()
         is_repeated = self._has_taken_a_step and not self.has_gradients()
         self._has_taken_a_step = False
         return not is_repeated
@@ -134,7 +141,7 @@ class ScriptStep:
     def stepped(self) -> None:
         """The ZeRO optimizer has stepped, whoever called it."""
         if not self._is_stepping:
-            self.first_step.comes()
+            self.first_step.script_asks_for_a_step()
         self._has_taken_a_step = self._is_stepping
         self._is_from_accelerate = self._has_seen_zero_grad = False
 

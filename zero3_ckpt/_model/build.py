@@ -51,7 +51,6 @@ def state_of_engine(
     sizes = Sizes.choose(block_size, prefetch, live, reuse_distance, reduce_bucket)
 
     group = engines.process_group(engine)
-    process_groups.extend_timeout(group)
     context = CommContext.of(group)
     rank_check = context.new_rank_check(group)
     streams = Streams(None if optimizer is None else optimizer.reduce_and_partition_stream)
@@ -60,6 +59,8 @@ def state_of_engine(
     )
     reducer = None
     nodes = nodes_for(weights, engines.may_quantize(engine))
+    for used in [group] if nodes is None else [group, nodes.inside, nodes.across]:
+        process_groups.extend_timeout(used)
     if nodes is None:
         gatherer = Gatherer(streams, rank_check, check.weights, _swapper_of(weights), quantizes, is_sequential)
         if check.gradients is not None:

@@ -105,10 +105,10 @@ def _partition(
     for state, weights in by_state.items():
         state.gatherer.wait(weights)
         for weight in weights:
-            weight.user_gather_ended()
             if weight.parameter.ds_status is not AVAILABLE:
-                continue
-            if weight.holders or (weight.parameter.ds_persist and state.is_busy()):
+                weight.user_gather_ended()
+            elif weight.holders or (weight.parameter.ds_persist and state.is_busy()):
+                weight.user_gather_ended()
                 needed.add(id(weight.parameter))
                 if has_been_updated:
                     weight.write_back()

@@ -26,6 +26,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
+from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
 from zero3_ckpt._compat.torch_internals import get_data, outside_modes, shares_memory
@@ -177,6 +178,7 @@ class Edits:
     @outside_modes
     def edited_persistent(self, weights: Iterable[ShardedParam]) -> list[ShardedParam]:
         """Those of these persistent weights whose slice on this rank has changed. It waits for the device."""
+        device = get_accelerator().current_device_name()  # A part of the model may have been moved to the host.
         reshaped, compared, slices, slices_before = [], [], [], []
         for weight in weights:
             parameter, before = weight.parameter, weight.edits.slice_before
@@ -189,8 +191,8 @@ class Edits:
                 reshaped.append(weight)
             elif weight.own_size:
                 compared.append(weight)
-                slices.append(weight.own_slice().to(before.device))  # The model may have been moved to the host.
-                slices_before.append(before[: weight.own_size])
+                slices.append(weight.own_slice().to(device))
+                slices_before.append(before[: weight.own_size].to(device))
         if not compared:
             return reshaped
         self._streams.synchronize()

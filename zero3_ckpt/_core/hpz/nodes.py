@@ -8,7 +8,6 @@ from typing import Any
 import torch.distributed as dist
 from deepspeed.utils import groups
 
-from zero3_ckpt._compat import process_groups
 from zero3_ckpt._core.param import ShardedParam
 
 
@@ -48,7 +47,5 @@ def _nodes_around(inside: Any) -> Nodes:
     ranks = dist.get_world_size()
     size = dist.get_world_size(inside)
     across, _ = dist.new_subgroups_by_enumeration([list(range(first, ranks, size)) for first in range(size)])
-    process_groups.extend_timeout(inside)
-    process_groups.extend_timeout(across)
     index, position = divmod(dist.get_rank(), size)
     return Nodes(ranks // size, size, index, position, inside, across)

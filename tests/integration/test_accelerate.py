@@ -548,13 +548,27 @@ def test_a_rollback_drops_the_batch_that_caused_it(tmp_path):
 
 
 @on_ranks
-def test_a_model_that_waits_in_vain_for_its_first_step_is_not_saved(tmp_path):
+def test_a_script_that_plainly_steps_later_may_save_before_that(tmp_path):
     def program(job):
         run = Run(job)
         for index in range(3):
             run.backward(index)
-            if index == 10:
+            if index % 3 == 2:
                 run.optimizer.step()
+            run.accelerator.save_state(tmp_path)
+            dist.barrier()
+        assert run.model.global_steps == 1
+
+    Script().run(program)
+
+
+@on_ranks
+def test_a_model_that_waits_in_vain_for_its_first_step_is_not_saved(tmp_path):
+    def program(job):
+        run, tracker = Run(job), mock.Mock()
+        for index in range(3):
+            run.backward(index)
+            tracker.log_step(index)
         with pytest.raises(zero3_ckpt.Zero3CkptError, match="untrained model"):
             run.accelerator.save_state(tmp_path)
 

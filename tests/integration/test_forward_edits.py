@@ -13,7 +13,6 @@ from tests.support.jobs import OFFLOAD, SETTINGS, WIDTH, Job, assert_like_plain,
 from tests.support.models import checkpointed
 from tests.support.ranks import on_ranks, spread
 from tests.support.training import device
-from zero3_ckpt._compat.torch_internals import CAN_INSPECT_SAVED_TENSORS
 
 pytestmark = pytest.mark.core
 
@@ -87,20 +86,18 @@ def test_an_edit_from_the_first_step(layer, setting):
 
 
 @pytest.mark.parametrize(
-    ("layer", "setting"), spread([Masked, Replaced, Clamped, Shuffled], ["lean", "prefetch", "roomy"])
+    ("layer", "setting"), spread([Masked, Replaced, Clamped, RoundedCast, Shuffled], ["lean", "prefetch", "roomy"])
 )
 @on_ranks
 def test_an_edit_that_starts_later(layer, setting):
     assert_like_plain(functools.partial(editing, layer=layer, first_step=2), SETTINGS[setting])
 
 
-@pytest.mark.parametrize(("layer", "zero"), [(Masked, OFFLOAD), (RoundedCast, {})], ids=["offloaded", "cast"])
 @on_ranks
-def test_a_late_edit_that_backward_cannot_follow_stops_the_step_which_can_be_repeated(layer, zero):
+def test_a_late_edit_that_backward_cannot_follow_stops_the_step_which_can_be_repeated():
     errors = []
-    assert_like_plain(functools.partial(editing, layer=layer, first_step=2, on_error=errors), zero)
-    # Older torch keeps the cast that forward used, and a CPU rank's offloaded shard is at hand.
-    is_out_of_reach = CAN_INSPECT_SAVED_TENSORS if layer is RoundedCast else device().type != "cpu"
+    assert_like_plain(functools.partial(editing, layer=Masked, first_step=2, on_error=errors), OFFLOAD)
+    is_out_of_reach = device().type != "cpu"  # A CPU rank's offloaded shard is at hand.
     assert ["no weight has changed" in error for error in errors] == [True] * is_out_of_reach
 
 
@@ -266,3 +263,18 @@ def test_a_function_of_a_weight_is_not_taken_for_its_cast():
         return weights(engine)
 
     assert_like_plain(program)
+
+
+@pytest.mark.second_device
+@on_ranks
+def test_what_has_equalled_a_frozen_weights_cast_may_stop_doing_so():
+    def program(job):
+        scales = [1]
+        layers = [StartsPlain(torch.randn, lambda weight: weight.double() * scales[-1]) for _ in range(4)]
+        engine = job.engine(nn.Sequential(stack(1), nn.Sequential(*layers).requires_grad_(False)))
+        for scale in (1, 1, 0.5, 1):
+            scales.append(scale)
+            job.train(engine, 1, lambda step: engine(job.batch(step)).tanh().mean())
+        return weights(engine)
+
+    assert_like_plain(program, tolerance=1e-4)

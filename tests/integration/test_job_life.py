@@ -95,9 +95,9 @@ def test_a_rank_that_has_destroyed_its_group_stays_while_the_other_does_so():
     assert_right("saves_after_a_slow_destruction")
 
 
-@pytest.mark.slow
-def test_the_checks_between_ranks_wait_as_long_as_the_program_has_allowed():
-    assert_right("has_a_long_timeout", MASTER_ADDR="127.0.0.1")
+@pytest.mark.parametrize("debug", slow("OFF", "DETAIL"))
+def test_the_checks_between_ranks_wait_as_long_as_the_program_has_allowed(debug):
+    assert_right("has_a_long_timeout", MASTER_ADDR="127.0.0.1", TORCH_DISTRIBUTED_DEBUG=debug)
 
 
 @pytest.mark.slow

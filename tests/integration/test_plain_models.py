@@ -169,3 +169,16 @@ def test_a_compiled_optimizer_may_use_data_after_a_graph_break():
     from prodigyopt import Prodigy
 
     assert (Job().run(program) < 1).all()
+
+
+@on_ranks
+def test_the_data_of_a_subclass_that_forwards_its_attributes():
+    class Forwarding(torch.Tensor):
+        def __getattr__(self, name):
+            return getattr(self.data, name)
+
+    def program(job):
+        job.engine(stack())
+        assert torch.ones(2).as_subclass(Forwarding).data.sum() == 2
+
+    Job().run(program)

@@ -7,7 +7,7 @@ from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
 
 import zero3_ckpt
 from tests.support import shard_writes
-from tests.support.jobs import ROOMY, SETTINGS, Job, assert_like_plain, own_part, stack, weights
+from tests.support.jobs import ROOMY, SETTINGS, Job, assert_like_plain, assert_like_stock, own_part, stack, weights
 from tests.support.ranks import on_ranks, spread
 
 pytestmark = [pytest.mark.core, pytest.mark.second_device]
@@ -65,6 +65,24 @@ def test_a_master_that_was_assigned_outlasts_a_write_to_the_next_shard():
         assert (masters(model)[0] == 1).all() and (masters(model)[2] == 2).all()
 
     Job(**BF16).run(program)
+
+
+@pytest.mark.parametrize("config", [{}, BF16], ids=["float32", "bf16"])
+@on_ranks
+def test_shards_may_be_swapped_by_reference_for_a_save(config, tmp_path):
+    def program(job):
+        job.train(engine := job.engine(model := stack()), 2)
+        trained = [parameter.ds_tensor.data for parameter in model.parameters()]
+        for parameter in model.parameters():
+            parameter.ds_tensor.data = torch.zeros_like(parameter.ds_tensor)
+        engine.save_checkpoint(tmp_path)
+        for parameter, shard in zip(model.parameters(), trained, strict=True):
+            parameter.ds_tensor.data = shard
+        engine.empty_partition_cache()
+        job.train(engine, 1)
+        return masters(model)
+
+    assert_like_stock(program, tolerance=0, **config)
 
 
 @pytest.mark.parametrize("reader", ["call", "state_dict", "GatheredParameters"])

@@ -59,6 +59,22 @@ def test_ctrl_c_lets_the_step_finish():
 
 
 @on_ranks
+def test_a_timeout_interrupts_a_save(tmp_path):
+    def program(job):
+        engine, handler = job.engine(stack()), mock.Mock()
+
+        def save(*args, save=torch.save, **options):
+            signal.raise_signal(signal.SIGALRM)
+            assert handler.called
+            save(*args, **options)
+
+        with handling(signal.SIGALRM, handler), mock.patch("torch.save", save):
+            engine.save_checkpoint(tmp_path)
+
+    Job().run(program)
+
+
+@on_ranks
 def test_a_repeated_signal_does_not_wait():
     def program(job):
         def signal_twice(*_):

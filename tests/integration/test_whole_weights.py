@@ -377,6 +377,18 @@ def test_a_new_shape_is_refused_and_training_goes_on(is_gathered):
     assert_like_plain(program)
 
 
+@on_ranks
+def test_a_scalar_may_be_assigned_a_tensor_of_one_element():
+    def program(job):
+        model = stack()
+        model.temperature = nn.Parameter(torch.tensor(5.0))
+        job.engine(model)
+        model.temperature.data = model.temperature.data.clamp(max=model.temperature.new_full((1,), 4))
+        return model.temperature.item()
+
+    assert_like_plain(program)
+
+
 @pytest.mark.parametrize("how", ["without_modifier", "not_listed"])
 @on_ranks(timeout=60)
 def test_a_write_that_cannot_last_gets_a_warning(how):

@@ -126,7 +126,8 @@ def ends_with_an_asynchronous_save(folder):
 def has_a_long_timeout():
     dist.init_process_group("gloo", rank=RANK, world_size=2, timeout=timedelta(hours=3))
     group = trained()[1].optimizer.dp_process_group
-    print("is right:", group._get_backend(torch.device("cpu")).options._timeout == timedelta(hours=3))
+    backend = group._get_backend(torch.device("cpu"))
+    print("is right:", getattr(backend, "wrapped_pg", backend).options._timeout == timedelta(hours=3))
 
 
 def fails_and_destroys_at_exit(statement):

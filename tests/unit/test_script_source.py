@@ -24,8 +24,17 @@ MAY = [
     "def apply(): adam.step()\n" + LOOP + "    if index == 3: apply()",
     "def batch(is_last):\n    backward()\n    if is_last: optimizer.step()\nbatch(False)",
     "def batch(): backward()\nfor index in range(1):\n    batch()\n    if index == 3: optimizer.step()",
+    LOOP + "    if (index + 1) % config.deepspeed_steps == 0: optimizer.step()",
+    "for index in range(1):\n  if 'deepspeed':\n    backward()\n    if index == 3: optimizer.step()",
+    "def end():\n    global is_last\n    is_last = True\n" + LOOP + "    if is_last: optimizer.step()",
+    LOOP + "    pending.pop()\n    if not pending: optimizer.step()",
+    LOOP + "    if index == 3: scheduled.step()",
+    LOOP + "    if index == 3: scaler.step(optimizer)",
 ]
 NEVER = [
+    LOOP + "    average.step(model.parameters())",
+    LOOP + "    if accelerator.sync_gradients:\n        if not args.uses_zero: optimizer.step()",
+    LOOP + "    if not getattr(args, 'uses_zero', False): optimizer.step()",
     "def loss(step=None): return step and run(optimizer)\nfor index in range(1):\n    backward(loss())",
     LOOP,
     LOOP + "    scheduler.step()\n    optimizer.zero_grad()\n    print(optimizer.param_groups)",

@@ -238,12 +238,20 @@ def _set_gradient(parameter: Any, gradient: Tensor | None = None) -> None:
             parameter.grad = gradient
 
 
+def _has_its_elements_in_order(values: Tensor, weight: WeightAccess) -> bool:
+    """They may be flattened, or differ in dimensions of size 1, as a scalar does after a broadcast."""
+    sizes = [size for size in values.shape if size != 1]
+    return sizes in ([size for size in weight.parameter.ds_shape if size != 1], [weight.sharded.size])
+
+
 def _assign(parameter: Any, values: Tensor) -> None:
     weight: WeightAccess = vars(parameter)[ACCESS]
     if values.shape != parameter.ds_shape:
-        if values.numel():
+        if not values.numel():
+            return
+        if not _has_its_elements_in_order(values, weight):
             raise refusal_of_a_new_shape(weight, values.shape)
-        return
+        values = values.reshape(parameter.ds_shape)
     views.assign(weight, values)
     if values.dtype != weight.dtype():
         with casts.following([weight]):

@@ -91,7 +91,7 @@ def _real(tensor: Any) -> Any:
 
 def _get_data(tensor: Tensor) -> Tensor:
     """A write through `.data` moves no version counter. The tensor may be a shard, or a view of a gathered weight."""
-    if hasattr(tensor, IS_SHARD):
+    if IS_SHARD in vars(tensor):
         return tensor.detach()  # This shares the shard's version.
     if edits.unwatched_calls:
         edits.before_data_is_taken(tensor)
@@ -116,7 +116,7 @@ def _set_data(tensor: Tensor, values: Tensor) -> None:
         views.part_from(weight, weight.own_data())  # Earlier views keep the old values.
     if isinstance(tensor, LazyView):
         tensor.rebind(values)
-    elif hasattr(tensor, IS_SHARD) and not is_deepspeed():
+    elif IS_SHARD in vars(tensor) and not is_deepspeed():
         watched_shards.note_write(tensor)
     set_data(tensor, values)
 

@@ -6,7 +6,7 @@ import traceback
 import zlib
 from collections import Counter
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from types import FrameType
 from typing import Any
@@ -164,8 +164,10 @@ def extend_timeout(group: Any) -> None:
         for backend in _backends(group):
             set_timeout = getattr(backend, "set_timeout", None) or getattr(backend, "_set_default_timeout", None)
             if set_timeout is not None:
-                set_timeout(timedelta(seconds=timeout()))
+                with suppress(RuntimeError):  # Other backends than gloo and NCCL may refuse.
+                    set_timeout(timedelta(seconds=timeout()))
 
 
 def _backends(group: Any) -> list[Any]:
-    return [group._get_backend(device) for device in group._device_types]
+    backends = [group._get_backend(device) for device in group._device_types]
+    return [getattr(backend, "wrapped_pg", backend) for backend in backends]  # TORCH_DISTRIBUTED_DEBUG wraps them.

@@ -3,8 +3,9 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from itertools import compress
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
@@ -84,11 +85,13 @@ def _saved_slot_names(node_class: Any) -> list[str]:
     return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
 
 
-def saved_slots(nodes: Iterable[Node]) -> list[Any]:
+def saved_slots(nodes: list[Node]) -> list[Any]:
     """Each SavedTensor of these nodes. It needs `CAN_INSPECT_SAVED_TENSORS`."""
     found = []
-    for node in nodes:
-        for name in _saved_slot_names(node.__class__):
+    names_of_each = list(map(_saved_slot_names, map(type, nodes)))
+    # Most nodes save nothing, and this runs for every node of every call.
+    for node, names in compress(zip(nodes, names_of_each, strict=True), names_of_each):
+        for name in names:
             try:
                 saved = getattr(node, name)
             except RuntimeError:

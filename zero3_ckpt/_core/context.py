@@ -65,8 +65,8 @@ class CommContext:
             reducer.optimizer.zero_grad()
             names = {weight.index: weight.name for state in self.states for weight in state.weights}
             raise Zero3CkptError(
-                f"In this step a forward began to change {names.get(fault - 1)}, another weight of its block, or a "
-                "cast of it, through `.data`. Backward used the unchanged values, so the step's gradients were "
+                f"In this step a forward began to change {names.get(fault - 1)}, or another weight of its block, "
+                "through `.data`. Backward used the unchanged values, so the step's gradients were "
                 "discarded, and no weight has changed. Repeat the step, or resume from a checkpoint: a change that "
                 "is there from the start is followed. Or make the change without `.data`, on a copy."
             )

@@ -11,6 +11,8 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
+from zero3_ckpt._compat.torch_internals import outside_modes
+
 
 def to_python(tensor: Tensor) -> Any:
     """A number, or nested lists of them."""
@@ -26,6 +28,12 @@ def equal(first: Tensor, second: Tensor) -> bool:
 def to_host(tensor: Tensor, copy: bool = False) -> Tensor:
     _wait_for(tensor)
     return tensor.to("cpu", copy=copy)
+
+
+@outside_modes
+def start_copy_to_host(tensor: Tensor) -> Tensor:
+    """The copy may be read once a later event on the current stream has passed."""
+    return tensor.to("cpu", non_blocking=True)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

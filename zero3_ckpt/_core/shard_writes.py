@@ -23,42 +23,50 @@ class ShardWrites:
         self._optimizer = optimizer
         self._trained = list(trained)
         self._in_memory = [weight for weight in trained if weight.own_size and not weight.is_on_nvme()]
-        self._on_nvme = [weight for weight in trained if weight.is_on_nvme()]
         self._checksums: list[Tensor] = []
-        self._steps_on_nvme = 0
+        self._steps = 0
         self.masters_copied_to_shards()
 
     def masters_copied_to_shards(self) -> None:
         """Call this after a step or a load."""
         masters.forget_edits(self._optimizer)
         self._checksums = self._take_checksums()
-        self._steps_on_nvme = self._count_steps_on_nvme()
+        self._steps = self._count_steps()
 
     @outside_modes
-    def update_masters(self) -> None:
+    def update_masters(self, is_for_a_step: bool) -> None:
         """Call this before the masters are stepped or saved. The host waits for the device."""
-        suspects = self._written_in_memory()
-        if self._count_steps_on_nvme() != self._steps_on_nvme:  # Only another engine's step can write to these.
-            self._steps_on_nvme = self._count_steps_on_nvme()
-            suspects.update(self._on_nvme)
-        # A write that takes an edit back leaves the checksum as it was.
-        edited = masters.edited_ids(self._optimizer)
-        if not (suspects or edited):
+        if self._count_steps() != self._steps:  # Another engine has stepped some, which may be on NVMe.
+            self._steps = self._count_steps()
+            self._follow(self._trained)
             return
-        for weight in self._trained:
-            if weight in suspects or (weight.index in edited and not weight.is_on_nvme()):
-                weight.swap_in()
-                masters.follow_shard(self._optimizer, weight.parameter, weight.own_shard())
+        written = self._written_in_memory()
+        edited = masters.edited_ids(self._optimizer)  # A write that takes an edit back leaves the checksum as it was.
+        if written or edited:
+            suspects = [weight for weight in self._in_memory if weight in written or weight.index in edited]
+            self._follow([weight for weight in suspects if is_for_a_step or not self._is_swapped_aside(weight)])
+
+    def _follow(self, weights: list[ShardedParam]) -> None:
+        for weight in weights:
+            weight.swap_in()
+            masters.follow_shard(self._optimizer, weight.parameter, weight.own_shard())
+
+    def _is_swapped_aside(self, weight: ShardedParam) -> bool:
+        """A loop may give `ds_tensor` other memory for a while. In float32 the master is what it means to put back."""
+        place = masters.place_in_flat_buffer(self._optimizer, weight.parameter)
+        if place is None or shares_memory(place, weight.parameter.ds_tensor):
+            return False
+        return any(shares_memory(place, master) for master in self._optimizer.fp32_partitioned_groups_flat)
 
     def _written_in_memory(self) -> set[ShardedParam]:
         """It may include the neighbours of those that have changed."""
         if getattr(self._optimizer, "offloaded_states", None):
             return set()  # The buffers may still be on their way to the host. They come back before a step.
-        before, self._checksums = self._checksums, self._take_checksums()
-        if list(map(len, before)) != list(map(len, self._checksums)):
-            return set(self._in_memory)  # A shard has moved, as after a cast or another engine's step.
+        now = self._take_checksums()
+        if list(map(len, self._checksums)) != list(map(len, now)):
+            return set(self._in_memory)  # A shard has moved, as after a cast.
         written = set()
-        for buffer, old, new in zip(self._buffers(), before, self._checksums, strict=True):
+        for buffer, old, new in zip(self._buffers(), self._checksums, now, strict=True):
             old = readback.to_device(old, new.device)
             if not readback.equal(old, new):
                 written.update(self._written_in(buffer, bits.changed_rows(old, new, buffer.nbytes)))
@@ -84,5 +92,5 @@ class ShardWrites:
         by_storage = dict(zip(map(Tensor.untyped_storage, shards), shards, strict=True))
         return [shard.as_strided([storage.nbytes() // shard.itemsize], [1], 0) for storage, shard in by_storage.items()]
 
-    def _count_steps_on_nvme(self) -> int:
-        return sum(weight.times_stepped for weight in self._on_nvme)
+    def _count_steps(self) -> int:
+        return sum(map(attrgetter("times_stepped"), self._trained))

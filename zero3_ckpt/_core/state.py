@@ -220,7 +220,7 @@ class ModelState:
 
     def update_masters(self) -> None:
         if self._shard_writes is not None:
-            self._shard_writes.update_masters()
+            self._shard_writes.update_masters(is_for_a_step=self._is_updating)
 
     def masters_copied_to_shards(self) -> None:
         if self._shard_writes is not None:

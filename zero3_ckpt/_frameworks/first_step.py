@@ -28,6 +28,7 @@ class FirstStep:
         self._step = step
         self._take_step = take_step
         self._batches = 0
+        self._is_in_doubt = False  # Two batches have gone by, and the source does not plainly show a step.
         self._steps_in_its_place = 0
         self._has_given_up = not is_on(SCRIPT_STEPS, default=True)
         self._owed_with_options: list[dict[str, Any]] | None = None
@@ -37,6 +38,8 @@ class FirstStep:
         if self.script_has_asked:
             return
         self._batches += 1
+        if self._batches == 2 and not self._has_given_up:
+            self._is_in_doubt = not script.shows_a_later_step()
         if self._has_given_up or self._owed_with_options is not None:
             self._step_in_its_place()
         elif self._batches == 1 and not script.may_step_later():
@@ -75,7 +78,7 @@ class FirstStep:
 
     def before_save(self) -> None:
         self.take_owed_step()
-        if self._batches > 1 and not (self.script_has_asked or self._has_given_up):
+        if self._is_in_doubt and not (self.script_has_asked or self._has_given_up):
             raise Zero3CkptError(
                 f"This would save an untrained model: the script has run {self._batches} batches, and has not called "
                 f"optimizer.step(). Set {SCRIPT_STEPS}=0 if it leaves the steps to DeepSpeed, and 1 if it takes them "

@@ -7,14 +7,18 @@ DeepSpeed. And one that leaves the clipping to DeepSpeed makes the same calls as
 import ast
 import linecache
 import os
+import re
 import sys
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
+from typing import TypeGuard
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _Loop = ast.For | ast.While
+_OPTIMIZER_STEP = re.compile(r"(\bopt|optim\w*)\.step$")
+_READS_AN_ATTRIBUTE = ("getattr", "hasattr", "isinstance")
 
 
 class Script:
@@ -27,15 +31,19 @@ class Script:
             if frame.f_globals.get("__name__", "").partition(".")[0] not in ("accelerate", "torch", "zero3_ckpt")
         ]
         self._places = [(frame.f_code.co_filename, line) for frame, line in frames]
-        self._read = {frame.f_code.co_name.lower() for frame, _ in frames} - {
-            "step"
-        }  # The functions not to follow again.
+        # These functions are not to be followed again.
+        self._read = {frame.f_code.co_name.lower() for frame, _ in frames} - {"step"}
 
     def may_step_later(self) -> bool:
         """Whether `optimizer.step()` may follow a batch that went without. In any doubt the answer is yes."""
         if _parse(self._places[0][0]) is None:
             return True
         return any(self._may_step(call) for caller in self._callers() for call in caller.later_calls(self._changing))
+
+    def shows_a_later_step(self) -> bool:
+        """Whether there is no doubt about that."""
+        calls = (call for caller in self._callers() for call in caller.later_calls(self._changing))
+        return any(_OPTIMIZER_STEP.search(ast.unparse(call.func).lower()) for call in calls)
 
     def leaves_clipping_to_deepspeed(self) -> bool:
         """Whether it clips under a condition such as `if not args.deepspeed`."""
@@ -51,7 +59,9 @@ class Script:
     def _may_step(self, call: ast.Call) -> bool:
         owner, _, name = ast.unparse(call.func).lower().rpartition(".")
         if name == "step":
-            return "sched" not in owner or "optim" in owner
+            if call.args:  # An optimizer's takes at most a closure, and a scaler's the optimizer.
+                return bool(re.search("opt|closure|lambda", ast.unparse(call).lower()))
+            return not re.search(r"sched(uler)?s?\b", owner) or "optim" in owner
         if name in self._read or name.startswith("get_"):
             return False
         if helpers := self._functions.get(name):
@@ -94,6 +104,8 @@ class _Caller:
 
     def __init__(self, tree: ast.Module, line: int) -> None:
         self._line = line
+        declarations = [node for node in ast.walk(tree) if isinstance(node, ast.Global | ast.Nonlocal)]
+        self._shared_variables = {name for node in declarations for name in node.names}
         around = [node for node in ast.walk(tree) if isinstance(node, _Function) and self._contains_line(node)]
         self.scope = around[-1] if around else tree
         self._loops = [node for node in ast.walk(self.scope) if isinstance(node, _Loop) and self._contains_line(node)]
@@ -109,11 +121,13 @@ class _Caller:
 
     def _decided_calls(self, node: ast.AST, changing: set[str]) -> Iterator[ast.Call]:
         """Each batch comes by the `if` statements beside its backward. Some go the same way each time."""
-        if _asks_for_deepspeed(node):
+        if _asks_for_deepspeed(node) and not self._contains_line(node):
             yield from _calls(node)
         body = getattr(node, "body", None)
         if isinstance(body, list) and any(map(self._contains_line, body)):
-            for branch in body:
+            # A batch ends wherever accelerate synchronizes, so what stands under that test is beside it too.
+            at_the_end = [line for branch in body if _asks_for_the_batchs_end(branch) for line in branch.body]
+            for branch in [*body, *at_the_end]:
                 if isinstance(branch, ast.If) and self._is_fixed(branch, changing):
                     simple = [line for line in (*branch.body, *branch.orelse) if isinstance(line, ast.Expr)]
                     yield from (call for statement in simple for call in _calls(statement))
@@ -124,9 +138,12 @@ class _Caller:
         loop, test = list(ast.walk(self._loops[0])), list(ast.walk(branch.test))
         if any(isinstance(node, ast.Continue) and node.lineno > self._line for node in loop):
             return False
-        if any(isinstance(node, ast.BinOp | ast.Call | ast.Subscript) for node in test):
+        if any(map(_computes, test)):
             return False
         assigned = {_name(node) for node in loop if _is_store(node)}
+        # A container changes through its own methods, and a helper may assign an outer variable.
+        assigned |= set(map(_changed_container, loop))
+        assigned |= self._shared_variables
         attributes = {node.attr for node in test if isinstance(node, ast.Attribute)}
         return changing.isdisjoint(attributes) and assigned.isdisjoint(filter(None, map(_name, test)))
 
@@ -141,8 +158,26 @@ def _parse(path: str) -> ast.Module | None:
         return None  # The file has changed since it was imported.
 
 
-def _asks_for_deepspeed(node: ast.AST) -> bool:
-    return isinstance(node, ast.If) and "deepspeed" in ast.unparse(node.test).lower()
+def _asks_for_deepspeed(node: ast.AST) -> TypeGuard[ast.If]:
+    if not isinstance(node, ast.If) or any(isinstance(part, ast.BinOp) for part in ast.walk(node.test)):
+        return False
+    return "deepspeed" in ast.unparse(node.test).lower()
+
+
+def _asks_for_the_batchs_end(node: ast.AST) -> TypeGuard[ast.If]:
+    return isinstance(node, ast.If) and _name(node.test) == "sync_gradients"
+
+
+def _computes(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return _name(node.func) not in _READS_AN_ATTRIBUTE
+    return isinstance(node, ast.BinOp | ast.Subscript)
+
+
+def _changed_container(node: ast.AST) -> str:
+    if isinstance(node, ast.Attribute) and node.attr in ("append", "add", "pop", "popleft", "remove", "clear"):
+        return _name(node.value)
+    return ""
 
 
 def _is_store(node: ast.AST) -> bool:

@@ -3,6 +3,7 @@
 import _signal  # type: ignore[import-not-found]
 import ctypes
 import os
+import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,6 +16,7 @@ from zero3_ckpt._compat import subclasses
 from zero3_ckpt._model.scope import Code, scope
 from zero3_ckpt._patches import patch
 
+_TIMERS = (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF)  # These never wait, since a timeout has to interrupt.
 _ACTION_BYTES = 512  # This is more than any system's `struct sigaction` takes.
 
 
@@ -74,7 +76,7 @@ class _Handler:
 
     @torch.compiler.disable
     def __call__(self, number: int, frame: Any) -> None:
-        if _Delayed.calls is not None and number not in _Delayed.calls:
+        if _Delayed.calls is not None and number not in _Delayed.calls and number not in _TIMERS:
             _Delayed.calls[number] = partial(self._run, number, frame)
         else:
             self._run(number, frame)

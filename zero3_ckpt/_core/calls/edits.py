@@ -7,8 +7,7 @@ changed there is stored after each call from then on, and autograd keeps what it
 
 An edit may also start later. So the device compares this rank's slice of a trained weight before and after each call,
 and copies it back to the shard if it has changed, which needs no wait. The step reads those results, and brings the
-master copies up to date. Where nothing could be copied back, as with offloaded shards or a rebuilt cast, the step
-raises instead.
+master copies up to date. Where nothing could be copied back, as with offloaded shards, the step raises instead.
 
 Other weights are treated as in their first call, but only if the call's code takes their `.data`, or a view's. That
 covers calls without gradients, and frozen weights. A frozen shard must not be copied over, because the forward may have
@@ -77,22 +76,12 @@ class SliceCheck:
     weights: list[ShardedParam]
 
 
-@dataclass(slots=True)
-class CastCheck:
-    """Whether a saved tensor, which backward will rebuild as a cast of this weight, was something else."""
-
-    is_changed: Tensor
-    weight: ShardedParam
-    known_casts: dict[object, ShardedParam | None]
-    place: object
-
-
 class Edits:
     """Notices when one model's calls change its weights, and has each `ShardedParam` write the change back."""
 
     def __init__(self, streams: Streams) -> None:
         self._streams = streams
-        self._unread: list[SliceCheck | CastCheck] = []
+        self._unread: list[SliceCheck] = []
         self._missed: ShardedParam | None = None
 
     @outside_modes
@@ -140,14 +129,14 @@ class Edits:
             return
         is_changed = bits.differ(snapshot.compared_before, bits.snapshot(list(snapshot.compared.values())))
         snapshot.compared_before = None  # The copy below can use its memory.
-        self.check_later(SliceCheck(is_changed, list(snapshot.compared)))
+        self._check_later(SliceCheck(is_changed, list(snapshot.compared)))
         if snapshot.copied_back:
             self._streams.wait_for_shards()  # A call on another stream may have written them too.
             # A copy that was not edited must not replace its shard. It may be stale, or come from a faulty gather.
             ShardedParam.copy_to_shards(snapshot.copied_back, only_if=is_changed)
             self._streams.shards_written()
 
-    def check_later(self, check: SliceCheck | CastCheck) -> None:
+    def _check_later(self, check: SliceCheck) -> None:
         self._unread.append(check)
         if len(self._unread) > _MOST_UNREAD:
             self.read_checks()
@@ -162,11 +151,8 @@ class Edits:
         self._streams.synchronize()
         answers = readback.to_python(torch.stack([check.is_changed for check in checks]))
         for check, is_changed in zip(checks, answers, strict=True):
-            if is_changed and isinstance(check, SliceCheck):
+            if is_changed:
                 self._catch_up(check.weights)
-            elif is_changed and isinstance(check, CastCheck):
-                check.known_casts[check.place] = None
-                self._missed = check.weight
 
     def take_missed_edit(self) -> ShardedParam | None:
         """A weight that a forward has changed while backward used the unchanged values, if there is one."""

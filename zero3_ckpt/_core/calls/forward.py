@@ -11,6 +11,7 @@ from zero3_ckpt._compat import torch_internals
 from zero3_ckpt._compat.torch_internals import Node
 from zero3_ckpt._core.calls import graph, saved_tensors
 from zero3_ckpt._core.calls.backward import BackwardCalls
+from zero3_ckpt._core.calls.casts import CastChecks
 from zero3_ckpt._core.calls.edits import Edits
 from zero3_ckpt._core.calls.records import Call
 from zero3_ckpt._core.calls.tails import Tails
@@ -41,6 +42,7 @@ class ForwardCalls:
         self._grad_sync = grad_sync
         self._streams = streams
         self._edits = edits
+        self._casts = CastChecks(streams)
         self._tails = tails
         self.has_other_streams = False  # A part of some block has run on a stream of the model's own.
 
@@ -227,7 +229,7 @@ class ForwardCalls:
         if exits or inner_exits:
             self._backward.expect(call, exits, inner_exits)
             if call.region is None:
-                saved_tensors.replace(call, exits + inner_exits, self._backward, self._edits)
+                saved_tensors.replace(call, exits + inner_exits, self._backward, self._casts)
 
 
 def _side_results(call: Call) -> list[Tensor]:

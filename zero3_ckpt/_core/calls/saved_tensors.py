@@ -10,7 +10,6 @@ FSDP2 shrinks the storage under the views instead. That would also empty the vie
 """
 
 import operator
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
@@ -21,17 +20,12 @@ from torch import Tensor
 
 from zero3_ckpt._compat import torch_internals
 from zero3_ckpt._compat.torch_internals import Node
-from zero3_ckpt._core import bits, readback
 from zero3_ckpt._core.calls import graph
 from zero3_ckpt._core.calls.backward import BackwardCalls
-from zero3_ckpt._core.calls.edits import CastCheck, Edits
+from zero3_ckpt._core.calls.casts import Cast, CastChecks
 from zero3_ckpt._core.calls.records import Call
 from zero3_ckpt._core.param import AVAILABLE, ShardedParam
 from zero3_ckpt._errors import Zero3CkptError
-
-_MOST_NODES_IN_A_CAST = 4  # One is the cast, and the others are views such as a transpose.
-# Other operators may also leave a first step's values as they are, as `tanh` does with zeros.
-_CASTS_AND_VIEWS = re.compile(r"(ToCopy|T|Transpose|Permute|(Unsafe)?View|Squeeze|Unsqueeze|Expand|Alias)Backward\d")
 
 
 @dataclass(slots=True)
@@ -46,6 +40,7 @@ class _Recipe:
     stride: tuple[int, ...]
     offset: int
     times_stepped: int
+    cast: Cast | None
 
     def pack(self, tensor: Tensor) -> "_Recipe":
         return self
@@ -53,13 +48,15 @@ class _Recipe:
     def rebuild(self) -> Tensor:
         if self.times_stepped != self.weight.times_stepped:
             raise _changed_by_a_step(self.weight)  # Autograd checks no version of a tensor that is under hooks.
+        if self.cast is not None and self.cast.original is not None:
+            return self.cast.original
         is_held = self.call.times_open == 1
         data = torch_internals.get_data(self.weight.parameter) if is_held else _unpack_whole(self.backward, self.weight)
         data = data.contiguous().to(self.dtype)
         return data.as_strided(self.shape, self.stride, data.storage_offset() + self.offset)
 
 
-def replace(call: Call, exits: list[Node], backward: BackwardCalls, edits: Edits) -> None:
+def replace(call: Call, exits: list[Node], backward: BackwardCalls, casts: CastChecks) -> None:
     """Replaces what the call's nodes saved of its weights."""
     if not torch_internals.CAN_INSPECT_SAVED_TENSORS or torch_internals.in_func_transform():
         return
@@ -84,10 +81,11 @@ def replace(call: Call, exits: list[Node], backward: BackwardCalls, edits: Edits
                     _save_recipe(slot, tensor, call, backward, weight, _offset_in(weight, tensor))
             elif (size := storage.nbytes() // tensor.itemsize) in by_size and _can_be_rebuilt(slot, tensor):
                 place = (position, size, tensor.dtype)
-                source = _cast_from(by_size[size], tensor, call.group.casts if call.group else {}, place, edits)
-                if source is not None:
-                    _save_recipe(slot, tensor, call, backward, source, int(tensor.storage_offset()))
+                cast = casts.identify(tensor, by_size[size], call.group.casts if call.group else {}, place)
+                if cast is not None:
+                    _save_recipe(slot, tensor, call, backward, cast.weight, int(tensor.storage_offset()), cast)
                     torch.clear_autocast_cache()  # It would keep the cast until the autocast block ends.
+    casts.call_ended()
 
 
 def _index(weights: list[ShardedParam]) -> tuple[dict[int, ShardedParam], dict[int, list[ShardedParam]]]:
@@ -110,11 +108,17 @@ def _can_be_rebuilt(slot: Any, tensor: Tensor) -> bool:
 
 
 def _save_recipe(
-    slot: Any, tensor: Tensor, call: Call, backward: BackwardCalls, weight: ShardedParam, offset: int | None
+    slot: Any,
+    tensor: Tensor,
+    call: Call,
+    backward: BackwardCalls,
+    weight: ShardedParam,
+    offset: int | None,
+    cast: Cast | None = None,
 ) -> None:
     if offset is not None:
         recipe = _Recipe(
-            call, backward, weight, tensor.dtype, tensor.shape, tensor.stride(), offset, weight.times_stepped
+            call, backward, weight, tensor.dtype, tensor.shape, tensor.stride(), offset, weight.times_stepped, cast
         )
         slot.register_hooks(recipe.pack, _Recipe.rebuild)
 
@@ -133,51 +137,6 @@ def _offset_in(weight: ShardedParam, view: Tensor) -> int | None:
     strides = view.stride()
     last = offset + sum(map(operator.mul, view.shape, strides)) - sum(strides)
     return offset if view.dtype == weight.parameter.dtype and 0 <= offset <= last < weight.size else None
-
-
-def _cast_from(
-    weights: list[ShardedParam], tensor: Tensor, known: dict[object, ShardedParam | None], place: object, edits: Edits
-) -> ShardedParam | None:
-    """The weight whose elements the tensor's storage holds, in another dtype. See [Note: edits in forward]."""
-    weights = [w for w in weights if w.parameter.dtype != tensor.dtype and w.parameter.device == tensor.device]
-    if not weights or not tensor.is_floating_point():
-        return None
-    if (base := torch_internals.base_of(tensor)).requires_grad:
-        source = _leaf_behind(base.grad_fn)
-        weights = [weight for weight in weights if weight.parameter is source]
-    if not weights or (place in known and known[place] is None):
-        return None
-    if len(weights) == 1 and known.get(place) is weights[0]:
-        edits.check_later(CastCheck(_differs(tensor, weights[0]), weights[0], known, place))
-        return weights[0]
-    # A frozen weight's cast has no edge in the graph. If several weights could be its source, only values can tell.
-    weights.sort(key=lambda weight: weight is not known.get(place))
-    match = next((weight for weight in weights if not readback.to_python(_differs(tensor, weight))), None)
-    if match is None or not _is_still_constant(match):
-        known[place] = match
-    return match
-
-
-@torch_internals.outside_modes
-def _is_still_constant(weight: ShardedParam) -> bool:
-    """A weight that starts as zeros equals any permutation of itself, so its next call has to compare again."""
-    values = weight.parameter.view(-1)
-    return weight.parameter.requires_grad and readback.to_python((values == values[:1]).all())
-
-
-@torch_internals.outside_modes
-def _differs(cast: Tensor, weight: ShardedParam) -> Tensor:
-    stored = cast.as_strided((weight.size,), (1,), 0)
-    return bits.differ(stored, weight.parameter.view(-1).to(cast.dtype))
-
-
-def _leaf_behind(node: Node) -> Tensor | None:
-    """The tensor at the end of a short chain of casts and views."""
-    for _ in range(_MOST_NODES_IN_A_CAST):
-        if node is None or not _CASTS_AND_VIEWS.fullmatch(node.name()):
-            break
-        node = node.next_functions[0][0]
-    return graph.leaf_of(node)
 
 
 def _pack_whole(weight: ShardedParam, _: Tensor) -> ShardedParam:

@@ -477,3 +477,16 @@ def test_a_forward_may_park_a_frozen_tower_on_the_host():
         return weights(engine.module.head)
 
     assert_like_plain(program, ROOMY)
+
+
+@pytest.mark.second_device
+@on_ranks
+def test_a_model_that_was_moved_to_the_host_runs_under_the_next_engine():
+    def program(job):
+        job.train(job.engine(model := stack()), 1)
+        if not job.is_plain:
+            model.cpu()
+        with torch.no_grad():
+            return job.engine(model, optimizer=None)(job.batch(1))
+
+    assert_like_plain(program, ROOMY)

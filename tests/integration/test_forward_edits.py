@@ -278,3 +278,37 @@ def test_what_has_equalled_a_frozen_weights_cast_may_stop_doing_so():
         return weights(engine)
 
     assert_like_plain(program, tolerance=1e-4)
+
+
+class LosesADimension(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        self.gain.data = self.gain.data.clamp(max=0.9).reshape(())
+        return x * self.gain
+
+
+@on_ranks
+def test_a_forward_may_assign_a_scalar_to_a_weight_of_one_element():
+    def program(job):
+        job.train(engine := job.engine(nn.Sequential(stack(1), LosesADimension())))
+        return {name: value.reshape(-1) for name, value in weights(engine).items()}
+
+    assert_like_plain(program)
+
+
+@on_ranks
+def test_flatten_parameters_finds_released_weights_alike_and_so_returns_early():
+    class Lstm(nn.LSTM):
+        def flatten_parameters(self):
+            """On CUDA, torch's own begins with this test."""
+            self.are_alike = len({weight.data_ptr() for weight in self._flat_weights}) == 1
+
+    def program(job):
+        job.engine(lstm := Lstm(WIDTH, WIDTH))
+        lstm.flatten_parameters()
+        assert lstm.are_alike
+
+    Job().run(program)

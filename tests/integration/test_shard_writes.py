@@ -1,9 +1,12 @@
 """A write to `ds_tensor` outlasts a step, and reaches a persistent weight."""
 
+import contextlib
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
-from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_local_fp32_param, safe_set_full_fp32_param
 
 import zero3_ckpt
 from tests.support import shard_writes
@@ -85,6 +88,55 @@ def test_shards_may_be_swapped_by_reference_for_a_save(config, tmp_path):
     assert_like_stock(program, tolerance=0, **config)
 
 
+@pytest.mark.parametrize("setting", SETTINGS)
+@on_ranks
+def test_a_step_without_a_write_compares_no_master(setting):
+    with mock.patch("zero3_ckpt._core.masters.follow_shard") as follow_shard:
+        Job(False, SETTINGS[setting], **BF16).run(lambda job: job.train(job.engine(stack()), 4))
+    follow_shard.assert_not_called()
+
+
+@on_ranks
+def test_a_write_that_moves_no_version_lasts():
+    def program(job, is_counted):
+        job.train(engine := job.engine(model := stack()), 1)
+        shard = model[1][0].weight.ds_tensor
+        (shard if is_counted else shard[:].data).mul_(0.5)
+        job.train(engine, 1)
+        return masters(model)
+
+    found, expected = (Job(**BF16).run(lambda job, way=way: program(job, way)) for way in (False, True))
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+@on_ranks
+def test_shards_may_be_restored_from_their_masters_after_a_save(tmp_path):
+    def program(job):
+        job.train(engine := job.engine(model := stack()), 2)
+        for parameter in model.parameters():
+            parameter.ds_tensor.zero_()
+        engine.empty_partition_cache()
+        engine.save_checkpoint(tmp_path)
+        for parameter in model.parameters():
+            parameter.ds_tensor.copy_(safe_get_local_fp32_param(parameter))
+        job.train(engine, 1)
+        return masters(model)
+
+    assert_like_stock(program, tolerance=0, **BF16)
+
+
+@on_ranks
+def test_a_trained_weight_may_be_assigned_in_inference_mode():
+    def program(job):
+        job.train(engine := job.engine(model := stack()), 1)
+        with torch.inference_mode(), job.gathered(model.parameters(), modifier_rank=0):
+            for parameter in model.parameters():
+                parameter.data = parameter.data * 0.5
+        return weights(engine)
+
+    assert_like_plain(program, ROOMY)
+
+
 @pytest.mark.parametrize("reader", ["call", "state_dict", "GatheredParameters"])
 @on_ranks
 def test_an_average_on_shards_reaches_persistent_weights(reader):
@@ -120,12 +172,16 @@ def test_one_ranks_write_to_a_persistent_shard_raises_and_names_a_remedy_that_wo
     Job(False, ROOMY).run(program)
 
 
+@pytest.mark.parametrize("built", ["before", "inside", "under_zero_init"])
 @on_ranks
-def test_an_engine_may_be_made_in_inference_mode():
+def test_an_engine_may_be_made_in_inference_mode(built):
     def program(job):
-        model = stack().requires_grad_(False)
+        model, values = stack(), stack().state_dict()
         with torch.inference_mode():
-            engine = job.engine(model)
+            with job.init() if built == "under_zero_init" else contextlib.nullcontext():
+                model = model if built == "before" else stack()
+            engine = job.engine(model, optimizer=None)
+            model.load_state_dict(values)
             return shard_writes.evaluate(job, engine)
 
     assert_like_plain(program, ROOMY)

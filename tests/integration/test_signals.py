@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from tests.support.jobs import Job, assert_like_plain, stack, weights
 from tests.support.ranks import on_ranks
@@ -56,6 +57,18 @@ def test_ctrl_c_lets_the_step_finish():
         return weights(engine)
 
     assert_like_plain(program)
+
+
+@on_ranks(timeout=60)
+def test_a_handler_may_save_although_ranks_get_the_signal_at_different_layers(tmp_path):
+    def program(job):
+        job.train(engine := job.engine(model := stack()), 1)
+        model[dist.get_rank() + 1][0].weight.register_hook(signalling_once(lambda _: None, signal.SIGUSR1))
+        with handling(signal.SIGUSR1, lambda *_: engine.save_checkpoint(tmp_path)):
+            engine.backward(engine(job.batch(1)).sum())
+        torch.testing.assert_close(loaded(job, tmp_path), weights(engine), atol=0, rtol=0)
+
+    Job().run(program)
 
 
 @on_ranks

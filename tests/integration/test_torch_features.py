@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from tests.support import commands
-from tests.support.jobs import SETTINGS, WIDTH, assert_like_plain, stack, weights
+from tests.support.jobs import SETTINGS, WIDTH, Job, assert_like_plain, stack, weights
 from tests.support.ranks import on_ranks, release, slow, spread
 
 
@@ -76,6 +76,36 @@ def test_a_compiled_step_may_call_loss_backward():
         return weights(engine)
 
     assert_like_plain(program, SETTINGS["roomy"])
+
+
+@pytest.mark.slow
+@on_ranks(fresh=True, timeout=600)
+def test_a_compiled_loss_may_call_autograd_grad():
+    def program(job):
+        def adversarial_loss(x):
+            (gradient,) = torch.autograd.grad(engine.module(x).sum(), x)
+            return engine.module(x + 0.1 * gradient).pow(2).mean()
+
+        engine = job.engine(stack())
+        loss = adversarial_loss if job.is_plain else torch.compile(adversarial_loss, backend="aot_eager")
+        job.train(engine, loss=lambda step: loss(job.batch(step).requires_grad_()))
+        return weights(engine)
+
+    assert_like_plain(program, SETTINGS["roomy"])
+
+
+@pytest.mark.slow
+@on_ranks(fresh=True, timeout=600)
+def test_the_data_of_a_parameters_subclass_compiles_beside_an_engine():
+    class Tagged(nn.Parameter):
+        pass
+
+    def program(job):
+        job.engine(stack())
+        double = torch.compile(lambda tensor: tensor.data * 2, fullgraph=True, backend="aot_eager")
+        assert double(Tagged(torch.ones(2))).tolist() == [2, 2]
+
+    Job().run(program)
 
 
 @pytest.mark.core

@@ -79,6 +79,12 @@ def _save_own_weights(
             destination[prefix + name] = parameter.data
 
 
+def _as_on_stock(flatten: Callable[[], None]) -> None:
+    """It returns early for empty weights. With lazy views it would gather each, in every forward."""
+    with scope(Code.DEEPSPEED):
+        flatten()
+
+
 class GuardedEngine:
     """The guarded parameters of one engine, and the ranks that share them."""
 
@@ -90,6 +96,8 @@ class GuardedEngine:
         state.prefetcher.cache.all_ranks_come = self._all_ranks_check_the_cache
         for module in filter(module_tree.own_parameters, module_tree.modules(state.model)):
             patch(undo, module, "module._save_to_state_dict", partial(_save_own_weights, module))
+            if isinstance(module, nn.RNNBase):
+                patch(undo, module, "rnn.flatten_parameters", _as_on_stock)
         if engines.dtype_in_config(engine) is not None:
             for weight in self._weights:
                 weight.dtype_fixed_by.add(self)

@@ -10,6 +10,7 @@ import torch
 import wrapt
 from deepspeed.runtime.zero import partition_parameters
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from zero3_ckpt._access import guard, positions, views
 from zero3_ckpt._access.views import LazyView
@@ -91,14 +92,16 @@ def _real(tensor: Any) -> Any:
 
 def _get_data(tensor: Tensor) -> Tensor:
     """A write through `.data` moves no version counter. The tensor may be a shard, or a view of a gathered weight."""
-    if IS_SHARD in vars(tensor):
-        return tensor.detach()  # This shares the shard's version.
+    if is_dynamo_compiling() or IS_SHARD in vars(tensor):
+        return tensor.detach()  # This shares the version. It is also what torch.compile makes of a plain tensor's.
     if edits.unwatched_calls:
         edits.before_data_is_taken(tensor)
     return get_data(tensor)
 
 
 def _get_parameters_data(parameter: nn.Parameter) -> Tensor:
+    if is_dynamo_compiling():  # It traces this for a subclass.
+        return parameter.detach()
     weight = vars(parameter).get(RECORD)
     if weight is not None:
         if edits.unwatched_calls:
@@ -112,6 +115,8 @@ def _set_data(tensor: Tensor, values: Tensor) -> None:
     if type(values) is not Tensor and not (isinstance(tensor, guard.Guarded) and guard.stands_for_a_weight(tensor)):
         values = _real(values)
     weight = vars(tensor).get(ACCESS)
+    if weight is not None and weight.sharded.size == 1 and weight.is_lent() and values.numel() == 1:
+        values = values.view(weight.parameter.ds_shape)  # Scalars gain and lose dimensions by the way.
     if weight is not None and weight.sharded.running_passes and weight.is_lent() and not is_deepspeed():
         views.part_from(weight, weight.own_data())  # Earlier views keep the old values.
     if isinstance(tensor, LazyView):

@@ -329,5 +329,6 @@ class Channel:
             self._finish_work()
             self._watchdog.has_finished = True
             if self.has_others and self._server.has_shards():
+                get_accelerator().synchronize()  # Unlike the next call, this holds up no serving thread as it waits.
                 get_accelerator().empty_cache()  # A rank that goes on may want this device, as for an evaluation.
                 self.meet(Kind.END, "end its program", math.inf)

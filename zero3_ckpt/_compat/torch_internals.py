@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor, nn
 from torch._dynamo import eval_frame
+from torch._dynamo import types as dynamo_types
 from torch.utils.hooks import RemovableHandle
 
 Node = Any
@@ -43,6 +44,19 @@ CAN_INSPECT_SAVED_TENSORS = hasattr(SavedTensor, "unpack_hook") and hasattr(
 _GRAD = inspect.unwrap(torch.autograd.grad).__code__
 _BACKWARD = inspect.unwrap(torch.autograd.backward).__code__
 _NOTHING = nullcontext()
+
+
+def never_compile(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """After a graph break, torch.compile takes up each function that runs. Unlike `disable`, this costs no call.
+
+    Autograd's hooks need it, because they run on the caller's thread. From torch 2.7 it covers what they call too.
+    """
+    if hasattr(dynamo_types, "FrameExecStrategy"):
+        skip = dynamo_types.FrameAction.SKIP
+        eval_frame.set_code_exec_strategy(function.__code__, dynamo_types.FrameExecStrategy(skip, skip))
+    else:
+        eval_frame.skip_code(function.__code__)
+    return function
 
 
 def in_backward() -> bool:
@@ -167,6 +181,16 @@ def outside_modes(function: Callable[Arguments, Result]) -> Callable[Arguments, 
     return run
 
 
+@outside_modes
+def give_a_version(tensor: Tensor) -> None:
+    """Turns a tensor that was made in inference mode, and so counts no writes, into an ordinary one in its memory."""
+    if tensor.is_inference():
+        ordinary = torch.empty_strided((0,), (1,), dtype=tensor.dtype, device=tensor.device)
+        ordinary.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+        ordinary.requires_grad = tensor.requires_grad
+        torch._C._swap_tensor_impl(tensor, ordinary)
+
+
 def _leave_special_modes() -> AbstractContextManager[Any]:
     modes = dispatch_modes()
     selective = [mode for mode in modes if is_from_checkpoint(mode)]
@@ -197,6 +221,7 @@ class _GraphTaskEnd:
         self.on_failure = on_failure
         self.succeeded = False
 
+    @never_compile
     def __call__(self) -> None:
         self.on_success()
         self.succeeded = True
@@ -233,8 +258,3 @@ def replace_forward_hooks(
     module._forward_hooks[post.id] = after
     module._forward_pre_hooks_with_kwargs[pre.id] = True
     module._forward_hooks_always_called[post.id] = True
-
-
-def never_compile(function: Callable[..., Any]) -> None:
-    """After a graph break, torch.compile takes up each function that runs. Unlike `disable`, this costs no call."""
-    eval_frame.skip_code(function.__code__)

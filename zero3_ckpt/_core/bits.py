@@ -109,11 +109,12 @@ def checksum(vector: Tensor) -> Tensor:
     return torch.cat([table.sum(0), table.sum(1), data[in_rows:].long()])
 
 
-def changed_rows(old: Tensor, new: Tensor, nbytes: int) -> list[bool]:
-    """From two checksums of `nbytes` that differ: for each `ROW_BYTES` of those, whether they may have changed."""
+def changed_rows(old: Tensor, new: Tensor, nbytes: int) -> set[int]:
+    """From two checksums of `nbytes` that differ: the rows of `ROW_BYTES` that may have changed."""
     _, rows, rest = (old != new).split([_TABLE_WIDTH, nbytes // ROW_BYTES, nbytes % ROW_BYTES])
-    changed = readback.to_python(torch.cat([rows, rest.any()[None]]))
-    return changed if any(changed) else [True] * len(changed)  # Words that move within a row show only in the columns.
+    changed = torch.cat([rows, rest.any()[None]])
+    # Words that move within a row show only in the columns.
+    return set(readback.to_python(changed.nonzero().view(-1)) or range(len(changed)))
 
 
 def hash_of(vector: Tensor) -> int:

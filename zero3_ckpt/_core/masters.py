@@ -8,7 +8,7 @@ step. An element gets its old master again if that rounds to exactly the new val
 weight.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -44,11 +44,17 @@ def write(optimizer: Any, parameter: Any, values: Tensor, is_changed: Tensor | N
         old = old_values.to(master.device)
         edited = torch.where(_rounds_to(old, values), old, edited)
     master.copy_(edited)
+    replace(optimizer, parameter, padded)
+
+
+@outside_modes
+def replace(optimizer: Any, parameter: Any, padded: Tensor) -> None:
+    """Sets this rank's shard of the master copy."""
     with _as_trainable(parameter):
         optimizer.set_local_hp_param(padded, parameter)
     vars(optimizer).get(_ASSIGNED, set()).discard(parameter.ds_id)
     place = place_in_flat_buffer(optimizer, parameter)
-    if place is not None and place.dtype != values.dtype:
+    if place is not None and place.dtype != parameter.ds_tensor.dtype:
         # The shard has left that buffer for a cast, but `refresh_fp32_params` would read it there.
         place.copy_(readback.to_device(padded, place.device))
 
@@ -69,23 +75,20 @@ def place_in_flat_buffer(optimizer: Any, parameter: Any) -> Tensor | None:
 
 
 @outside_modes
-def follow_shard(optimizer: Any, parameter: Any, shard: Tensor) -> None:
-    """Edits the master wherever it does not round to the shard, unless it is the newer of the two."""
+def follow_shard(optimizer: Any, parameter: Any, shard: Tensor) -> Tensor | None:
+    """Edits the master wherever it does not round to the shard, unless it is newer. Returns what that replaces."""
     if parameter.ds_id in vars(optimizer).get(_ASSIGNED, ()):
-        return
-    master = read(optimizer, parameter)[: len(shard)]
-    values = readback.to_device(shard, master.device)
-    if not readback.to_python(_rounds_to(master, values).all()):
-        write(optimizer, parameter, values)
+        return None
+    padded = read(optimizer, parameter).clone()
+    values = readback.to_device(shard, padded.device)
+    if readback.to_python(_rounds_to(padded[: len(shard)], values).all()):
+        return None
+    write(optimizer, parameter, values)
+    return padded
 
 
 def note_assignment(optimizer: Any, parameter: Any) -> None:
     vars(optimizer).setdefault(_ASSIGNED, set()).add(parameter.ds_id)
-
-
-def edited_ids(optimizer: Any) -> Collection[int]:
-    """The ds_id of each master that has been edited since the last step."""
-    return vars(optimizer).get(_OLD_VALUES, ())
 
 
 def forget_edits(optimizer: Any) -> None:
@@ -97,12 +100,14 @@ def forget_edits(optimizer: Any) -> None:
 @contextmanager
 def _as_trainable(parameter: Any) -> Iterator[None]:
     """DeepSpeed passes over a parameter that is frozen for the moment."""
-    requires_grad = parameter.requires_grad
+    if parameter.requires_grad:
+        yield
+        return
     parameter.requires_grad = True
     try:
         yield
     finally:
-        parameter.requires_grad = requires_grad
+        parameter.requires_grad = False
 
 
 def _rounds_to(master: Tensor, values: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
 
 from zero3_ckpt._compat import module_tree
-from zero3_ckpt._compat.torch_internals import get_data, outside_modes, set_data, tensors_in_storage_of
+from zero3_ckpt._compat.torch_internals import get_data, give_a_version, outside_modes, set_data, tensors_in_storage_of
 from zero3_ckpt._core import bits, masters, readback, watched_shards
 from zero3_ckpt._core.dtypes import Casts
 from zero3_ckpt._core.gradients.step_state import StepState
@@ -56,6 +56,8 @@ class ShardedParam:
     """
 
     def __init__(self, parameter: Any, name: str) -> None:
+        give_a_version(parameter)
+        give_a_version(parameter.ds_tensor)
         self.parameter = parameter
         self.name = name
         self.index: int = parameter.ds_id  # This is the same on every rank.
@@ -97,8 +99,6 @@ class ShardedParam:
         self.loan: Loan | None = None  # This is set while the parameter holds a master, for the optimizer's step.
         self.casts = Casts(parameter)
         self.edits = EditRecord()
-        if parameter.ds_tensor.is_inference():
-            parameter.ds_tensor = _with_a_version(parameter.ds_tensor)
         setattr(parameter.ds_tensor, IS_SHARD, True)
         self.note_shard_version()
         self.hpz = HpzRecord()
@@ -206,6 +206,13 @@ class ShardedParam:
         if viewed is None or (viewed.dtype, viewed.shape, viewed.device) != (data.dtype, data.shape, data.device):
             return data
         return viewed.copy_(data)
+
+    @outside_modes
+    def bring_back_to_device(self) -> None:
+        """`model.cpu()` takes a gathered copy along, and DeepSpeed moves no sharded model back."""
+        data = get_data(self.parameter)
+        if self.parameter.ds_status is AVAILABLE and not (data.is_meta or get_accelerator().on_accelerator(data)):
+            set_data(self.parameter, data.to(get_accelerator().current_device_name()))
 
     def hide(self) -> None:
         """Keeps the gathered copy for a later call, and makes the parameter look released."""
@@ -484,7 +491,8 @@ class ShardedParam:
     @staticmethod
     def copy_to_shards(slices: Mapping["ShardedParam", Tensor], only_if: Tensor) -> None:
         """Copies slices of plain weights to their shards on the device, if a condition on the device holds."""
-        bits.copy_if(only_if, [weight.own_shard() for weight in slices], list(slices.values()))
+        shards = list(map(get_data, map(ShardedParam.own_shard, slices)))  # It seldom holds, so this moves no version.
+        bits.copy_if(only_if, shards, list(slices.values()))
 
     @outside_modes
     def update_masters(self) -> None:
@@ -534,15 +542,6 @@ class ShardedParam:
         if stock is not None and stock.get_param_id(self.parameter) in stock.grad_position:
             return [stock]
         return []
-
-
-@outside_modes
-def _with_a_version(shard: Tensor) -> Tensor:
-    """An ordinary tensor in the memory of one that was made in inference mode, and so counts no writes."""
-    ordinary = torch.empty_strided((0,), (1,), dtype=shard.dtype, device=shard.device)
-    ordinary.set_(shard.untyped_storage(), shard.storage_offset(), shard.shape, shard.stride())
-    vars(ordinary).update(vars(shard))
-    return ordinary
 
 
 def _is_in_memory(parameter: Any) -> bool:

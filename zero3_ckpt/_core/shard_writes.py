@@ -1,11 +1,12 @@
 """Finds what has been written to trained shards since the last step, and gives it to their master copies.
 
-A step overwrites each shard from its master, so a write to `ds_tensor` would otherwise be lost. No version counter
-sees every such write. So each buffer that holds shards gets a checksum after the step, and another before the masters
-are next used. That takes a few kernels for each buffer, however many shards it has.
+A step overwrites each shard from its master, so a write to `ds_tensor` would otherwise be lost. A shard's version shows
+the writes of torch's operators. For all others, each buffer on the device that holds shards gets a checksum after the
+step, and another before the next. The host's buffers get none, since that would add a quarter to an offloaded step.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 from typing import Any
 
@@ -15,82 +16,86 @@ from zero3_ckpt._compat.torch_internals import outside_modes, shares_memory
 from zero3_ckpt._core import bits, masters, readback
 from zero3_ckpt._core.param import ShardedParam
 
+# Another engine's step moves the second of these.
+_VERSIONS = attrgetter("parameter.ds_tensor._version", "times_stepped")
+
 
 class ShardWrites:
     """Keeps one optimizer's masters in line with its shards. It starts no collective."""
 
     def __init__(self, optimizer: Any, trained: Collection[ShardedParam]) -> None:
         self._optimizer = optimizer
-        self._trained = list(trained)
-        self._in_memory = [weight for weight in trained if weight.own_size and not weight.is_on_nvme()]
+        self._trained = [weight for weight in trained if weight.own_size]
+        self._on_device = [w for w in self._trained if w.has_shard_on_device() and not w.parameter.nvme_swapper]
+        self._versions: list[tuple[int, int]] = []
         self._checksums: list[Tensor] = []
-        self._steps = 0
         self.masters_copied_to_shards()
 
+    @outside_modes
     def masters_copied_to_shards(self) -> None:
         """Call this after a step or a load."""
         masters.forget_edits(self._optimizer)
-        self._checksums = self._take_checksums()
-        self._steps = self._count_steps()
+        self._versions = list(map(_VERSIONS, self._trained))
+        self._checksums = list(map(bits.checksum, self._buffers()))
 
     @outside_modes
-    def update_masters(self, is_for_a_step: bool) -> None:
-        """Call this before the masters are stepped or saved. The host waits for the device."""
-        if self._count_steps() != self._steps:  # Another engine has stepped some, which may be on NVMe.
-            self._steps = self._count_steps()
-            self._follow(self._trained)
-            return
-        written = self._written_in_memory()
-        edited = masters.edited_ids(self._optimizer)  # A write that takes an edit back leaves the checksum as it was.
-        if written or edited:
-            suspects = [weight for weight in self._in_memory if weight in written or weight.index in edited]
-            self._follow([weight for weight in suspects if is_for_a_step or not self._is_swapped_aside(weight)])
-
-    def _follow(self, weights: list[ShardedParam]) -> None:
-        for weight in weights:
+    def update_masters(self) -> None:
+        """Call this before the masters are stepped. The host waits for the device."""
+        for weight in self._written():
             weight.swap_in()
             masters.follow_shard(self._optimizer, weight.parameter, weight.own_shard())
 
-    def _is_swapped_aside(self, weight: ShardedParam) -> bool:
-        """A loop may give `ds_tensor` other memory for a while. In float32 the master is what it means to put back."""
-        place = masters.place_in_flat_buffer(self._optimizer, weight.parameter)
-        if place is None or shares_memory(place, weight.parameter.ds_tensor):
-            return False
-        return any(shares_memory(place, master) for master in self._optimizer.fp32_partitioned_groups_flat)
-
-    def _written_in_memory(self) -> set[ShardedParam]:
-        """It may include the neighbours of those that have changed."""
-        if getattr(self._optimizer, "offloaded_states", None):
-            return set()  # The buffers may still be on their way to the host. They come back before a step.
-        now = self._take_checksums()
-        if list(map(len, self._checksums)) != list(map(len, now)):
-            return set(self._in_memory)  # A shard has moved, as after a cast.
-        written = set()
-        for buffer, old, new in zip(self._buffers(), self._checksums, now, strict=True):
-            old = readback.to_device(old, new.device)
-            if not readback.equal(old, new):
-                written.update(self._written_in(buffer, bits.changed_rows(old, new, buffer.nbytes)))
-        return written
-
-    def _written_in(self, buffer: Tensor, changed_rows: list[bool]) -> list[ShardedParam]:
-        written = []
-        for weight in self._in_memory:
-            shard = weight.own_shard()
-            start = shard.storage_offset() * shard.itemsize
-            first_row, last_row = start // bits.ROW_BYTES, (start + shard.nbytes - 1) // bits.ROW_BYTES
-            if shares_memory(shard, buffer) and any(changed_rows[first_row : last_row + 1]):
-                written.append(weight)
-        return written
+    @contextmanager
+    def masters_updated(self) -> Iterator[None]:
+        """Surrounds a save. A loop may have put an average into the shards, and restore them from the masters."""
+        with ExitStack() as undo:
+            self._update_masters_until(undo)
+            yield
 
     @outside_modes
-    def _take_checksums(self) -> list[Tensor]:
-        return [bits.checksum(buffer) for buffer in self._buffers()]
+    def _update_masters_until(self, undo: ExitStack) -> None:
+        for weight in self._written():
+            weight.swap_in()
+            if (old := masters.follow_shard(self._optimizer, weight.parameter, weight.own_shard())) is not None:
+                undo.callback(masters.replace, self._optimizer, weight.parameter, readback.to_host(old))
+
+    def _written(self) -> list[ShardedParam]:
+        versions = list(map(_VERSIONS, self._trained))
+        counted = set()
+        if versions != self._versions:
+            pairs = zip(self._trained, self._versions, versions, strict=True)
+            counted = {weight for weight, old, new in pairs if old != new}
+        written = counted | self._written_uncounted(counted)
+        return [weight for weight in self._trained if weight in written] if written else []
+
+    def _written_uncounted(self, counted: set[ShardedParam]) -> set[ShardedParam]:
+        """It may include their neighbours."""
+        buffers = self._buffers()
+        checksums = list(map(bits.checksum, buffers))
+        if list(map(len, checksums)) != list(map(len, self._checksums)):
+            return set()  # A shard has moved, as after a cast.
+        written: set[ShardedParam] = set()
+        for buffer, old, new in zip(buffers, self._checksums, checksums, strict=True):
+            if readback.equal(old, new):
+                continue
+            rows_of = {w: _rows_of(w) for w in self._on_device if shares_memory(w.parameter.ds_tensor, buffer)}
+            changed = bits.changed_rows(old, new, buffer.nbytes)
+            for weight in counted.intersection(rows_of):
+                changed.difference_update(rows_of[weight])
+            written.update(weight for weight, rows in rows_of.items() if not changed.isdisjoint(rows))
+        return written
 
     def _buffers(self) -> list[Tensor]:
-        """All of each storage that holds a shard."""
-        shards = list(map(attrgetter("parameter.ds_tensor"), self._in_memory))
+        """All of each storage that holds a shard on the device."""
+        if getattr(self._optimizer, "offloaded_states", None):
+            return []  # They may be on their way to the host.
+        shards = list(map(attrgetter("parameter.ds_tensor"), self._on_device))
         by_storage = dict(zip(map(Tensor.untyped_storage, shards), shards, strict=True))
         return [shard.as_strided([storage.nbytes() // shard.itemsize], [1], 0) for storage, shard in by_storage.items()]
 
-    def _count_steps(self) -> int:
-        return sum(map(attrgetter("times_stepped"), self._trained))
+
+def _rows_of(weight: ShardedParam) -> range:
+    """The rows of its buffer's checksum in which its shard lies."""
+    shard = weight.own_shard()
+    start = int(shard.storage_offset()) * shard.itemsize
+    return range(start // bits.ROW_BYTES, (start + shard.nbytes - 1) // bits.ROW_BYTES + 1)

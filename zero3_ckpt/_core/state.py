@@ -74,7 +74,7 @@ class ModelState:
         self.readers = Readers()
         self.edits = Edits(self.streams)
         self._thread = OneThread()
-        self._shard_writes = None if grad_sync is None else ShardWrites(grad_sync.reducer.optimizer, grad_sync.trained)
+        self.shard_writes = None if grad_sync is None else ShardWrites(grad_sync.reducer.optimizer, grad_sync.trained)
         self._persistent = PersistentWeights(collectives, self.edits, prefetcher.cache, sizes.scratch)
         self._passes = Passes(self.groups, self._persistent, prefetcher, collectives, step, self._thread)
         self._backward = BackwardCalls(undo, self.running, self._passes, prefetcher, grad_sync, self.streams, sizes)
@@ -203,7 +203,8 @@ class ModelState:
     @contextmanager
     def updating(self) -> Iterator[None]:
         """Surrounds the optimizer's change to the shards."""
-        assert self.step is not None
+        assert self.step is not None and self.shard_writes is not None
+        self.shard_writes.update_masters()
         self._backward.regions.forget()
         self.step.stepping()
         self.prefetcher.cache.step_begins()
@@ -218,13 +219,9 @@ class ModelState:
         self.prefetcher.cache.step_ended()
         self._thread.release()
 
-    def update_masters(self) -> None:
-        if self._shard_writes is not None:
-            self._shard_writes.update_masters(is_for_a_step=self._is_updating)
-
     def masters_copied_to_shards(self) -> None:
-        if self._shard_writes is not None:
-            self._shard_writes.masters_copied_to_shards()
+        if self.shard_writes is not None:
+            self.shard_writes.masters_copied_to_shards()
 
     # Failures
 

@@ -45,14 +45,15 @@ class PatchedEngine:
         self._wrap_methods(undo)
         hpz.take_over(undo, state, engines.may_quantize(engine))
         guarded = GuardedEngine(undo, engine, state)
-        self._training = None if choice is None else Training(undo, engine, state, guarded, choice)
-        self.optimizer_state = None if self._training is None else self._training.update.state
+        self.optimizer_state = None if choice is None else Training(undo, engine, state, guarded, choice).update.state
         Saving(undo, engine, state, guarded, self.optimizer_state)
         if choice is None and releases.supports_loss_backward(engine):
             patch(undo, engine, "engine._backward_prologue", self._unless_frozen)
             patch(undo, engine, "engine._backward_prologue_per_tensor", lambda scale, gradient: gradient)
         setattr(engine, _ATTRIBUTE, self)
         undo.callback(delattr, engine, _ATTRIBUTE)
+        for weight in state.groups.persistent():
+            weight.bring_back_to_device()  # Lightning moves the model to the host between two engines.
         state.streams.synchronize()  # The shards were written on a stream that no gather waits for.
 
     @staticmethod
@@ -82,7 +83,7 @@ class PatchedEngine:
         patch(undo, offload.get_param_coordinator(), "coordinator.reset_step", lambda reset_step: None)
 
     def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        depth = self._before_forward(torch.compiler.is_compiling())
+        depth = self._before_forward()
         try:
             return forward(*args, **kwargs)
         except BaseException as error:
@@ -90,9 +91,7 @@ class PatchedEngine:
             raise
 
     @torch.compiler.disable
-    def _before_forward(self, is_compiled: bool) -> int:
-        if is_compiled and self._training is not None:
-            self._training.direct_backward.wrap()  # The compiled function may go on to `loss.backward()`.
+    def _before_forward(self) -> int:
         self.state.take_turn()
         return len(self.state.running)
 
@@ -119,7 +118,6 @@ class PatchedEngine:
     def _release_all(self, release_all: Callable[[], None]) -> None:
         if not self.state.release_all():
             release_all()
-        self.state.update_masters()  # DeepSpeed releases all before it steps or saves.
 
     def _register_hooks(self, register: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
         """Generation code removes DeepSpeed's hooks, and puts them back through this method."""

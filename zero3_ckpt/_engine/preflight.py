@@ -73,6 +73,7 @@ _REQUIRED: dict[Package, dict[str, int | None]] = {
         "torch:_C._pop_torch_dispatch_stack": None,
         "torch:_C._push_on_torch_dispatch_stack": None,
         "torch:_C._storage_Use_Count": None,
+        "torch:_C._swap_tensor_impl": None,
         "torch:_C.DisableTorchFunctionSubclass": None,
         "torch:_C._EnableTorchFunction": None,
         "torch:_C._is_torch_function_mode_enabled": None,

@@ -1,7 +1,7 @@
 """Wraps the methods with which an engine saves and loads."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from deepspeed import DeepSpeedEngine
@@ -48,7 +48,8 @@ class Saving:
     def save(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._guarded.all_ranks_come_to("save a checkpoint")
         self._before_save()
-        with delaying_handlers(), scope(Code.DEEPSPEED):
+        writes = self._state.shard_writes
+        with delaying_handlers(), scope(Code.DEEPSPEED), nullcontext() if writes is None else writes.masters_updated():
             return self._saver.save(save, *args, **kwargs)
 
     def _module_state(self, make_state: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

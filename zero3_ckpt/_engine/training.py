@@ -23,8 +23,8 @@ from zero3_ckpt._engine.accumulation import Accumulation
 from zero3_ckpt._frameworks.script_step import ScriptStep
 from zero3_ckpt._model.scope import Code, scope
 from zero3_ckpt._model.signals import delaying_handlers
+from zero3_ckpt._optimizer import direct_backward
 from zero3_ckpt._optimizer.choice import Choice
-from zero3_ckpt._optimizer.direct_backward import DirectBackward
 from zero3_ckpt._optimizer.methods import OtherMethods, StepMethod
 from zero3_ckpt._optimizer.update import Update
 from zero3_ckpt._patches import patch
@@ -46,7 +46,7 @@ class Training:
         self._script = ScriptStep(undo, engine, state, self.update.clipping)
         self._step_method = StepMethod(undo, engine, self._script.step)
         OtherMethods(undo, engine, state, self.update.state, guarded)
-        self.direct_backward = DirectBackward(undo, engine)
+        direct_backward.divide_at_the_loss(undo, engine)
         optimizer = engine.optimizer
         overwrites = releases.overwrites_gradients(optimizer)
         self._accumulation = Accumulation(undo, optimizer, state.streams) if overwrites else None
@@ -86,7 +86,8 @@ class Training:
             return backward(loss, *args, **kwargs)
         state.recover()
         state.take_turn()
-        with step.managed_backward():
+        # On stock, a GPU's thread runs all of backward, so every rank's signal handlers run when that has ended.
+        with delaying_handlers(), step.managed_backward():
             try:
                 step.expect_gradients()
                 with torch.autograd.set_multithreading_enabled(False):  # `backward_thread.py` says why.
@@ -135,8 +136,12 @@ class Training:
     ) -> None:
         """In float32 the master may be the shard itself. See [Note: watched shards]."""
         set_master(value, param, *args, **kwargs)
+        weight = weight_of(param)
+        was_outdated = weight.is_outdated()
         masters.note_assignment(self._engine.optimizer, param)
         watched_shards.note_write(param.ds_tensor)
+        if not was_outdated:
+            weight.note_shard_version()  # One rank may do this alone, so a persistent copy stays as on stock.
 
     def _engine_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self._script.allows_engine_step():

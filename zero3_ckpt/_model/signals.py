@@ -1,4 +1,4 @@
-"""Runs the program's signal handlers in a scope of their own, and not in the middle of a step or a save."""
+"""Runs the program's signal handlers in a scope of their own, and not in the middle of a backward, a step or a save."""
 
 import _signal  # type: ignore[import-not-found]
 import ctypes

@@ -41,27 +41,21 @@ class _Running:
     divided_backwards = 0
 
 
-class DirectBackward:
+def divide_at_the_loss(undo: ExitStack, engine: engines.Engine) -> None:
     """The patches concern every engine, since one graph may pass several. They last while one needs them."""
+    if not releases.supports_loss_backward(engine):
+        return
+    if engine.gradient_accumulation_steps() > 1:
+        _PATCHES.share(undo)
+        return
+    # `undo` is emptied into another stack once the engine is patched, so what comes later needs one of its own.
+    later = undo.enter_context(ExitStack())
 
-    def __init__(self, undo: ExitStack, engine: engines.Engine) -> None:
-        # `undo` is emptied into another stack once the engine is patched, so what comes later needs one of its own.
-        self._undo = undo.enter_context(ExitStack())
-        self._may_be_needed = releases.supports_loss_backward(engine)
-        if engine.gradient_accumulation_steps() > 1:
-            self.wrap()
-        else:
-            patch(undo, engine, "engine.set_train_batch_size", self._set_batch_size)
-
-    def wrap(self) -> None:
-        """The wrapper also keeps torch.compile away from backward's hooks, as the GPU's own thread does on stock."""
-        if self._may_be_needed:
-            self._may_be_needed = False
-            _PATCHES.share(self._undo)
-
-    def _set_batch_size(self, set_size: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def set_batch_size(set_size: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         set_size(*args, **kwargs)  # This changes the number of accumulation steps.
-        self.wrap()
+        _PATCHES.share(later)
+
+    patch(undo, engine, "engine.set_train_batch_size", set_batch_size)
 
 
 def _patch(undo: ExitStack) -> None:

@@ -141,6 +141,8 @@ class OtherMethods:
         zero, state = self._engine.optimizer, self._state
         with state.changing(), self._guarded.changing_shards():
             engines.offload_of(self._engine).partition_all_parameters()  # type: ignore[union-attr]
+            assert self._model.shard_writes is not None
+            self._model.shard_writes.update_masters()
             state.mover().lend(zero.fp32_partitioned_groups_flat, {}, change)
             for sub_group in range(len(zero.fp16_groups)):
                 zero._reassign_or_swap_out_partitioned_parameters(sub_group)

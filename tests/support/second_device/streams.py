@@ -92,7 +92,7 @@ def copy_to_host():
             frame = frame.f_back
         caller = Path(frame.f_code.co_filename)
         # These files run the user's own operators, and the user's optimizer in a step that all ranks have begun.
-        if caller.is_relative_to(_PACKAGE) and caller.name not in ("guard.py", "views.py", "methods.py"):
+        if caller.is_relative_to(_PACKAGE) and caller.name not in ("guard.py", "views.py", "process.py", "methods.py"):
             raise RuntimeError(f"{caller}:{frame.f_lineno} copies to the host behind a collective")
     current_stream().synchronize()
 

@@ -165,10 +165,12 @@ class BackwardCalls:
     def _open_at(self, node: Node, call: Call) -> None:
         node.register_prehook(partial(self._exit_reached, call, node._sequence_nr()))
 
+    @torch_internals.never_compile
     def _inner_exit_reached(self, call: Call, gradients: Any) -> None:
         if not call.times_open or torch.is_grad_enabled():
             self._exit_reached(call, torch_internals.current_node()._sequence_nr(), gradients)
 
+    @torch_internals.never_compile
     def _exit_reached(self, call: Call, position: int, gradients: Any) -> None:
         task = self.current_task()
         if task is None:
@@ -185,6 +187,7 @@ class BackwardCalls:
             elif opened.shared and self._grad_sync is not None:
                 opened.handles += self._grad_sync.take_partial_gradients(_nodes_ahead(scope, opened), opened.shared)
 
+    @torch_internals.never_compile
     def _gradient_arriving(self, grad_sync: GradSync, weight: ShardedParam, gradient: Tensor | None) -> Tensor | None:
         if gradient is None or not grad_sync.accepts(weight, gradient):
             return None

@@ -45,6 +45,7 @@ class _Recipe:
     def pack(self, tensor: Tensor) -> "_Recipe":
         return self
 
+    @torch_internals.never_compile
     def rebuild(self) -> Tensor:
         if self.times_stepped != self.weight.times_stepped:
             raise _changed_by_a_step(self.weight)  # Autograd checks no version of a tensor that is under hooks.
@@ -143,6 +144,7 @@ def _pack_whole(weight: ShardedParam, _: Tensor) -> ShardedParam:
     return weight
 
 
+@torch_internals.never_compile
 def _unpack_whole(backward: BackwardCalls, weight: ShardedParam) -> Tensor:
     if not backward.hold_for_running_node(weight):
         raise Zero3CkptError(

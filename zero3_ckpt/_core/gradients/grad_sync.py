@@ -134,6 +134,7 @@ class GradSync:
                     edges_of[node].append((index, shared[id(child.variable)]))
         return [node.register_hook(partial(self._node_ran, edges)) for node, edges in edges_of.items()]
 
+    @torch_internals.never_compile
     def _node_ran(self, edges: list[tuple[int, ShardedParam]], computed: Gradients, incoming: Gradients) -> Gradients:
         if self.state.contents is not Contents.UNFINISHED:
             self.state.apply(Event.REDUCTION_NEEDED)
@@ -176,6 +177,7 @@ class GradSync:
             return gradient.clone()
         return None
 
+    @torch_internals.never_compile
     def arrived(self, weight: ShardedParam, parameter: Any) -> None:
         """Autograd calls this after it has written `.grad`."""
         if parameter.grad is None or not self.claims(weight):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import runpy
 from unittest import mock
 
 import pytest
@@ -565,10 +566,10 @@ def test_a_script_that_plainly_steps_later_may_save_before_that(tmp_path):
 @on_ranks
 def test_a_model_that_waits_in_vain_for_its_first_step_is_not_saved(tmp_path):
     def program(job):
-        run, tracker = Run(job), mock.Mock()
-        for index in range(3):
-            run.backward(index)
-            tracker.log_step(index)
+        run = Run(job)
+        path = tmp_path / f"script{dist.get_rank()}.py"
+        path.write_text("for index in range(3):\n    backward(loss(index))\n    tracker.log_step(index)")
+        runpy.run_path(str(path), {"backward": run.accelerator.backward, "loss": run.loss, "tracker": mock.Mock()})
         with pytest.raises(zero3_ckpt.Zero3CkptError, match="untrained model"):
             run.accelerator.save_state(tmp_path)
 

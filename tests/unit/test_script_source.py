@@ -62,3 +62,9 @@ def test_the_answer(tmp_path, monkeypatch, source, expected):
     with pytest.raises(Answer) as answer:
         runpy.run_path(str(path), {"backward": backward})
     assert answer.value.args == (expected,)
+
+
+@pytest.mark.parametrize(("call", "expected"), [("clip_grad_norm_", True), ("load_clip_encoder", False)])
+def test_whether_it_leaves_clipping_to_deepspeed(tmp_path, call, expected):
+    (path := tmp_path / "script.py").write_text(f"script = Script()\nif not 'deepspeed': {call}()")
+    assert runpy.run_path(str(path), {"Script": Script})["script"].leaves_clipping_to_deepspeed() == expected

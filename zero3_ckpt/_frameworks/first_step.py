@@ -28,7 +28,7 @@ class FirstStep:
         self._step = step
         self._take_step = take_step
         self._batches = 0
-        self._is_in_doubt = False  # Two batches have gone by, and the source does not plainly show a step.
+        self._is_in_doubt = False  # Two batches have gone by, and the source shows no step at all.
         self._steps_in_its_place = 0
         self._has_given_up = not is_on(SCRIPT_STEPS, default=True)
         self._owed_with_options: list[dict[str, Any]] | None = None
@@ -39,7 +39,7 @@ class FirstStep:
             return
         self._batches += 1
         if self._batches == 2 and not self._has_given_up:
-            self._is_in_doubt = not script.shows_a_later_step()
+            self._is_in_doubt = script.lacks_an_optimizer_step()
         if self._has_given_up or self._owed_with_options is not None:
             self._step_in_its_place()
         elif self._batches == 1 and not script.may_step_later():

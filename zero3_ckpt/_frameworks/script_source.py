@@ -17,7 +17,8 @@ from typing import TypeGuard
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _Loop = ast.For | ast.While
-_OPTIMIZER_STEP = re.compile(r"(\bopt|optim\w*)\.step$")
+_OPTIMIZER_STEP = re.compile(r"opt\w*\.step\(", re.IGNORECASE)
+_CLIPS = re.compile(r"clip(_?grad|_by|ping|$)|grad\w*clip")  # A CLIP model has that word in its name too.
 _READS_AN_ATTRIBUTE = ("getattr", "hasattr", "isinstance")
 
 
@@ -40,16 +41,16 @@ class Script:
             return True
         return any(self._may_step(call) for caller in self._callers() for call in caller.later_calls(self._changing))
 
-    def shows_a_later_step(self) -> bool:
-        """Whether there is no doubt about that."""
-        calls = (call for caller in self._callers() for call in caller.later_calls(self._changing))
-        return any(_OPTIMIZER_STEP.search(ast.unparse(call.func).lower()) for call in calls)
+    def lacks_an_optimizer_step(self) -> bool:
+        """Whether the file that calls backward has none, anywhere."""
+        lines = linecache.getlines(self._places[0][0])
+        return bool(lines) and not any(map(_OPTIMIZER_STEP.search, lines))
 
     def leaves_clipping_to_deepspeed(self) -> bool:
         """Whether it clips under a condition such as `if not args.deepspeed`."""
         nodes = (node for caller in self._callers() for node in ast.walk(caller.scope))
         branches = [node for node in nodes if _asks_for_deepspeed(node)]
-        return any("clip" in ast.unparse(call.func) for branch in branches for call in _calls(branch))
+        return any(_CLIPS.search(ast.unparse(call.func)) for branch in branches for call in _calls(branch))
 
     def _callers(self) -> Iterator["_Caller"]:
         for path, line in self._places:

@@ -99,7 +99,8 @@ class ShardedParam:
         self.loan: Loan | None = None  # This is set while the parameter holds a master, for the optimizer's step.
         self.casts = Casts(parameter)
         self.edits = EditRecord()
-        setattr(parameter.ds_tensor, IS_SHARD, True)
+        if not self.is_on_nvme():  # There DeepSpeed assigns `.data` whenever it swaps, which is no write.
+            setattr(parameter.ds_tensor, IS_SHARD, True)
         self.note_shard_version()
         self.hpz = HpzRecord()
         self.check = CheckRecord()

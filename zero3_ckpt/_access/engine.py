@@ -80,7 +80,7 @@ def _save_own_weights(
 
 
 def _as_on_stock(flatten: Callable[[], None]) -> None:
-    """It returns early for empty weights. With lazy views it would gather each, in every forward."""
+    """`flatten_parameters` returns early for empty weights. With lazy views it would gather each in every forward."""
     with scope(Code.DEEPSPEED):
         flatten()
 

@@ -116,7 +116,8 @@ def _set_data(tensor: Tensor, values: Tensor) -> None:
         values = _real(values)
     weight = vars(tensor).get(ACCESS)
     if weight is not None and weight.sharded.size == 1 and weight.is_lent() and values.numel() == 1:
-        values = values.view(weight.parameter.ds_shape)  # Scalars gain and lose dimensions by the way.
+        # A broadcast may have turned shape () into (1,), and the gradient has to keep the weight's own shape.
+        values = values.view(weight.parameter.ds_shape)
     if weight is not None and weight.sharded.running_passes and weight.is_lent() and not is_deepspeed():
         views.part_from(weight, weight.own_data())  # Earlier views keep the old values.
     if isinstance(tensor, LazyView):

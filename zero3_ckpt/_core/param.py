@@ -492,7 +492,8 @@ class ShardedParam:
     @staticmethod
     def copy_to_shards(slices: Mapping["ShardedParam", Tensor], only_if: Tensor) -> None:
         """Copies slices of plain weights to their shards on the device, if a condition on the device holds."""
-        shards = list(map(get_data, map(ShardedParam.own_shard, slices)))  # It seldom holds, so this moves no version.
+        # The copy runs in every call and seldom changes anything, so it goes through `.data`, which moves no version.
+        shards = list(map(get_data, map(ShardedParam.own_shard, slices)))
         bits.copy_if(only_if, shards, list(slices.values()))
 
     @outside_modes

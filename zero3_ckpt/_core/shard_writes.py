@@ -2,7 +2,7 @@
 
 A step overwrites each shard from its master, so a write to `ds_tensor` would otherwise be lost. A shard's version shows
 the writes of torch's operators. For all others, each buffer on the device that holds shards gets a checksum after the
-step, and another before the next. The host's buffers get none, since that would add a quarter to an offloaded step.
+step, and another before the next. The host's buffers get none, since the GPU would idle while the host sums them.
 """
 
 from collections.abc import Collection, Iterator
@@ -16,7 +16,7 @@ from zero3_ckpt._compat.torch_internals import outside_modes, shares_memory
 from zero3_ckpt._core import bits, masters, readback
 from zero3_ckpt._core.param import ShardedParam
 
-# Another engine's step moves the second of these.
+# Another engine's step changes a shard without moving its version, but it does move `times_stepped`.
 _VERSIONS = attrgetter("parameter.ds_tensor._version", "times_stepped")
 
 
@@ -69,7 +69,7 @@ class ShardWrites:
         return [weight for weight in self._trained if weight in written] if written else []
 
     def _written_uncounted(self, counted: set[ShardedParam]) -> set[ShardedParam]:
-        """It may include their neighbours."""
+        """The weights whose shards have changed with no new version. Their neighbours in a row may be among them."""
         buffers = self._buffers()
         checksums = list(map(bits.checksum, buffers))
         if list(map(len, checksums)) != list(map(len, self._checksums)):

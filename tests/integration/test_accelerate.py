@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -569,9 +570,28 @@ def test_a_model_that_waits_in_vain_for_its_first_step_is_not_saved(tmp_path):
         run = Run(job)
         path = tmp_path / f"script{dist.get_rank()}.py"
         path.write_text("for index in range(3):\n    backward(loss(index))\n    tracker.log_step(index)")
-        runpy.run_path(str(path), {"backward": run.accelerator.backward, "loss": run.loss, "tracker": mock.Mock()})
+        names = {"backward": run.accelerator.backward, "loss": run.loss, "tracker": mock.Mock()}
+        with ThreadPoolExecutor(1) as pool:  # On this thread, the test's own file would count as a part of the script.
+            pool.submit(runpy.run_path, str(path), names).result()
         with pytest.raises(zero3_ckpt.Zero3CkptError, match="untrained model"):
             run.accelerator.save_state(tmp_path)
+
+    Script().run(program)
+
+
+@on_ranks
+def test_a_script_that_steps_later_in_another_file_may_save_before_that(tmp_path):
+    def program(job):
+        run = Run(job)
+        path = tmp_path / f"script{dist.get_rank()}.py"
+        path.write_text("backward(loss(index))")
+        for index in range(3):
+            runpy.run_path(str(path), {"backward": run.accelerator.backward, "loss": run.loss, "index": index})
+            if index % 3 == 2:
+                run.optimizer.step()
+            run.accelerator.save_state(tmp_path / "state")
+            dist.barrier()
+        assert run.model.global_steps == 1
 
     Script().run(program)
 

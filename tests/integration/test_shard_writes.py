@@ -70,6 +70,32 @@ def test_a_master_that_was_assigned_outlasts_a_write_to_the_next_shard():
     Job(**BF16).run(program)
 
 
+@on_ranks
+def test_a_write_to_a_shard_replaces_a_master_that_was_assigned_before():
+    def program(job):
+        engine = job.engine(model := stack(), lambda model: torch.optim.SGD(model.parameters(), lr=0))
+        safe_set_full_fp32_param(model[0][0].weight, torch.ones_like(masters(model)[0]))
+        model[0][0].weight.ds_tensor.fill_(2)
+        job.train(engine, 1)
+        assert (masters(model)[0] == 2).all()
+
+    Job(**BF16).run(program)
+
+
+@pytest.mark.parametrize("tag", [None, "missing"])
+@on_ranks
+def test_a_write_outlasts_a_load_that_finds_nothing(tag, tmp_path):
+    def program(job):
+        engine = job.engine(model := stack(), lambda model: torch.optim.SGD(model.parameters(), lr=0))
+        model[0][0].weight.ds_tensor.fill_(2)
+        with contextlib.suppress(zero3_ckpt.Zero3CkptError):
+            engine.load_checkpoint(tmp_path, tag)
+        job.train(engine, 1)
+        assert (masters(model)[0] == 2).all()
+
+    Job(**BF16).run(program)
+
+
 @pytest.mark.parametrize("config", [{}, BF16], ids=["float32", "bf16"])
 @on_ranks
 def test_shards_may_be_swapped_by_reference_for_a_save(config, tmp_path):

@@ -19,8 +19,8 @@ from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core import bits, readback
 
 # These are attributes of the optimizer. The first has, by ds_id, each edited master's values from before its first
-# edit, or None if they have the weight's dtype, so that nothing can be lost. The second has the ds_id of each master
-# that the user's code has set itself.
+# edit, or None if they have the weight's dtype, so that nothing can be lost. For each master that the user's code
+# has set itself, the second has the checksum of its shard at that time, or None if that was swapped out.
 _OLD_VALUES = "_zero3_ckpt_edited_masters"
 _ASSIGNED = "_zero3_ckpt_assigned_masters"
 
@@ -52,7 +52,7 @@ def replace(optimizer: Any, parameter: Any, padded: Tensor) -> None:
     """Sets this rank's shard of the master copy."""
     with _as_trainable(parameter):
         optimizer.set_local_hp_param(padded, parameter)
-    vars(optimizer).get(_ASSIGNED, set()).discard(parameter.ds_id)
+    vars(optimizer).get(_ASSIGNED, {}).pop(parameter.ds_id, None)
     place = place_in_flat_buffer(optimizer, parameter)
     if place is not None and place.dtype != parameter.ds_tensor.dtype:
         # The shard has left that buffer for a cast, but `refresh_fp32_params` would read it there.
@@ -77,7 +77,7 @@ def place_in_flat_buffer(optimizer: Any, parameter: Any) -> Tensor | None:
 @outside_modes
 def follow_shard(optimizer: Any, parameter: Any, shard: Tensor) -> Tensor | None:
     """Edits the master wherever it does not round to the shard, unless it is newer. Returns what that replaces."""
-    if parameter.ds_id in vars(optimizer).get(_ASSIGNED, ()):
+    if _is_newer_than(shard, optimizer, parameter):
         return None
     padded = read(optimizer, parameter).clone()
     values = readback.to_device(shard, padded.device)
@@ -87,8 +87,18 @@ def follow_shard(optimizer: Any, parameter: Any, shard: Tensor) -> Tensor | None
     return padded
 
 
-def note_assignment(optimizer: Any, parameter: Any) -> None:
-    vars(optimizer).setdefault(_ASSIGNED, set()).add(parameter.ds_id)
+@outside_modes
+def note_assignment(optimizer: Any, parameter: Any, shard: Tensor | None) -> None:
+    vars(optimizer).setdefault(_ASSIGNED, {})[parameter.ds_id] = None if shard is None else bits.checksum(shard)
+
+
+def _is_newer_than(shard: Tensor, optimizer: Any, parameter: Any) -> bool:
+    """Whether the user's code has set the master, and the shard still has the values that it had then."""
+    assigned = vars(optimizer).get(_ASSIGNED, {})
+    if parameter.ds_id not in assigned:
+        return False
+    before = assigned[parameter.ds_id]
+    return before is None or readback.equal(before.to(shard.device), bits.checksum(shard))
 
 
 def forget_edits(optimizer: Any) -> None:

@@ -90,7 +90,7 @@ class ShardedParam:
         self.gather: PendingGather | None = None
         self.cached: Tensor | None = None
         self._viewed: Tensor | None = None  # The user may hold a view of this, so the next gathered copy goes there.
-        self.shard_version: int | None = None  # As of the last `hide`, until the gathered copy is dropped.
+        self._shard_version_when_hidden: int | None = None  # It stays set until the gathered copy is dropped.
         # It holds the exact values of a shard in memory, which the patch gathers itself.
         self.is_plain = _is_in_memory(parameter) and self.is_exact()
         self.made_on: tuple[Any, Any] | None = None  # The stream that wrote it, and an event that follows the write.
@@ -150,7 +150,7 @@ class ShardedParam:
     def prepare_for_gather(self) -> None:
         """Forgets the earlier gathered copy. Call this before any gather, DeepSpeed's own included."""
         parameter = self.parameter
-        if self.shard_version is not None:
+        if self._shard_version_when_hidden is not None:
             self.drop_cached()
         is_exact = self.is_exact()
         if not is_exact or self.casts.lasting is not None or self.casts.before_lone_cast is not None:
@@ -159,7 +159,7 @@ class ShardedParam:
         self.check.checksums = None
         if parameter.ds_status is not AVAILABLE:  # Otherwise the present copy stays, and may yet be edited.
             self.edits.slice_before = None
-            self.edits.shard_version = parameter.ds_tensor._version
+            self.edits.shard_version_when_gathered = parameter.ds_tensor._version
         self.hpz.is_checked = False
         self.is_plain = _is_in_memory(parameter) and is_exact
 
@@ -184,7 +184,7 @@ class ShardedParam:
         set_data(parameter, parameter.new_empty(0))
         parameter.ds_status = NOT_AVAILABLE
         self.gather = None
-        if self.shard_version is not None:
+        if self._shard_version_when_hidden is not None:
             self.drop_cached()
         self.made_on = None
         self.version = parameter._version
@@ -224,7 +224,7 @@ class ShardedParam:
         set_data(parameter, parameter.new_empty(0))
         parameter.ds_status = NOT_AVAILABLE
         watched_shards.watch(parameter.ds_tensor)
-        self.shard_version = parameter.ds_tensor._version
+        self._shard_version_when_hidden = parameter.ds_tensor._version
 
     def reveal(self) -> bool:
         """Undoes `hide`. Returns False if the cached copy is gone, or the user's code has gathered a newer one."""
@@ -237,20 +237,20 @@ class ShardedParam:
 
     def is_shard_written(self) -> bool:
         """Whether its version shows a write since `hide`. Not every write moves that."""
-        return self.parameter.ds_tensor._version != self.shard_version
+        return self.parameter.ds_tensor._version != self._shard_version_when_hidden
 
     def is_outdated(self) -> bool:
         """Whether it is persistent, and the user's code has written to its shard since it was gathered."""
         parameter = self.parameter
         is_kept = parameter.ds_persist and parameter.ds_status is AVAILABLE
-        return is_kept and parameter.ds_tensor._version != self.edits.shard_version
+        return is_kept and parameter.ds_tensor._version != self.edits.shard_version_when_gathered
 
     def note_shard_version(self) -> None:
-        self.edits.shard_version = self.parameter.ds_tensor._version
+        self.edits.shard_version_when_gathered = self.parameter.ds_tensor._version
 
     def drop_cached(self) -> None:
         self.cached = None
-        self.shard_version = None
+        self._shard_version_when_hidden = None
         watched_shards.stop_watching(self.parameter.ds_tensor)
 
     def gather_in_deepspeed(self) -> None:

@@ -14,7 +14,7 @@ from zero3_ckpt._core.param import AVAILABLE, ShardedParam
 from zero3_ckpt._errors import RankMismatchError
 
 _SHARD_VERSION = attrgetter("parameter.ds_tensor._version")
-_VERSION_WHEN_GATHERED = attrgetter("edits.shard_version")
+_VERSION_WHEN_GATHERED = attrgetter("edits.shard_version_when_gathered")
 
 
 class PersistentWeights:

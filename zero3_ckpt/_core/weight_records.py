@@ -14,7 +14,7 @@ class EditRecord:
 
     is_edited: bool | None = None  # Whether a forward changes it. None until a first call has shown that.
     slice_before: Tensor | None = None  # If it is persistent, this rank's part as it was gathered or last stored.
-    shard_version: int = 0  # Its shard's version at that time.
+    shard_version_when_gathered: int = 0
 
 
 @dataclass(slots=True)

@@ -76,11 +76,13 @@ class Saving:
             offload.partition_all_parameters()
             try:
                 self._saver.wait()
-                return load_checkpoint(engine, load, *args, **kwargs)
+                path, client_state = load_checkpoint(engine, load, *args, **kwargs)
             finally:
                 self._forget_writes()
                 self._state.streams.synchronize()
+            if path is not None:
                 self._state.masters_copied_to_shards()
+        return path, client_state
 
     def _load_module(self, load: Callable[..., None], /, checkpoint: Any, *args: Any, **kwargs: Any) -> None:
         with scope(Code.DEEPSPEED):

@@ -138,7 +138,7 @@ class Training:
         set_master(value, param, *args, **kwargs)
         weight = weight_of(param)
         was_outdated = weight.is_outdated()
-        masters.note_assignment(self._engine.optimizer, param)
+        masters.note_assignment(self._engine.optimizer, param, None if weight.is_swapped_out() else weight.own_shard())
         watched_shards.note_write(param.ds_tensor)
         if not was_outdated:
             weight.note_shard_version()  # One rank may do this alone, so a persistent copy stays as on stock.

@@ -17,7 +17,7 @@ from typing import TypeGuard
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _Loop = ast.For | ast.While
-_OPTIMIZER_STEP = re.compile(r"opt\w*\.step\(", re.IGNORECASE)
+_OPTIMIZER_STEP = re.compile(r"opt\w*\.step$", re.IGNORECASE)
 _CLIPS = re.compile(r"clip(_?grad|_by|ping|$)|grad\w*clip")  # A CLIP model has that word in its name too.
 _READS_AN_ATTRIBUTE = ("getattr", "hasattr", "isinstance")
 
@@ -42,9 +42,11 @@ class Script:
         return any(self._may_step(call) for caller in self._callers() for call in caller.later_calls(self._changing))
 
     def lacks_an_optimizer_step(self) -> bool:
-        """Whether the file that calls backward has none, anywhere."""
-        lines = linecache.getlines(self._places[0][0])
-        return bool(lines) and not any(map(_OPTIMIZER_STEP.search, lines))
+        """Whether the script's files have none, anywhere."""
+        if _parse(self._places[0][0]) is None:
+            return False
+        calls = (node for tree in self._trees for node in ast.walk(tree) if isinstance(node, ast.Call))
+        return not any(_OPTIMIZER_STEP.search(ast.unparse(call.func)) for call in calls)
 
     def leaves_clipping_to_deepspeed(self) -> bool:
         """Whether it clips under a condition such as `if not args.deepspeed`."""

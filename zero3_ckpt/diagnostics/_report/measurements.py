@@ -22,7 +22,7 @@ FIRST_OPTIONAL_FIELD = "engine"
 class Measurements:
     """The memory figures of one engine on one rank. `watch` fills them in, and the advice and the chart read them.
 
-    Peaks are the highest over all watched steps. docs/reference.md describes each field.
+    The docstring of `Report` describes each field.
     """
 
     patched: bool = False

@@ -30,7 +30,36 @@ from zero3_ckpt.diagnostics._report.sizes import largest, show_size
 class Report(Measurements):
     """What `watch` measured of one engine on one rank, with the verdict and the advice that follow from it.
 
-    docs/reference.md describes each attribute.
+    Peaks are the highest over all watched steps. Attributes that an older file lacks get their defaults.
+
+    Attributes:
+        forward_peak_bytes, backward_peak_bytes: The most parameters gathered at once, in flight included.
+        forward_peak_share, backward_peak_share: The same, over `model_bytes`.
+        gradient_peak_bytes: Full-size gradients in the reduce bucket or held by autograd. The latter are inferred:
+            they are those of modules that backward has passed, and that have not arrived.
+        device_peak_bytes: The device's allocated peak, or None on CPU.
+        holders: Bytes by reason and then by module name, at the backward peak, or in forward if no backward ran. A
+            reason is "in use", "leaked" or a setting's key.
+        kept_bytes: What each setting kept at that peak. `stage3_max_live_parameters` bounds the entry for
+            `stage3_prefetch_bucket_size`.
+        leaking_modules, leaked_bytes: The worst leak, by module name and in all. It counts parameters that are held
+            for a module whose backward is not running.
+        needed_at_once: The most that has to be gathered together whatever the settings, in bytes by module name.
+        saved_by_autograd_bytes: Released weights that a saved view kept alive at the end of forward. Saved casts are
+            not seen.
+        inherited_persistent_bytes: What an earlier engine on the same model made persistent, above this engine's
+            threshold.
+        completed: False if the run raised, was killed or is still going.
+        error: The type and first line of the error that ended the run, if that is known, and otherwise empty.
+        has_optimizer: False for an engine that never steps, such as a reference model's.
+        footprint, order: What `--device-memory` predicts from. Their layout is private.
+        verdict, next_step: The last two lines of the printed table.
+        timeline, backward_starts_at: Gathered bytes through the step with the highest peak, in at most 2,000 points,
+            and the index where backward begins.
+        patched, rank, engine, steps, settings, reduce_bucket_bytes: The run that was watched.
+        model_class, model_parameters, model_bytes: Its model.
+        tensor_sizes, bytes_of_each_size, bytes_per_element: The sizes of the parameters, from which `suggest` picks a
+            persistence threshold.
     """
 
     @property

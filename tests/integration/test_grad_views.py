@@ -5,11 +5,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed import utils
 
 import zero3_ckpt
 from tests.support import ranks
 from tests.support.ddp import Branching, DdpJob, assert_like_ddp
-from tests.support.jobs import OFFLOAD, ROOMY, WIDTH, Job, weights
+from tests.support.jobs import OFFLOAD, ROOMY, WIDTH, Job, assert_like_stock, stack, weights
 from tests.support.optimizers import ALL
 from tests.support.ranks import on_ranks, slow
 from tests.support.training import adamw, device, uneven_ranks
@@ -155,3 +156,23 @@ def test_a_gradient_of_another_shape_is_refused():
             model.blocks[0].main.weight.grad = torch.zeros(WIDTH * WIDTH // 2, device=device())
 
     Job().run(lambda job: use_in_turn(job, [assign_a_shard]))
+
+
+@pytest.mark.parametrize("precision", [{"bf16": {"enabled": True}}, {"fp16": {"enabled": True, "loss_scale": 64}}])
+@on_ranks
+def test_deepspeeds_own_accessors_mean_what_they_do_on_stock(precision):
+    def program(job):
+        engine = job.engine(model := stack())
+        weight = model[0][0].weight
+        engine.backward(engine(job.batch(0).to(weight.dtype)).float().pow(2).mean())
+        before = utils.safe_get_full_grad(weight).neg_()  # This changes only a copy.
+        utils.safe_set_full_grad(weight, 2 * utils.safe_get_full_grad(weight).flatten())
+        if hasattr(utils, "safe_update_full_grad_vectorized"):
+            utils.safe_update_full_grad_vectorized([weight], lambda gradient, _: gradient + 1)
+        after = utils.safe_get_full_grad(weight)
+        if weight.grad is not None:
+            torch.testing.assert_close(weight.grad.float().norm() * engine.optimizer.loss_scale, after.norm())
+        engine.step()
+        return {"before": before, "after": after, **weights(engine)}
+
+    assert_like_stock(program, tolerance=0, **precision)

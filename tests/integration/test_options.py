@@ -288,6 +288,22 @@ def test_an_edit_lasts_with_nvme_offload(how, tmp_path):
     assert_like_plain(program, on_nvme(tmp_path), aio={"block_size": 2**16})
 
 
+@pytest.mark.slow
+@on_ranks(fresh=True, timeout=1500)
+def test_training_goes_on_after_a_save_of_more_weights_than_nvme_has_buffers(tmp_path):
+    def program(job):
+        model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(8)))
+        engine = job.engine(model, lambda model: torch.optim.Adam(model.parameters(), lr=1e-4, eps=1e-3))
+        for _ in range(2):
+            job.train(engine, 1, lambda step: engine(job.batch(step, 3, 1024)).pow(2).mean())
+            if not job.is_plain:
+                engine.save_16bit_model(tmp_path / "saved")
+        return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+
+    zero = on_nvme(tmp_path) | {"stage3_gather_16bit_weights_on_model_save": True}
+    assert_like_plain(program, zero, aio={"block_size": 2**16})
+
+
 UNSAFE = {
     "DeepCompile": {"compile": {"deepcompile": True}},
     "ZenFlow": {"zero": {"offload_optimizer": CPU, "zenflow": {"topk_ratio": 0.5, "update_interval": 2}}},

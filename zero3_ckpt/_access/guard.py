@@ -13,6 +13,7 @@ import weakref
 from typing import Any
 
 import torch
+from deepspeed.utils import safe_get_full_grad
 from torch import Tensor, nn
 
 from zero3_ckpt._access import casts, peers, views
@@ -20,7 +21,7 @@ from zero3_ckpt._access.views import LazyView
 from zero3_ckpt._access.weight import ACCESS, WeightAccess, refusal_of_a_new_shape
 from zero3_ckpt._compat import engines, subclasses, torch_internals
 from zero3_ckpt._compat.subclasses import map_instances
-from zero3_ckpt._model.scope import is_deepspeed, outside_deepspeed
+from zero3_ckpt._model.scope import calling_frame, is_deepspeed, outside_deepspeed
 
 # The empty tensor has the right answer for these, and for every property that is not listed below.
 _METHODS_WITHOUT_VALUES = {
@@ -224,11 +225,19 @@ class _LinkedLater(_Read):
 
 def _get_gradient(parameter: Any) -> Tensor | None:
     weight: WeightAccess = vars(parameter)[ACCESS]
-    for gradients in weight.gradients:
+    for gradients in () if _is_asked_by_a_safe_function() else weight.gradients:
         if (gradient := gradients.get(weight.sharded)) is not None:
             return gradient
     with subclasses.without_subclass_functions():
         return parameter.grad
+
+
+def _is_asked_by_a_safe_function() -> bool:
+    """`safe_get_full_grad` and its like would use `.grad`, and their callers expect a scaled float32 copy.
+
+    Scripts import them by name, so they cannot be wrapped.
+    """
+    return calling_frame().f_globals is safe_get_full_grad.__globals__
 
 
 def _set_gradient(parameter: Any, gradient: Tensor | None = None) -> None:

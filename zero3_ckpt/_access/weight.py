@@ -173,7 +173,10 @@ class WeightAccess:
         if sharded.is_quantized():
             return self._dequantize()
         Streams().wait_for_shards()
-        with self._shard_in_memory():
+        if sharded.is_on_nvme():
+            self._finish_gather()
+            self.parameter.nvme_swapper.synchronize_reads()
+        with sharded.shard_in_memory():
             own = self.parameter.ds_tensor.to(engines.device())
             rows = own.new_empty(sharded.ranks * sharded.shard_size)
             if sharded.size:
@@ -194,18 +197,6 @@ class WeightAccess:
         whole = self.parameter.data
         sharded.to_sharded()
         return whole
-
-    @contextmanager
-    def _shard_in_memory(self) -> Iterator[None]:
-        was_swapped_out = self.sharded.is_swapped_out()
-        if self.sharded.is_on_nvme():
-            self._finish_gather()
-            self.parameter.nvme_swapper.synchronize_reads()
-            self.sharded.swap_in()
-        yield
-        if was_swapped_out:
-            Streams().synchronize()
-            self.parameter.nvme_swapper.remove_partition_and_release_buffers([self.parameter])
 
     def _finish_gather(self) -> None:
         if self.sharded.gather is not None:

@@ -522,6 +522,16 @@ class ShardedParam:
         if self.is_swapped_out():
             self.parameter.nvme_swapper.swap_in([self.parameter], async_op=False)
 
+    @contextmanager
+    def shard_in_memory(self) -> Iterator[None]:
+        """There are only a few buffers for shards from NVMe, so one that the block has taken is given back."""
+        was_swapped_out = self.is_swapped_out()
+        self.swap_in()
+        yield
+        if was_swapped_out:
+            get_accelerator().synchronize()
+            self.parameter.nvme_swapper.remove_partition_and_release_buffers([self.parameter])
+
     @outside_modes
     def differs_from_shard(self) -> bool:
         """Whether this rank's slice has changed by more than adding and subtracting a term would, or may have."""

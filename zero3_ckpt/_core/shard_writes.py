@@ -42,8 +42,7 @@ class ShardWrites:
     def update_masters(self) -> None:
         """Call this before the masters are stepped. The host waits for the device."""
         for weight in self._written():
-            weight.swap_in()
-            masters.follow_shard(self._optimizer, weight.parameter, weight.own_shard())
+            self._follow_shard(weight)
 
     @contextmanager
     def masters_updated(self) -> Iterator[None]:
@@ -55,16 +54,22 @@ class ShardWrites:
     @outside_modes
     def _update_masters_until(self, undo: ExitStack) -> None:
         for weight in self._written():
-            weight.swap_in()
-            if (old := masters.follow_shard(self._optimizer, weight.parameter, weight.own_shard())) is not None:
+            if (old := self._follow_shard(weight)) is not None:
                 undo.callback(masters.replace, self._optimizer, weight.parameter, readback.to_host(old))
+
+    def _follow_shard(self, weight: ShardedParam) -> Tensor | None:
+        with weight.shard_in_memory():
+            return masters.follow_shard(self._optimizer, weight.parameter, weight.own_shard())
 
     def _written(self) -> list[ShardedParam]:
         versions = list(map(_VERSIONS, self._trained))
         counted = set()
         if versions != self._versions:
-            pairs = zip(self._trained, self._versions, versions, strict=True)
-            counted = {weight for weight, old, new in pairs if old != new}
+            for weight, old, new in zip(self._trained, self._versions, versions, strict=True):
+                _, old_times_stepped = old
+                # A shard on NVMe is written only from a gathered copy, and such a write reaches the master too.
+                if weight.times_stepped != old_times_stepped or (new != old and not weight.is_on_nvme()):
+                    counted.add(weight)
         written = counted | self._written_uncounted(counted)
         return [weight for weight in self._trained if weight in written] if written else []
 

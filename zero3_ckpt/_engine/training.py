@@ -1,6 +1,5 @@
 """Wraps the backward and the step of an engine that has an optimizer."""
 
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -21,7 +20,7 @@ from zero3_ckpt._core.state import ModelState
 from zero3_ckpt._engine import gradient_norm
 from zero3_ckpt._engine.accumulation import Accumulation
 from zero3_ckpt._frameworks.script_step import ScriptStep
-from zero3_ckpt._model.scope import Code, scope
+from zero3_ckpt._model.scope import Code, calling_frame, scope
 from zero3_ckpt._model.signals import delaying_handlers
 from zero3_ckpt._optimizer import direct_backward
 from zero3_ckpt._optimizer.choice import Choice
@@ -124,7 +123,8 @@ class Training:
     def _zero_grad(self, zero_grad: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not torch_internals.in_backward():
             self._state.recover()
-            call = f"the zero_grad() at {_place_of_caller()}"
+            caller = calling_frame()
+            call = f"the zero_grad() at {caller.f_code.co_filename}:{caller.f_lineno}"
             sets_to_none = args[0] if args else kwargs.get("set_to_none", True)
             if sets_to_none or not self.update.gradients.fill_with_zeros(call):
                 self._step.zero_grad(call)
@@ -185,13 +185,6 @@ class Training:
         with self.update.state.moving(), scope(Code.DEEPSPEED):
             reload(*args, **kwargs)
         self._guarded.restore_casts()
-
-
-def _place_of_caller() -> str:
-    frame = sys._getframe()
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(("zero3_ckpt.", "torch.")):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def _run_loop_over_parameters(method: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -1,9 +1,11 @@
 """Whose code the calling thread is running. Only DeepSpeed's own sees a released parameter as empty."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
+from types import FrameType
 
 
 class Code(Enum):
@@ -38,6 +40,14 @@ def outside_deepspeed() -> Iterator[None]:
     """Surrounds the user's code that DeepSpeed's may be calling."""
     with scope(Code.USER if is_deepspeed() else running.code):
         yield
+
+
+def calling_frame() -> FrameType:
+    """The innermost frame that is neither torch's nor this package's."""
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(("zero3_ckpt.", "torch.")):
+        frame = frame.f_back
+    return frame
 
 
 def is_deepspeed() -> bool:

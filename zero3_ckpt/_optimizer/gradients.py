@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,6 +65,8 @@ class Gradients(ShardedTensors, GradientViews):
         patch(undo, optimizer, "optimizer.get_local_fp32_grad_for_param", self._read_through_deepspeed)
         patch(undo, optimizer, "optimizer.set_fp32_grad_for_param", self._set_through_deepspeed)
         patch(undo, optimizer, "optimizer.set_local_grad_for_param", self._set_through_deepspeed)
+        if hasattr(optimizer, "update_fp32_grad_for_param_vectorized"):
+            patch(undo, optimizer, "optimizer.update_fp32_grad_for_param_vectorized", self._update_through_deepspeed)
 
     # What the guard calls
 
@@ -255,14 +258,20 @@ class Gradients(ShardedTensors, GradientViews):
 
     def _set_through_deepspeed(self, set_gradient: Callable[..., None], value: Tensor, param: Any) -> None:
         """`safe_set_full_grad` and `safe_set_local_grad` stand for an assignment to `.grad`."""
+        self._change_through_deepspeed(partial(set_gradient, value, param), [param])
+
+    def _update_through_deepspeed(self, update: Callable[..., None], function: Any, parameters: list[Any]) -> None:
+        self._change_through_deepspeed(partial(update, function, parameters), parameters)
+
+    def _change_through_deepspeed(self, change: Callable[[], None], parameters: list[Any]) -> None:
         self.store_changes()
         if self._stored:
             self.outdate()
-        set_gradient(value, param)
+        change()
         self._norms.clear()
-        if param.requires_grad:
-            self._reducer.computed.add(weight_of(param))
-            self._reducer.reduced.add(weight_of(param))
+        changed = [weight_of(parameter) for parameter in parameters if parameter.requires_grad]
+        self._reducer.computed.update(changed)
+        self._reducer.reduced.update(changed)
 
 
 def _uses_muon(weight: ShardedParam) -> bool:

@@ -279,6 +279,47 @@ def test_in_16_bits_the_clipping_is_stocks_own(precision):
     assert_like_stock(functools.partial(train, loop), gradient_clipping=0.2, **precision)
 
 
+@pytest.mark.parametrize("micro_batches", [1, 2])
+@on_ranks
+def test_a_script_that_skips_overflowed_batches_trains_as_on_stock(micro_batches):
+    def program(job):
+        run = Run(job, optimizer=training.sgd, micro_batches=micro_batches)
+        for index in range(8 * micro_batches):
+            with run.accelerator.accumulate(run.model):
+                run.backward(index % 2)
+                norm = run.clip(torch.inf) if run.accelerator.sync_gradients else None
+                if norm is None or torch.as_tensor(norm).isfinite():
+                    run.optimizer.step()
+                run.optimizer.zero_grad()
+        assert run.model.optimizer.loss_scale < 2**18
+        return weights(run.model)
+
+    fp16 = {"enabled": True, "initial_scale_power": 18, "hysteresis": 1}
+    assert_like_stock(program, tolerance=2e-3, gradient_clipping=0.0, fp16=fp16)
+
+
+@pytest.mark.parametrize("guard", ["skips", "zeroes", "continues"])
+@on_ranks(timeout=60)
+def test_one_rank_alone_may_drop_a_batch_that_has_overflowed(guard):
+    def program(job):
+        run = Run(job, optimizer=training.sgd)
+        for index in range(4):
+            loss = run.loss(index % 2) * (torch.nan if (index, dist.get_rank()) == (1, 1) else 1)
+            run.accelerator.backward(loss)
+            if loss.isnan() and guard == "continues":
+                continue
+            if loss.isnan() and guard == "zeroes":
+                run.optimizer.zero_grad()
+            if loss.isfinite() or guard == "zeroes":
+                run.optimizer.step()
+            run.scheduler.step()
+            run.optimizer.zero_grad()
+        return weights(run.model), run.model.optimizer.loss_scale, run.scheduler.get_last_lr()
+
+    fp16 = {"enabled": True, "initial_scale_power": 6, "hysteresis": 1}
+    assert_like_stock(program, tolerance=2e-3, gradient_clipping=0.0, fp16=fp16)
+
+
 @on_ranks
 def test_a_parameter_outside_the_engine_is_clipped_too():
     def program(job):

@@ -82,6 +82,20 @@ def test_a_write_to_a_shard_replaces_a_master_that_was_assigned_before():
     Job(**BF16).run(program)
 
 
+@on_ranks
+def test_an_assigned_master_outlasts_a_step_that_overflows():
+    def program(job):
+        engine = job.engine(model := stack(), lambda model: torch.optim.SGD(model.parameters(), lr=0))
+        safe_set_full_fp32_param(model[0][0].weight, torch.ones_like(masters(model)[0]))
+        job.train(engine, 1, lambda step: engine(job.batch(step).half()).sum() * torch.inf)
+        with job.gathered(model.parameters(), modifier_rank=0):
+            pass
+        job.train(engine, 1)
+        assert (masters(model)[0] == 1).all()
+
+    Job(fp16={"enabled": True, "initial_scale_power": 4}).run(program)
+
+
 @pytest.mark.parametrize("tag", [None, "missing"])
 @on_ranks
 def test_a_write_outlasts_a_load_that_finds_nothing(tag, tmp_path):

@@ -2,13 +2,14 @@
 
 from contextlib import suppress
 
+import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from tests.support.faults import checked_steps
-from tests.support.jobs import PREFETCH, ROOMY, WIDTH, assert_like_plain, stack, weights
+from tests.support.jobs import PREFETCH, ROOMY, WIDTH, Job, assert_like_plain, assert_like_stock, stack, weights
 from tests.support.ranks import on_ranks, slow
 from tests.support.training import device
 
@@ -119,3 +120,76 @@ def test_a_rank_fails_before_a_collective_of_the_forwards_own_and_makes_up_for_i
         return weights(engine)
 
     assert_like_plain(program)
+
+
+def has_overflowed(model):
+    return any(p.grad is not None and not p.grad.isfinite().all() for p in model.parameters())
+
+
+@pytest.mark.parametrize("sets_to_none", [True, False])
+@pytest.mark.parametrize("skips_the_step", [True, False])
+@on_ranks
+def test_the_loss_scale_falls_although_the_loop_discards_each_overflow(skips_the_step, sets_to_none):
+    def program(job):
+        engine = job.engine(model := stack())
+        for step in range(10):
+            engine.backward(engine(job.batch(step).half()).float().pow(2).sum())
+            if is_bad := has_overflowed(model):
+                model.zero_grad(sets_to_none)
+            if not (is_bad and skips_the_step):
+                engine.step()
+        return weights(engine), engine.optimizer.loss_scale
+
+    assert_like_stock(program, tolerance=1e-3, fp16={"enabled": True, "initial_scale_power": 19, "hysteresis": 1})
+
+
+@pytest.mark.skipif(not hasattr(deepspeed.DeepSpeedEngine, "torch_autocast_enabled"), reason="no such option yet")
+@on_ranks(fresh=True)  # Older releases keep this autocast on for all later engines.
+def test_the_scale_of_deepspeeds_autocast_falls_too():
+    def program(job):
+        engine = job.engine(model := stack())
+        scaler = engine.optimizer.torch_autocast_gradscaler
+        for step in range(3):
+            engine.backward(engine(job.batch(step)).float().sum() * torch.inf)
+            assert has_overflowed(model) and scaler.get_scale() == 2 ** (16 - step)
+            model.zero_grad()
+
+    Job(torch_autocast={"enabled": True, "dtype": "float16"}).run(program)
+
+
+@pytest.mark.parametrize(
+    "guard", ["one_rank_zeroes", "one_rank_fills_with_zeros", "all_remove_the_bad_ones", "one_rank_logs"]
+)
+@on_ranks(timeout=60)
+def test_the_step_sees_an_overflow_whatever_the_loop_has_cleared(guard):
+    def program(job):
+        engine = job.engine(model := stack())
+        for step in range(5):
+            is_bad = step < 3 and dist.get_rank() == 1
+            engine.backward(engine(job.batch(step).half()).float().pow(2).sum() * (torch.nan if is_bad else 1))
+            if guard == "all_remove_the_bad_ones":
+                for parameter in list(model.parameters())[1:] if step < 3 else ():
+                    parameter.grad = None
+            elif guard == "one_rank_logs":
+                torch.nn.utils.clip_grad_norm_(model.parameters() if dist.get_rank() == 0 else [], torch.inf)
+            elif is_bad:
+                model.zero_grad(set_to_none=guard == "one_rank_zeroes")
+            engine.step()
+        return weights(engine), engine.optimizer.loss_scale, engine.skipped_steps
+
+    assert_like_stock(program, tolerance=1e-3, fp16={"enabled": True, "initial_scale_power": 8, "hysteresis": 1})
+
+
+@on_ranks
+def test_an_overflow_does_not_linger_in_a_layer_that_the_next_batch_leaves_out():
+    def program(job):
+        engine = job.engine(model := stack())
+        engine.backward(engine(job.batch(0).half()).sum() * torch.inf)
+        model.zero_grad()
+        model[0].requires_grad_(False)
+        engine.backward(engine(job.batch(1).half()).sum())
+        assert not engine._zero3_ckpt.state.step.is_void
+        engine.step()
+        assert not engine.optimizer.overflow
+
+    Job(fp16={"enabled": True, "initial_scale_power": 4}).run(program)

@@ -263,6 +263,28 @@ def test_an_adapter_is_saved_with_resized_embeddings(tmp_path, trains):
     assert_like_ddp(program)
 
 
+@pytest.mark.parametrize("kind", ["merged", "prompt"])
+@on_ranks(timeout=40)
+def test_a_merged_model_or_a_prompt_encoder_is_saved(tmp_path, kind):
+    import peft
+    import safetensors.torch
+
+    def program(job):
+        if kind == "merged":
+            adapter, name = peft.LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM"), "model"
+        else:
+            adapter, name = peft.PromptTuningConfig(num_virtual_tokens=4, task_type="CAUSAL_LM"), "adapter_model"
+        trainer = job.trainer(tmp_path, peft.get_peft_model(llama(), adapter))
+        trainer.train()
+        if kind == "merged":
+            trainer.model = trainer.model.merge_and_unload()
+        trainer.save_model()
+        dist.barrier()
+        return safetensors.torch.load_file(f"{trainer.args.output_dir}/{name}.safetensors")
+
+    assert_like_ddp(program)
+
+
 @on_ranks
 def test_a_subclass_that_skips_the_constructor_saves_without_deepspeed(tmp_path):
     """TRL's PPO trainer is one."""

@@ -110,6 +110,9 @@ class GuardedEngine:
         for ranks in self._sets_of_ranks:
             peers.insist(channel_of(ranks), topic, remedy, also_on_stock=True)
 
+    def do_all_ranks_come_to(self, topic: str) -> bool:
+        return all(peers.try_to_meet(channel_of(ranks), topic).has_met() for ranks in self._sets_of_ranks)
+
     @contextmanager
     def changing_shards(self, has_begun: bool = True) -> Iterator[None]:
         """Surrounds DeepSpeed's load, and its step, which calls `change_begins` once all ranks have agreed to it."""
@@ -132,5 +135,4 @@ class GuardedEngine:
             Streams().synchronize()
 
     def _all_ranks_check_the_cache(self, purpose: str) -> bool:
-        topic = f"check what it has kept of a model, and to {purpose} that"
-        return all(peers.try_to_meet(channel_of(ranks), topic).has_met() for ranks in self._sets_of_ranks)
+        return self.do_all_ranks_come_to(f"check what it has kept of a model, and to {purpose} that")

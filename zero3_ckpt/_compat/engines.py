@@ -210,3 +210,11 @@ _PARAMETER_ATTRIBUTES = {
     "is_external_param", "item", "nvme_swapper", "padding_size", "partition", "partition_gradients", "partition_numel",
     "reduce_gradients_at_owner", "__reduce_ex__",
 }  # fmt: skip
+
+
+def lower_loss_scale(optimizer: Optimizer) -> None:
+    """Does to the scale what a step with an overflow does."""
+    if scaler := getattr(optimizer, "torch_autocast_gradscaler", None):
+        scaler.update(scaler.get_scale() * scaler.get_backoff_factor())
+    else:
+        optimizer.loss_scaler.update_scale(True)

@@ -214,7 +214,8 @@ class ModelState:
         finally:
             self._is_updating = False
         self.streams.synchronize()
-        self.masters_copied_to_shards()
+        if not self.step.was_skipped():
+            self.masters_copied_to_shards()
         torch.clear_autocast_cache()  # See [Note: autocast's cache].
         self.prefetcher.cache.step_ended()
         self._thread.release()

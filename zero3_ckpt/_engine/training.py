@@ -42,7 +42,7 @@ class Training:
         self._guarded = guarded
         self._context = CommContext.of(engines.process_group(engine))
         self.update = Update(undo, engine, state, step, choice)
-        self._script = ScriptStep(undo, engine, state, self.update.clipping)
+        self._script = ScriptStep(undo, engine, state, self.update.clipping, guarded)
         self._step_method = StepMethod(undo, engine, self._script.step)
         OtherMethods(undo, engine, state, self.update.state, guarded)
         direct_backward.divide_at_the_loss(undo, engine)
@@ -53,6 +53,7 @@ class Training:
         patch(undo, engine, "engine.backward", self._backward)
         if releases.supports_loss_backward(engine):
             patch(undo, engine, "engine._backward_prologue_per_tensor", step.scale_output_gradient)
+            patch(undo, engine, "engine.scale", self._scale)
         patch(undo, optimizer, "optimizer.reduce_ready_partitions_and_remove_grads", self._gradient_ready)
         patch(undo, engine, "engine.allreduce_gradients", step.flush)
         patch(undo, optimizer, "optimizer.independent_gradient_partition_epilogue", self._finish_backward)
@@ -97,6 +98,11 @@ class Training:
                 step.fail()
                 explain(error)
                 raise
+
+    def _scale(self, scale: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._step.is_void:
+            self._step.finish_discarding()
+        return scale(*args, **kwargs)
 
     def _scale_up_front(
         self, loss: Any, retain_graph: bool = False, scale_wrt_gas: bool = True

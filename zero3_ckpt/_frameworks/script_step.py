@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import zero3_ckpt
+from zero3_ckpt._access.engine import GuardedEngine
 from zero3_ckpt._compat import engines
 from zero3_ckpt._core.gradients.step_state import Contents
 from zero3_ckpt._core.state import ModelState
@@ -25,12 +26,15 @@ def will_be_patched(config: dict[str, Any]) -> bool:
 class ScriptStep:
     """Decides when one engine steps. It does nothing until accelerate has prepared that engine, and calls `adopt`."""
 
-    def __init__(self, undo: ExitStack, engine: engines.Engine, state: ModelState, clipping: Clipping) -> None:
+    def __init__(
+        self, undo: ExitStack, engine: engines.Engine, state: ModelState, clipping: Clipping, guarded: GuardedEngine
+    ) -> None:
         assert state.step is not None
         self.clipping = clipping
         self.engine = engine
         self._state = state
         self._step = state.step
+        self._guarded = guarded
         self._is_adopted = False
         self._is_batch_complete: Callable[[], bool] = lambda: False
         self._is_in_backward = False
@@ -39,6 +43,7 @@ class ScriptStep:
         self._is_from_accelerate = False  # The gradients come from `accelerator.backward`.
         self._has_seen_zero_grad = False  # Since the last backward.
         self._script_steps_the_engine = False
+        self._accumulates_by_hand = False
         self._is_for_ddp = engine.client_optimizer is not None  # It does not count on the config to clip.
         self._ignored_steps = 0
         self._script: Script | None = None
@@ -74,9 +79,12 @@ class ScriptStep:
             self._script = Script()
             self._is_for_ddp = self._is_for_ddp and not self._script.leaves_clipping_to_deepspeed()
         follows_a_whole_batch = self._step.state.contents is Contents.WHOLE_BATCH
-        if self._step.is_discarding() or (self._has_seen_zero_grad and not ends_the_batch):
+        has_skipped_an_overflow = self._step.is_void and not self._accumulates_by_hand
+        if self._step.is_discarding() or has_skipped_an_overflow or (self._has_seen_zero_grad and not ends_the_batch):
             self.engine.optimizer.zero_grad()
-        elif follows_a_whole_batch and not ends_the_batch and self.first_step.script_has_asked:
+        elif follows_a_whole_batch and ends_the_batch:
+            self._accumulates_by_hand = True
+        elif follows_a_whole_batch and self.first_step.script_has_asked:
             warnings.warn(
                 "An accumulation has ended without optimizer.step(), so its gradients go on adding up. Inside "
                 "accelerator.accumulate, call optimizer.step() after every backward.",
@@ -90,6 +98,8 @@ class ScriptStep:
         finally:
             self._is_in_backward = False
         self._is_from_accelerate = True
+        if self._step.is_void and self.engine.fp16_enabled():
+            self.engine.optimizer.overflow = True  # accelerate then holds the scheduler, also where no step follows.
         if ends_the_batch:
             self.first_step.batch_ended(self._script)
         return result
@@ -114,6 +124,9 @@ class ScriptStep:
             if self._step.state.contents not in (Contents.WHOLE_BATCH, Contents.FOREIGN):
                 self._ignore_step()
                 return
+        if self._step.is_void and not self._guarded.do_all_ranks_come_to("take a step that has overflowed"):
+            self.zero_grad()  # Another rank has skipped it. See [Note: overflows].
+            return
         self.clipping.ignores_a_default = self._is_for_ddp
         try:
             self._take()

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+
 from zero3_ckpt._compat import module_tree
 from zero3_ckpt._errors import Zero3CkptError
 from zero3_ckpt._frameworks.script_step import ScriptStep, will_be_patched
@@ -157,11 +159,18 @@ def _save_model(save: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs:
         return save(*args, **kwargs)
     model = getattr(trainer.model, "_orig_mod", trainer.model)  # torch.compile may have wrapped it.
     with ExitStack() as undo:
-        if trainer.deepspeed is None and _is_ours(trainer):  # Only the branch for DDP does without an engine.
+        # Only the branch for DDP does without an engine.
+        if (trainer.deepspeed is None and _is_ours(trainer)) or _is_unloaded(model, trainer.deepspeed):
             patch_item(undo, trainer, "trainer.is_deepspeed_enabled", False)
         elif hasattr(trainer.deepspeed, "_zero3_ckpt") and hasattr(type(model), "get_base_model"):
             patch(undo, model, "peft_model.save_pretrained", partial(_with_frozen_weights, model))
         return save(*args, **kwargs)
+
+
+def _is_unloaded(model: Any, engine: Any) -> bool:
+    """After `trainer.model = trainer.model.merge_and_unload()`, the engine still has the names of peft's wrapper."""
+    has_adapter = hasattr(engine, "_zero3_ckpt") and hasattr(type(engine.module), "get_base_model")
+    return has_adapter and engine.module.get_base_model() is model
 
 
 def _with_frozen_weights(model: Any, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -169,4 +178,5 @@ def _with_frozen_weights(model: Any, save: Callable[..., Any], /, *args: Any, **
     if trained := kwargs.get("state_dict"):
         frozen = {name: weight.detach() for name, weight in module_tree.every_name(model) if not weight.requires_grad}
         kwargs["state_dict"] = frozen | trained
-    return save(*args, **kwargs)
+    with torch.no_grad():  # peft calls a prompt encoder here, and only a call without gradients can be made alone.
+        return save(*args, **kwargs)

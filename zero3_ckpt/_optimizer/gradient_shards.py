@@ -18,14 +18,14 @@ class GradientShards:
     def __init__(self, optimizer: engines.Optimizer) -> None:
         self._optimizer = optimizer
         self._scaler = getattr(optimizer, "torch_autocast_gradscaler", None)
-        self._is_scaled = optimizer.dtype == torch.float16 or self._scaler is not None
+        self.is_scaled = optimizer.dtype == torch.float16 or self._scaler is not None
 
     def loss_scale(self) -> float:
         return float(self._optimizer.loss_scale * (self._scaler.get_scale() if self._scaler else 1))
 
     def dtype(self, weight: ShardedParam) -> torch.dtype:
         """Without their scale, small gradients would be zero in float16."""
-        return torch.float32 if self._is_scaled else engines.gradient_shard(self._optimizer, weight.parameter).dtype
+        return torch.float32 if self.is_scaled else engines.gradient_shard(self._optimizer, weight.parameter).dtype
 
     def read(self, weight: ShardedParam, on_host: bool = False) -> Tensor:
         shard = self._newest(weight)
@@ -48,13 +48,22 @@ class GradientShards:
             norms[list(shards)] = torch.stack(found).to(norms)
         return norms / self.loss_scale()
 
+    def are_finite(self) -> bool:
+        """It reads the buffers in which DeepSpeed's step looks for an overflow. The host waits for the answer."""
+        optimizer = self._optimizer
+        by_dtype = getattr(optimizer, "grad_partitions_flat_buffers", None)
+        buffers = by_dtype.values() if by_dtype else [optimizer.grad_partitions_flat_buffer]
+        return all(
+            readback.to_python(torch.stack(buffer.aminmax()).isfinite().all()) for buffer in buffers if len(buffer)
+        )
+
     def write(self, new_values: Iterable[tuple[ShardedParam, Tensor]], keeps_overflow: bool) -> None:
         """With `keeps_overflow`, the loss scaler still skips the step, as it does after `GradScaler.unscale_`."""
         scale = self.loss_scale()
         for weight, values in new_values:
             shard = self._newest(weight)
             values = readback.to_device(values if scale == 1 else values.float() * scale, shard.device)
-            if keeps_overflow and self._is_scaled:
+            if keeps_overflow and self.is_scaled:
                 values = torch.where(shard.isfinite(), values, shard)
             shard.copy_(values)
             if self._has_host_copy(weight):

@@ -18,6 +18,7 @@ from zero3_ckpt._channel.channel import open_channel
 from zero3_ckpt._compat import engines, releases, torch_internals
 from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core import readback
+from zero3_ckpt._core.context import agree
 from zero3_ckpt._core.gradients.step import GradientViews, Step
 from zero3_ckpt._core.gradients.step_state import Contents
 from zero3_ckpt._core.param import ShardedParam, weight_of
@@ -179,6 +180,11 @@ class Gradients(ShardedTensors, GradientViews):
             self._step.zero_grad("setting every `.grad` to None")
             return
         new_values = self.changes()
+        if self._step.is_void:  # Changes cannot matter now, and one rank may have made them alone.
+            if self._has_zeroed_all(new_values):
+                self._step.zero_grad("zeroing every `.grad`")
+            self.cleared()
+            return
         new_values.update({self._keys[weight]: self._values_of(weight) for weight in self._assigned})
         if self._has_zeroed_all(new_values):
             call = self._zeroing_call = self._zeroing_call or "zeroing every `.grad`"
@@ -242,6 +248,14 @@ class Gradients(ShardedTensors, GradientViews):
         if self._reductions != self._reducer.count:
             self._reductions = self._reducer.count
             self.version += 1
+
+    @outside_modes
+    def have_overflowed(self) -> bool:
+        if not self._shards.is_scaled:
+            return False
+        self._state.streams.finish_reductions()
+        (has_overflow,) = agree(self._norm_group, not self._shards.are_finite())
+        return bool(has_overflow)
 
     def cleared(self) -> None:
         self._assigned.clear()

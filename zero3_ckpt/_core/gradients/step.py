@@ -1,4 +1,11 @@
-"""Makes sure that every gradient reaches the optimizer once, and that none does which failed or was discarded."""
+"""Makes sure that every gradient reaches the optimizer once, and that none does which failed or was discarded.
+
+[Note: overflows]
+A dynamic loss scale overflows on purpose. If a loop could drop each batch whose gradients are not finite, the scale
+would never fall, and no later batch would train. And a loop that looks at its own rank's loss drops the batch on that
+rank alone. So with a loss scale, all ranks learn of an overflow as the batch's last backward ends. A step then still
+sees it, whatever the loop has cleared. If the loop drops the batch without a step, the scale falls all the same.
+"""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -29,6 +36,10 @@ class GradientViews:
     def backward_finished(self) -> None:
         """They are all there."""
 
+    def have_overflowed(self) -> bool:
+        """Whether any rank's have, under a loss scale. Every rank has to call this."""
+        return False
+
     def cleared(self) -> None:
         """The shards count as empty."""
 
@@ -56,8 +67,10 @@ class Step:
         self._has_failed = False  # A backward has raised since the last step.
         self._deferred_zero_grad: str | None = None  # This names the call, for an error.
         self.zeroed_by: str | None = None  # This names a call that has left only zeros in the shards.
+        self.is_void = False  # The batch has overflowed. See [Note: overflows].
         self.count = 0  # The steps that the optimizer has taken.
         self._discarded_steps = 0
+        self._void_steps = 0
         self.views = GradientViews()
         self._warnings_given: set[str] = set()
 
@@ -85,20 +98,23 @@ class Step:
 
     def expect_gradients(self) -> None:
         """A backward that may write to `.grad` begins."""
-        self.views.before_backward()
-        self.zeroed_by = None
-        if self._deferred_zero_grad:
-            self._deferred_zero_grad = None
-            if self.state.contents is Contents.WHOLE_BATCH and not self._has_micro_batches:
-                self._optimizer.zero_grad()  # The loop has skipped its step, and starts afresh.
-            else:
-                self._warn_of_kept_gradients("between two micro-batches")
+        self.finish_discarding()
         self.state.apply(Event.GRADIENTS_EXPECTED)
         self._contents_before_backward = self.state.contents
         self._reductions_before_backward = self._reducer.count
         if self.state.phase is Phase.MANAGED or not self._collectives.ranks_call_alike:
             self.state.apply(Event.REDUCTION_NEEDED)  # Another rank may get gradients even if this one gets none.
         self._collectives.backward_begins()
+
+    def finish_discarding(self) -> None:
+        """Another backward is to come, which shows what a `zero_grad()` has meant. This may change the loss scale."""
+        self.views.before_backward()
+        starts_afresh = self.state.contents is Contents.WHOLE_BATCH and (self.is_void or not self._has_micro_batches)
+        if starts_afresh and self._deferred_zero_grad:
+            self._optimizer.zero_grad()  # The loop has skipped its step.
+        elif self._deferred_zero_grad:
+            self._warn_of_kept_gradients("between two micro-batches")
+        self._deferred_zero_grad = self.zeroed_by = None
 
     def task_raised(self) -> None:
         """This runs in a finalizer, which must not raise or warn. So `fail` follows when the engine is next used."""
@@ -198,6 +214,8 @@ class Step:
         is_last = self._engine.is_gradient_accumulation_boundary()
         state.apply(Event.BATCH_FINISHED if is_last else Event.MICRO_BATCH_FINISHED)
         is_own = not _managed or self in _managed
+        if is_own and is_last:
+            self.is_void = self.views.have_overflowed()
         if self._contents_before_backward is Contents.FOREIGN:
             state.apply(Event.FOREIGN_FINISHED)
         elif is_own and not is_last:
@@ -210,6 +228,8 @@ class Step:
         if self._reducer.count != self._reductions_when_empty:
             self._rank_check.note(Collective.DISCARD)
         self._reductions_when_empty = self._reducer.count
+        if self.is_void:
+            engines.lower_loss_scale(self._optimizer)
         self.views.cleared()
         zero_grad(*args, **kwargs)
         self._reducer.shards_cleared()
@@ -262,7 +282,10 @@ class Step:
                 "This step's gradients come from a loss.backward() that DeepSpeed did not see, so it has neither "
                 "scaled nor reduced them. Call engine.backward(loss) in its place."
             )
-        if call := self._deferred_zero_grad or self.zeroed_by:
+        if self.is_void:
+            self._void_steps += 1
+            self.keep_gradients()
+        elif call := self._deferred_zero_grad or self.zeroed_by:
             self._count_discarded_step(call)
         if self._deferred_zero_grad:
             self._optimizer.zero_grad()
@@ -270,7 +293,7 @@ class Step:
             self._engine.allreduce_gradients()  # No finished backward has handed these shards to the optimizer.
 
     def _count_discarded_step(self, call: str) -> None:
-        if self.count == self._discarded_steps == _FIRST_STEPS - 1:
+        if self.count - self._void_steps == self._discarded_steps == _FIRST_STEPS - 1:
             raise Zero3CkptError(
                 f"In each of the first {_FIRST_STEPS} steps, {call} has discarded the gradients between the backward "
                 "and the step, so nothing has been trained. Stock ZeRO-3 ignores that call. Remove it: engine.step() "
@@ -285,8 +308,13 @@ class Step:
         self._has_failed = False
         self.grad_sync.forget_calls()
 
+    def was_skipped(self) -> bool:
+        """Whether the optimizer's last step met an overflow."""
+        return self._optimizer.overflow
+
     def _clear(self) -> None:
         self.state.apply(Event.CLEARED)
+        self.is_void = False
         self._has_micro_batches = False
         self._deferred_zero_grad = None
         self.zeroed_by = None

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import runpy
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -314,7 +315,7 @@ def test_one_rank_alone_may_drop_a_batch_that_has_overflowed(guard):
                 run.optimizer.step()
             run.scheduler.step()
             run.optimizer.zero_grad()
-        return weights(run.model), run.model.optimizer.loss_scale, run.scheduler.get_last_lr()
+        return weights(run.model), run.scheduler.get_last_lr()
 
     fp16 = {"enabled": True, "initial_scale_power": 6, "hysteresis": 1}
     assert_like_stock(program, tolerance=2e-3, gradient_clipping=0.0, fp16=fp16)
@@ -724,3 +725,27 @@ def train_with_a_changed_accelerate():
 def test_a_release_that_looks_different_is_left_alone():
     (message,) = ranks.run(train_with_a_changed_accelerate, fresh=True)[0]
     assert "DeepSpeedEngineWrapper.backward" in message and "clip_grad_norm_" in message
+
+
+@pytest.mark.parametrize("action", ["validate", "generate"])
+@on_ranks(fresh=True, timeout=40)
+def test_a_late_rank_is_awaited_for_as_long_as_on_stock(action):
+    def program(job):
+        model = llama()
+        accelerator = job.accelerator()
+        engine, optimizer = accelerator.prepare(model, training.sgd(model))
+        tokens = torch.arange(4, device=training.device())[None] + dist.get_rank()
+        accelerator.backward(engine(tokens, labels=tokens).loss)
+        optimizer.step()
+        uses_zero3 = mock.patch("transformers.integrations.deepspeed._hf_deepspeed_config_weak_ref", lambda: config)
+        config = mock.Mock(is_zero3=lambda: not job.is_plain)
+        with uses_zero3, mock.patch("zero3_ckpt._access.peers._LONGEST_OPTIONAL_WAIT", 0.01), torch.no_grad():
+            time.sleep(1 - dist.get_rank())
+            if action == "generate":
+                result = model.generate(tokens, max_new_tokens=2, do_sample=False)
+            else:
+                result = sum(engine(tokens).logits for _ in range(2))
+        return accelerator.gather(result)
+
+    with mock.patch("zero3_ckpt._channel.channel.Channel.fetch", side_effect=AssertionError("A rank went on alone.")):
+        assert_like_ddp(program)

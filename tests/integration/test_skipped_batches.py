@@ -150,7 +150,7 @@ def test_the_scale_of_deepspeeds_autocast_falls_too():
         engine = job.engine(model := stack())
         scaler = engine.optimizer.torch_autocast_gradscaler
         for step in range(3):
-            engine.backward(engine(job.batch(step)).float().sum() * torch.inf)
+            engine.backward(engine(job.batch(step)).float().sum() * 1e6)
             assert has_overflowed(model) and scaler.get_scale() == 2 ** (16 - step)
             model.zero_grad()
 
@@ -188,8 +188,20 @@ def test_an_overflow_does_not_linger_in_a_layer_that_the_next_batch_leaves_out()
         model.zero_grad()
         model[0].requires_grad_(False)
         engine.backward(engine(job.batch(1).half()).sum())
-        assert not engine._zero3_ckpt.state.step.is_void
+        assert not engine._zero3_ckpt.state.step.overflow
         engine.step()
         assert not engine.optimizer.overflow
+
+    Job(fp16={"enabled": True, "initial_scale_power": 4}).run(program)
+
+
+@on_ranks
+def test_dropping_a_batch_whose_loss_is_not_finite_leaves_the_scale_alone():
+    def program(job):
+        engine = job.engine(stack())
+        for step in range(4):
+            engine.backward(engine(job.batch(step).half()).sum() * (torch.nan if dist.get_rank() else 1))
+            engine.optimizer.zero_grad()
+        assert engine.optimizer.loss_scale == 16
 
     Job(fp16={"enabled": True, "initial_scale_power": 4}).run(program)

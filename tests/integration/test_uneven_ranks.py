@@ -145,14 +145,22 @@ def test_a_skipped_step_is_an_error_on_every_rank():
 @uneven_ranks()
 def test_ranks_that_set_different_timeouts_are_refused_and_can_go_on():
     with engine_for(Model()) as engine:
-        # The first pair is the two default limits, whose groups exist already.
-        for timeouts in [(60, 600), (1, 2)]:
+        for timeouts in [(1800, 600), (1, 2)]:  # The first is the default.
             with pytest.raises(zero3_ckpt.RankMismatchError, match=f"Rank {1 - dist.get_rank()} has not set"):
                 zero3_ckpt.check_ranks(engine, timeout=timeouts[dist.get_rank()])
             take_steps(engine)
         zero3_ckpt.check_ranks(engine, timeout=30)
         take_steps(engine)
         assert engine.global_steps > 0
+
+
+@on_ranks(fresh=True)
+@uneven_ranks()
+def test_no_round_gives_up_sooner_than_stocks_collectives():
+    connecting = mock.patch("zero3_ckpt._uneven.negotiation.HostGroup", side_effect=HostGroup)
+    with connecting as connect, engine_for(Model()) as engine:
+        take_steps(engine)
+    assert min(call.args[-1] for call in connect.call_args_list) >= dist.default_pg_timeout.total_seconds()
 
 
 @on_ranks(fresh=True)

@@ -110,8 +110,10 @@ class GuardedEngine:
         for ranks in self._sets_of_ranks:
             peers.insist(channel_of(ranks), topic, remedy, also_on_stock=True)
 
-    def do_all_ranks_come_to(self, topic: str) -> bool:
-        return all(peers.try_to_meet(channel_of(ranks), topic).has_met() for ranks in self._sets_of_ranks)
+    def do_all_ranks_come_to(self, topic: str, also_on_stock: bool = False) -> bool:
+        return all(
+            peers.try_to_meet(channel_of(ranks), topic, also_on_stock).has_met() for ranks in self._sets_of_ranks
+        )
 
     @contextmanager
     def changing_shards(self, has_begun: bool = True) -> Iterator[None]:

@@ -75,7 +75,7 @@ class LoneCalls:
             absent = [weight for weight in absent if weight.cached is None]
         if not absent:
             return False
-        outcome = peers.try_to_meet(channel, self._topic)
+        outcome = peers.try_to_meet(channel, self._topic, also_on_stock=True)
         # If the channel is broken, the call goes ahead as it would on stock.
         channel.progress.may_be_alone = not (outcome.has_met() or outcome.others_call or outcome.has_lost_contact)
         return channel.progress.may_be_alone

@@ -39,9 +39,10 @@ def all_read(channel: Channel, group: dist.ProcessGroup, what: object) -> bool:
     return channel.meet(Kind.READ, "read a weight", _PATIENCE, (details, started)).has_met()
 
 
-def try_to_meet(channel: Channel, topic: str) -> Outcome:
-    """For something that this rank has a way to do alone."""
-    return _meet(channel, Kind.OPTIONAL, topic, _LONGEST_OPTIONAL_WAIT)
+def try_to_meet(channel: Channel, topic: str, also_on_stock: bool = False) -> Outcome:
+    """For something that this rank has a way to do alone. Where stock waits for all ranks, this waits as long."""
+    stocks_wait = process_groups.timeout() if also_on_stock and dist.is_initialized() else 0
+    return _meet(channel, Kind.OPTIONAL, topic, max(stocks_wait, _LONGEST_OPTIONAL_WAIT))
 
 
 def insist(

@@ -90,6 +90,7 @@ class Training:
         with delaying_handlers(), step.managed_backward():
             try:
                 step.expect_gradients()
+                self.update.gradients.note_loss(loss)
                 with torch.autograd.set_multithreading_enabled(False):  # `backward_thread.py` says why.
                     return backward(loss, *args, **kwargs)
             except BaseException as error:
@@ -100,7 +101,7 @@ class Training:
                 raise
 
     def _scale(self, scale: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._step.is_void:
+        if self._step.overflow:
             self._step.finish_discarding()
         return scale(*args, **kwargs)
 

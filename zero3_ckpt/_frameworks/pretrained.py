@@ -60,7 +60,7 @@ def _is_alone(topic: str) -> bool:
     channel = channel_of_all_ranks()
     if channel is None or not channel.has_others or not peers.runs_the_model(channel):
         return False
-    outcome = peers.try_to_meet(channel, topic)
+    outcome = peers.try_to_meet(channel, topic, also_on_stock=True)
     is_alone = not (outcome.has_met() or outcome.has_lost_contact or outcome.has_timed_out)
     channel.progress.may_be_alone |= is_alone
     return is_alone

@@ -79,7 +79,7 @@ class ScriptStep:
             self._script = Script()
             self._is_for_ddp = self._is_for_ddp and not self._script.leaves_clipping_to_deepspeed()
         follows_a_whole_batch = self._step.state.contents is Contents.WHOLE_BATCH
-        has_skipped_an_overflow = self._step.is_void and not self._accumulates_by_hand
+        has_skipped_an_overflow = self._step.overflow is not None and not self._accumulates_by_hand
         if self._step.is_discarding() or has_skipped_an_overflow or (self._has_seen_zero_grad and not ends_the_batch):
             self.engine.optimizer.zero_grad()
         elif follows_a_whole_batch and ends_the_batch:
@@ -98,7 +98,7 @@ class ScriptStep:
         finally:
             self._is_in_backward = False
         self._is_from_accelerate = True
-        if self._step.is_void and self.engine.fp16_enabled():
+        if self._step.overflow and self.engine.fp16_enabled():
             self.engine.optimizer.overflow = True  # accelerate then holds the scheduler, also where no step follows.
         if ends_the_batch:
             self.first_step.batch_ended(self._script)
@@ -124,7 +124,7 @@ class ScriptStep:
             if self._step.state.contents not in (Contents.WHOLE_BATCH, Contents.FOREIGN):
                 self._ignore_step()
                 return
-        if self._step.is_void and not self._guarded.do_all_ranks_come_to("take a step that has overflowed"):
+        if self._step.overflow and not self._guarded.do_all_ranks_come_to("take a step", also_on_stock=True):
             self.zero_grad()  # Another rank has skipped it. See [Note: overflows].
             return
         self.clipping.ignores_a_default = self._is_for_ddp

@@ -19,7 +19,7 @@ from zero3_ckpt._compat import engines, releases, torch_internals
 from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core import readback
 from zero3_ckpt._core.context import agree
-from zero3_ckpt._core.gradients.step import GradientViews, Step
+from zero3_ckpt._core.gradients.step import GradientViews, Overflow, Step
 from zero3_ckpt._core.gradients.step_state import Contents
 from zero3_ckpt._core.param import ShardedParam, weight_of
 from zero3_ckpt._core.state import ModelState
@@ -51,6 +51,7 @@ class Gradients(ShardedTensors, GradientViews):
         self._computed_here: set[ShardedParam] = set()  # As of the last backward, since another rank may ask later.
         self._computed_anywhere: set[ShardedParam] | None = None
         self._reductions = 0
+        self._are_losses_finite: list[Tensor] = []  # Under a loss scale, this has a flag for each backward of the step.
         self._zeroing_call: str | None = None  # This names the call for which `fill_with_zeros` has run.
         self._norms: dict[float, dict[str, Tensor]] = {}
         # Tensor parallelism splits some parameters over ranks that share no shards.
@@ -180,7 +181,7 @@ class Gradients(ShardedTensors, GradientViews):
             self._step.zero_grad("setting every `.grad` to None")
             return
         new_values = self.changes()
-        if self._step.is_void:  # Changes cannot matter now, and one rank may have made them alone.
+        if self._step.overflow:  # Changes cannot matter now, and one rank may have made them alone.
             if self._has_zeroed_all(new_values):
                 self._step.zero_grad("zeroing every `.grad`")
             self.cleared()
@@ -250,14 +251,24 @@ class Gradients(ShardedTensors, GradientViews):
             self.version += 1
 
     @outside_modes
-    def have_overflowed(self) -> bool:
+    def note_loss(self, loss: Any) -> None:
+        if self._shards.is_scaled and isinstance(loss, Tensor):
+            self._are_losses_finite.append(loss.detach().isfinite().all())
+
+    @outside_modes
+    def find_overflow(self) -> Overflow | None:
         if not self._shards.is_scaled:
-            return False
+            return None
         self._state.streams.finish_reductions()
-        (has_overflow,) = agree(self._norm_group, not self._shards.are_finite())
-        return bool(has_overflow)
+        has_overflowed = not self._shards.are_finite()
+        is_loss_bad = not all(map(readback.to_python, self._are_losses_finite))
+        any_has_overflowed, any_loss_is_bad = agree(self._norm_group, has_overflowed, is_loss_bad)
+        if not any_has_overflowed:
+            return None
+        return Overflow.OF_THE_LOSS if any_loss_is_bad else Overflow.OF_THE_SCALE
 
     def cleared(self) -> None:
+        self._are_losses_finite.clear()
         self._assigned.clear()
         self._zeroing_call = None
         self._norms.clear()

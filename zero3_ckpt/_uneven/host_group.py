@@ -20,7 +20,7 @@ class HostGroup:
 
     def __init__(self, name: str, ranks: tuple[int, ...], seconds: float) -> None:
         """No earlier attempt of the job may have used the name. Every operation fails after this many seconds."""
-        store = process_groups.store_client(f"zero3_ckpt/{name}/{seconds}")
+        store = process_groups.store_client(f"zero3_ckpt/{name}")
         self._size = len(ranks)
         self._index = ranks.index(dist.get_rank())
         try:

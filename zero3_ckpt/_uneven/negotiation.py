@@ -29,9 +29,8 @@ from zero3_ckpt._errors import RankMismatchError, abbreviate
 from zero3_ckpt._switches import UNEVEN_RANKS
 from zero3_ckpt._uneven.host_group import HostGroup
 
-# In seconds. Between engine calls, one rank may rightly be busy for as long as DeepSpeed's barriers would wait.
-TIMEOUT_WITHIN_A_CALL = 60.0
-TIMEOUT_BETWEEN_CALLS = 1800.0
+# In seconds. A rank may rightly be busy for long, as when it writes the model or compiles a module.
+_LEAST_TIMEOUT = 1800.0
 _SETUP_TIMEOUT = 20.0
 _FAILURE_TIMEOUT = 5.0
 
@@ -106,35 +105,30 @@ class Negotiation:
         self._ranks = set(ranks)
         self._index = ranks.index(channel.rank)
         self._first_slot = _HEADER + _FIELD * len(ranks)
-        self._timeout_changes = itertools.count()
-        self._groups: dict[float, HostGroup] = {}
+        self._names = itertools.count()  # No topic, and no group's name, may be used twice.
+        self._group: HostGroup | None = None
         self._slots: list[tuple[Participant, ShardedParam] | None] = []
         self._slots_of: dict[Participant, dict[ShardedParam, int]] = {}
-        self._is_between_calls = True
         self._is_in_lockstep = False
         self.is_any_rank_further = False  # In the latest round, a rank was at a later point than the earliest.
         self._thread = threading.local()  # A background thread's collectives keep no rank from serving.
         self._listening: ExitStack | None = None
         self.failure: str | None = None
-        self._use_timeouts(TIMEOUT_WITHIN_A_CALL, TIMEOUT_BETWEEN_CALLS)
+        self._connect(max(_LEAST_TIMEOUT, process_groups.timeout()))
 
     def set_timeout(self, seconds: float) -> None:
-        """Replaces both limits. Every rank has to call this, with the same value."""
-        topic = f"{self._name}, timeout {next(self._timeout_changes)}"
+        """Every rank has to call this, with the same value."""
+        topic = f"{self._name}, timeout {next(self._names)}"
         timeouts = self.channel.exchange(topic, seconds, max(seconds, _SETUP_TIMEOUT))
         if others := [rank for rank in self.channel.ranks if timeouts.get(rank) != seconds]:
             raise RankMismatchError(
                 f"Rank {abbreviate(others)} has not set a rank timeout of {seconds:g} s. Set the same on every rank."
             )
-        self._use_timeouts(seconds, seconds)
+        self._connect(seconds)
 
-    def _use_timeouts(self, within_a_call: float, between_calls: float) -> None:
-        """Each timeout has a group of its own, because older torch ignores that of a single gloo operation."""
-        for seconds in (within_a_call, between_calls):
-            if seconds not in self._groups:
-                self._groups[seconds] = HostGroup(self._name, self.channel.ranks, seconds)
-        self._timeout_within_a_call = within_a_call
-        self._timeout_between_calls = between_calls
+    def _connect(self, timeout: float) -> None:
+        """A new timeout needs a new group, because older torch ignores that of a single gloo operation."""
+        self._group = HostGroup(f"{self._name}/{next(self._names)}", self.channel.ranks, timeout)
 
     def join(self, undo: ExitStack, participant: Participant) -> None:
         """It leaves when `undo` is closed. Slots are never reused, because ranks may leave at different times."""
@@ -207,11 +201,11 @@ class Negotiation:
         bits |= 1 << point
         if self._slots_of:
             bits |= _HAS_ENGINE
-        timeout = self._timeout_between_calls if self._is_between_calls else self._timeout_within_a_call
+        assert self._group is not None
         progress = self.channel.progress
         try:
             progress.round = object()
-            union = self._groups[timeout].bitwise_or(bits, length=self._first_slot + 2 * len(self._slots))
+            union = self._group.bitwise_or(bits, length=self._first_slot + 2 * len(self._slots))
         except RuntimeError:
             if not self._slots_of or point is Point.EXIT:
                 self._stop("The other ranks have ended.")
@@ -239,7 +233,6 @@ class Negotiation:
             with self.lockstep():
                 for participant in list(self._slots_of):
                     participant.call_ended(is_training=earliest is Point.TRAINING_CALL_ENDED)
-        self._is_between_calls = earliest not in (Point.REQUEST, Point.BACKWARD_BEGINS)
         return point is earliest
 
     def _serve(self, bits: int, point: Point) -> None:
@@ -263,9 +256,8 @@ class Negotiation:
 
     def _stop(self, failure: str | None) -> None:
         self.failure = failure
-        self._is_between_calls = True
         if failure is not None:
-            self._groups.clear()  # This closes their connections, so that the other ranks need not wait.
+            self._group = None  # This closes its connections, so that the other ranks need not wait.
         if self._listening is not None:
             self._listening.close()
             self._listening = None

@@ -10,6 +10,7 @@ sees it, whatever the loop has cleared. If the loop drops the batch without a st
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import Enum, auto
 from typing import Any
 
 from zero3_ckpt._compat import engines, releases, torch_internals
@@ -27,6 +28,13 @@ _managed: list["Step"] = []
 _FIRST_STEPS = 3
 
 
+class Overflow(Enum):
+    """Why a batch's gradients are not finite."""
+
+    OF_THE_SCALE = auto()
+    OF_THE_LOSS = auto()  # Some rank's loss was not finite either, so a lower scale would not help.
+
+
 class GradientViews:
     """What the user's code sees in `.grad`. `_optimizer/` has a subclass, and this one shows nothing."""
 
@@ -36,9 +44,8 @@ class GradientViews:
     def backward_finished(self) -> None:
         """They are all there."""
 
-    def have_overflowed(self) -> bool:
-        """Whether any rank's have, under a loss scale. Every rank has to call this."""
-        return False
+    def find_overflow(self) -> Overflow | None:
+        """Looks at all ranks' gradients, if they have a loss scale. Every rank has to call this."""
 
     def cleared(self) -> None:
         """The shards count as empty."""
@@ -67,10 +74,10 @@ class Step:
         self._has_failed = False  # A backward has raised since the last step.
         self._deferred_zero_grad: str | None = None  # This names the call, for an error.
         self.zeroed_by: str | None = None  # This names a call that has left only zeros in the shards.
-        self.is_void = False  # The batch has overflowed. See [Note: overflows].
+        self.overflow: Overflow | None = None  # That of the finished batch. See [Note: overflows].
         self.count = 0  # The steps that the optimizer has taken.
         self._discarded_steps = 0
-        self._void_steps = 0
+        self._steps_with_overflow = 0
         self.views = GradientViews()
         self._warnings_given: set[str] = set()
 
@@ -109,7 +116,7 @@ class Step:
     def finish_discarding(self) -> None:
         """Another backward is to come, which shows what a `zero_grad()` has meant. This may change the loss scale."""
         self.views.before_backward()
-        starts_afresh = self.state.contents is Contents.WHOLE_BATCH and (self.is_void or not self._has_micro_batches)
+        starts_afresh = self.state.contents is Contents.WHOLE_BATCH and (self.overflow or not self._has_micro_batches)
         if starts_afresh and self._deferred_zero_grad:
             self._optimizer.zero_grad()  # The loop has skipped its step.
         elif self._deferred_zero_grad:
@@ -215,7 +222,7 @@ class Step:
         state.apply(Event.BATCH_FINISHED if is_last else Event.MICRO_BATCH_FINISHED)
         is_own = not _managed or self in _managed
         if is_own and is_last:
-            self.is_void = self.views.have_overflowed()
+            self.overflow = self.views.find_overflow()
         if self._contents_before_backward is Contents.FOREIGN:
             state.apply(Event.FOREIGN_FINISHED)
         elif is_own and not is_last:
@@ -228,7 +235,7 @@ class Step:
         if self._reducer.count != self._reductions_when_empty:
             self._rank_check.note(Collective.DISCARD)
         self._reductions_when_empty = self._reducer.count
-        if self.is_void:
+        if self.overflow is Overflow.OF_THE_SCALE:
             engines.lower_loss_scale(self._optimizer)
         self.views.cleared()
         zero_grad(*args, **kwargs)
@@ -282,8 +289,8 @@ class Step:
                 "This step's gradients come from a loss.backward() that DeepSpeed did not see, so it has neither "
                 "scaled nor reduced them. Call engine.backward(loss) in its place."
             )
-        if self.is_void:
-            self._void_steps += 1
+        if self.overflow:
+            self._steps_with_overflow += 1
             self.keep_gradients()
         elif call := self._deferred_zero_grad or self.zeroed_by:
             self._count_discarded_step(call)
@@ -293,7 +300,7 @@ class Step:
             self._engine.allreduce_gradients()  # No finished backward has handed these shards to the optimizer.
 
     def _count_discarded_step(self, call: str) -> None:
-        if self.count - self._void_steps == self._discarded_steps == _FIRST_STEPS - 1:
+        if self.count - self._steps_with_overflow == self._discarded_steps == _FIRST_STEPS - 1:
             raise Zero3CkptError(
                 f"In each of the first {_FIRST_STEPS} steps, {call} has discarded the gradients between the backward "
                 "and the step, so nothing has been trained. Stock ZeRO-3 ignores that call. Remove it: engine.step() "
@@ -314,7 +321,7 @@ class Step:
 
     def _clear(self) -> None:
         self.state.apply(Event.CLEARED)
-        self.is_void = False
+        self.overflow = None
         self._has_micro_batches = False
         self._deferred_zero_grad = None
         self.zeroed_by = None

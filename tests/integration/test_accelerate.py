@@ -728,7 +728,7 @@ def test_a_release_that_looks_different_is_left_alone():
 
 
 @pytest.mark.parametrize("action", ["validate", "generate"])
-@on_ranks(fresh=True, timeout=40)
+@on_ranks(fresh=True, timeout=30)
 def test_a_late_rank_is_awaited_for_as_long_as_on_stock(action):
     def program(job):
         model = llama()
@@ -740,7 +740,7 @@ def test_a_late_rank_is_awaited_for_as_long_as_on_stock(action):
         uses_zero3 = mock.patch("transformers.integrations.deepspeed._hf_deepspeed_config_weak_ref", lambda: config)
         config = mock.Mock(is_zero3=lambda: not job.is_plain)
         with uses_zero3, mock.patch("zero3_ckpt._access.peers._LONGEST_OPTIONAL_WAIT", 0.01), torch.no_grad():
-            time.sleep(1 - dist.get_rank())
+            time.sleep(3 if dist.get_rank() == 0 else 0)
             if action == "generate":
                 result = model.generate(tokens, max_new_tokens=2, do_sample=False)
             else:

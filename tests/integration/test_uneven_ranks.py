@@ -1,6 +1,7 @@
 """Ranks that call different modules, with ZERO3_CKPT_UNEVEN_RANKS=1."""
 
 import functools
+import time
 from unittest import mock
 
 import deepspeed
@@ -167,11 +168,25 @@ def test_no_round_gives_up_sooner_than_stocks_collectives():
 def test_the_option_on_one_rank_only():
     if dist.get_rank() == 1:
         with engine_for(Model()):
-            return
+            return dist.barrier()
     impatient = mock.patch("zero3_ckpt._uneven.negotiation._SETUP_TIMEOUT", 1)
     refusal = pytest.raises(zero3_ckpt.RankMismatchError, match="set on rank 0, but rank 1 runs without")
     with uneven_ranks(), impatient, refusal, engine_for(Model()):
         pass
+    dist.barrier()
+
+
+@on_ranks(fresh=True)
+@uneven_ranks()
+def test_a_late_rank_is_not_taken_for_one_without_the_option():
+    def late(channel, negotiation=connect.Negotiation):
+        time.sleep(dist.get_rank())
+        return negotiation(channel)
+
+    impatient = mock.patch("zero3_ckpt._uneven.negotiation._SETUP_TIMEOUT", 0.5)
+    with impatient, mock.patch.object(connect, "Negotiation", late), engine_for(Model()) as engine:
+        take_steps(engine)
+        assert engine.global_steps > 0
 
 
 def pass_bits(name):

@@ -23,6 +23,7 @@ from enum import IntEnum
 from typing import NoReturn, Protocol
 
 from zero3_ckpt._channel.channel import Channel
+from zero3_ckpt._channel.meetings import Kind
 from zero3_ckpt._compat import process_groups
 from zero3_ckpt._core.param import ShardedParam
 from zero3_ckpt._errors import RankMismatchError, abbreviate
@@ -95,6 +96,8 @@ class Negotiation:
         self.channel = channel
         ranks = channel.ranks
         _setups[channel] += 1
+        timeout = max(_LEAST_TIMEOUT, process_groups.timeout())
+        channel.meet(Kind.OPTIONAL, "set up uneven ranks", timeout)  # This waits for late ranks, and for no others.
         names = channel.exchange(f"uneven ranks {_setups[channel]}", secrets.token_hex(8), _SETUP_TIMEOUT)
         if others := [rank for rank in ranks if rank not in names]:
             raise RankMismatchError(
@@ -114,7 +117,7 @@ class Negotiation:
         self._thread = threading.local()  # A background thread's collectives keep no rank from serving.
         self._listening: ExitStack | None = None
         self.failure: str | None = None
-        self._connect(max(_LEAST_TIMEOUT, process_groups.timeout()))
+        self._connect(timeout)
 
     def set_timeout(self, seconds: float) -> None:
         """Every rank has to call this, with the same value."""

@@ -1,6 +1,7 @@
 """With uneven ranks, the program's own collectives work wherever they do under plain data parallelism."""
 
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.distributed import all_reduce  # It is imported by name, before any e
 from torch.distributed.nn import functional
 
 import zero3_ckpt
-from tests.support.jobs import PREFETCH, Job, assert_like_plain, weights
+from tests.support.jobs import PREFETCH, Job, assert_like_plain, stack, weights
 from tests.support.paths import Paths, contrastive_loss, mean_over_ranks, own_path, trained
 from tests.support.ranks import on_ranks
 from tests.support.training import uneven_ranks
@@ -123,4 +124,36 @@ def test_a_collective_that_only_one_rank_issues_is_an_error_on_all():
             job.train(engine, 1, lambda step: engine(job.batch(step), *path).mean())
         dist.barrier()
 
+    Job().run(program)
+
+
+@on_ranks(fresh=True, timeout=40)
+@uneven_ranks()
+def test_a_group_with_an_inference_server_is_not_taken_for_one_of_the_jobs_ranks(tmp_path):
+    def join(rank):
+        return dist.ProcessGroupGloo(dist.FileStore(str(tmp_path / "store"), 2), rank, 2)
+
+    def serve():
+        join(1).broadcast(received, 0).wait()
+
+    def program(job):
+        job.train(engine := job.engine(stack()), 1)
+        if dist.get_rank() == 0:
+            (server := threading.Thread(target=serve)).start()
+            store, backend = dist.FileStore(str(tmp_path / "store"), 2), join(0)
+            group = dist.ProcessGroup(store, 0, 2)
+            group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+            group._set_group_name("weights")
+            # RL libraries enter such a group into torch's tables, under its own numbers.
+            tables = dist.distributed_c10d._world
+            with (
+                mock.patch.dict(tables.pg_map, {group: ("gloo", store)}),
+                mock.patch.dict(tables.pg_group_ranks, {group: {0: 0, 1: 1}}),
+            ):
+                dist.broadcast(torch.ones(1), 0, group)
+            server.join()
+            assert received == 1
+        job.train(engine, 1)
+
+    received = torch.zeros(1)
     Job().run(program)

@@ -37,13 +37,34 @@ def listen(undo: ExitStack, listener: Listener) -> None:
 
 
 def _before(collective: Any, group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-    try:
-        ranks = dist.get_process_group_ranks(group)
-    except (KeyError, ValueError):
-        return collective(*args, **kwargs)  # torch does not know a group that was built by hand.
-    for listener in list(_listeners):
-        listener(zlib.crc32(group.group_name.encode()), ranks, collective.__name__)
+    if ranks := _members(group):
+        for listener in list(_listeners):
+            listener(zlib.crc32(group.group_name.encode()), list(ranks), collective.__name__)
     return collective(*args, **kwargs)
+
+
+def _members(group: Any) -> set[int]:
+    """The job's ranks in a group. This is empty for one that was built by hand, as to reach an inference server.
+
+    Such a group may be in torch's tables under numbers of its own, but it has met at another store.
+    """
+    world = dist.distributed_c10d._world
+    default = world.default_pg
+    if group is not default and _address_of_store(group) != _address_of_store(default):
+        return set()
+    return set(world.pg_group_ranks.get(group, ()))
+
+
+def _address_of_store(group: Any) -> Hashable:
+    _, store = dist.distributed_c10d._world.pg_map.get(group, (None, None))
+    store = _without_prefixes(store)
+    return (store.host, store.port) if isinstance(store, dist.TCPStore) else getattr(store, "path", None)
+
+
+def _without_prefixes(store: Any) -> Any:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
 
 
 def _wrap(undo: ExitStack) -> None:
@@ -57,10 +78,8 @@ _WRAPPED = Shared(_wrap)
 
 def collectives_started(ranks: tuple[int, ...]) -> Counter[str]:
     """By the name of each group that includes these ranks. gloo counts sends too, and some backends nothing."""
-    known = list(dist.distributed_c10d._world.pg_group_ranks.items())
-    groups = [
-        group for group, members in known if isinstance(group, dist.ProcessGroup) and members.keys() >= set(ranks)
-    ]
+    known = list(dist.distributed_c10d._world.pg_group_ranks)
+    groups = [group for group in known if isinstance(group, dist.ProcessGroup) and _members(group).issuperset(ranks)]
     return Counter({group.group_name: _sequence_number(group) for group in groups})
 
 
@@ -84,8 +103,7 @@ def running_collective(innermost: FrameType | None, ranks: tuple[int, ...]) -> H
     if "group" not in (arguments := calls[0].f_locals):
         return None
     group: Any = arguments["group"] or dist.group.WORLD
-    members = dist.distributed_c10d._world.pg_group_ranks.get(group, {})
-    return (id(calls[0]), _sequence_number(group)) if members.keys() >= set(ranks) else None
+    return (id(calls[0]), _sequence_number(group)) if _members(group).issuperset(ranks) else None
 
 
 def running_destruction(innermost: FrameType | None) -> Hashable:
@@ -139,9 +157,7 @@ def before_destruction(undo: ExitStack, listener: Callable[[], None]) -> None:
 
 def store_client(prefix: str) -> dist.Store:
     """A part of the rendezvous store. Unlike torch's own object, this does not keep a TCP store's server alive."""
-    store = dist.distributed_c10d._get_default_store()
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
+    store = _without_prefixes(dist.distributed_c10d._get_default_store())
     if isinstance(store, dist.TCPStore):
         store = dist.TCPStore(store.host, store.port)
     return dist.PrefixStore(prefix, store)

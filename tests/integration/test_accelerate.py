@@ -286,12 +286,13 @@ def test_a_script_that_skips_overflowed_batches_trains_as_on_stock(micro_batches
     def program(job):
         run = Run(job, optimizer=training.sgd, micro_batches=micro_batches)
         for index in range(8 * micro_batches):
-            with run.accelerator.accumulate(run.model):
-                run.backward(index % 2)
-                norm = run.clip(torch.inf) if run.accelerator.sync_gradients else None
-                if norm is None or torch.as_tensor(norm).isfinite():
-                    run.optimizer.step()
-                run.optimizer.zero_grad()
+            # On stock, `accumulate` fails in older releases of accelerate.
+            run.accelerator.sync_gradients = (index + 1) % micro_batches == 0
+            run.backward(index % 2)
+            norm = run.clip(torch.inf) if run.accelerator.sync_gradients else None
+            if norm is None or torch.as_tensor(norm).isfinite():
+                run.optimizer.step()
+            run.optimizer.zero_grad()
         assert run.model.optimizer.loss_scale < 2**18
         return weights(run.model)
 

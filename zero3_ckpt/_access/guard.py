@@ -225,9 +225,10 @@ class _LinkedLater(_Read):
 
 def _get_gradient(parameter: Any) -> Tensor | None:
     weight: WeightAccess = vars(parameter)[ACCESS]
-    for gradients in () if _is_asked_by_a_safe_function() else weight.gradients:
-        if (gradient := gradients.get(weight.sharded)) is not None:
-            return gradient
+    if not _is_asked_by_a_safe_function():
+        for gradients in weight.gradients:
+            if (gradient := gradients.get(weight.sharded)) is not None:
+                return gradient
     with subclasses.without_subclass_functions():
         return parameter.grad
 

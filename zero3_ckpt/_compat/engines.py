@@ -95,6 +95,12 @@ def gradient_shard(optimizer: Optimizer, parameter: Parameter, for_the_step: boo
     return getattr(optimizer, _GRADIENT_SHARDS)[parameter.ds_id]
 
 
+def gradient_buffers(optimizer: Optimizer) -> list[Tensor]:
+    """The flat buffers that hold those shards. Newer releases have one for each dtype."""
+    by_dtype = getattr(optimizer, "grad_partitions_flat_buffers", None)
+    return [optimizer.grad_partitions_flat_buffer] if by_dtype is None else list(by_dtype.values())
+
+
 def hand_over_gradient_shards(optimizer: Optimizer) -> None:
     """DeepSpeed would step with zeros for a parameter that has a gradient, but was frozen in the last backward."""
     shards = getattr(optimizer, _GRADIENT_SHARDS)

@@ -44,7 +44,7 @@ def _before(collective: Any, group: dist.ProcessGroup, *args: Any, **kwargs: Any
 
 
 def _members(group: Any) -> set[int]:
-    """The job's ranks in a group. This is empty for one that was built by hand, as to reach an inference server.
+    """The job's ranks in a group. This is empty for a hand-built one, such as a group with an inference server.
 
     Such a group may be in torch's tables under numbers of its own, but it has met at another store.
     """

@@ -43,7 +43,7 @@ class ScriptStep:
         self._is_from_accelerate = False  # The gradients come from `accelerator.backward`.
         self._has_seen_zero_grad = False  # Since the last backward.
         self._script_steps_the_engine = False
-        self._accumulates_by_hand = False
+        self._accumulates_by_hand = False  # It has added a batch to one that accelerate took for complete.
         self._is_for_ddp = engine.client_optimizer is not None  # It does not count on the config to clip.
         self._ignored_steps = 0
         self._script: Script | None = None

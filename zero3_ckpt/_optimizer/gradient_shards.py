@@ -50,9 +50,7 @@ class GradientShards:
 
     def are_finite(self) -> bool:
         """It reads the buffers in which DeepSpeed's step looks for an overflow. The host waits for the answer."""
-        optimizer = self._optimizer
-        by_dtype = getattr(optimizer, "grad_partitions_flat_buffers", None)
-        buffers = by_dtype.values() if by_dtype else [optimizer.grad_partitions_flat_buffer]
+        buffers = engines.gradient_buffers(self._optimizer)
         return all(
             readback.to_python(torch.stack(buffer.aminmax()).isfinite().all()) for buffer in buffers if len(buffer)
         )

@@ -223,10 +223,10 @@ def optimizer_states(engine: engines.Engine) -> list[torch.Tensor]:
 
 def gradient_buffers(optimizer: engines.Optimizer) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """The buffers for the gradients' shards, and the reduce buckets."""
-    shards = getattr(optimizer, "grad_partitions_flat_buffers", {None: optimizer.grad_partitions_flat_buffer})
+    shards = engines.gradient_buffers(optimizer)
     buckets = [bucket.buffer for bucket in getattr(optimizer, "ipg_buckets", {}).values()]
     buckets.append(getattr(optimizer, "_DeepSpeedZeroOptimizer_Stage3__ipg_bucket_flat_buffer", None))
-    return list(shards.values()), [bucket for bucket in buckets if bucket is not None]
+    return shards, [bucket for bucket in buckets if bucket is not None]
 
 
 def still_in_a_gather_buffer(engine: engines.Engine) -> list[Parameter]:

@@ -4,7 +4,8 @@
 A dynamic loss scale overflows on purpose. If a loop could drop each batch whose gradients are not finite, the scale
 would never fall, and no later batch would train. And a loop that looks at its own rank's loss drops the batch on that
 rank alone. So with a loss scale, all ranks learn of an overflow as the batch's last backward ends. A step then still
-sees it, whatever the loop has cleared. If the loop drops the batch without a step, the scale falls all the same.
+sees it, unless the loop has called the ZeRO optimizer's own `zero_grad()`. If a batch is dropped in that way or without
+a step, the scale falls all the same, provided that every rank's loss was finite.
 """
 
 import warnings

@@ -1,11 +1,13 @@
 """A forward or backward fails, and the loop has all ranks skip that batch."""
 
 from contextlib import suppress
+from functools import partial
 
 import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.utils import safe_set_full_grad
 from torch import nn
 
 from tests.support.faults import checked_steps
@@ -178,6 +180,27 @@ def test_the_step_sees_an_overflow_whatever_the_loop_has_cleared(guard):
         return weights(engine), engine.optimizer.loss_scale, engine.skipped_steps
 
     assert_like_stock(program, tolerance=1e-3, fp16={"enabled": True, "initial_scale_power": 8, "hysteresis": 1})
+
+
+@on_ranks
+def test_a_change_counts_once_deepspeeds_setter_has_repaired_an_overflow():
+    def program(job, halves_through_grad):
+        engine = job.engine(model := stack())
+        engine.backward(engine(job.batch(0).half()).sum() * torch.inf)
+        value = 16.0 if halves_through_grad else 8.0
+        for parameter in model.parameters():
+            safe_set_full_grad(parameter, torch.full(parameter.ds_shape, value, device=device()))
+        for parameter in model.parameters() if halves_through_grad else ():
+            parameter.grad.mul_(0.5)
+        engine.step()
+        assert engine.skipped_steps == 0
+        return weights(engine)
+
+    found, expected = (
+        Job(fp16={"enabled": True, "initial_scale_power": 4}).run(partial(program, halves_through_grad=halves))
+        for halves in (True, False)
+    )
+    torch.testing.assert_close(found, expected)
 
 
 @on_ranks

@@ -179,6 +179,8 @@ class Pool:
         return Path(self.folder.name, f"stack{rank}")
 
     def run(self, function, args, kwargs, timeout):
+        codes = [process.exitcode for process in self.processes]
+        assert set(codes) == {None}, f"a rank has ended since its last test: the exit codes are {codes}"
         for pipe in self.pipes:
             pipe.send((function.__module__, function.__name__, args, kwargs, os.environ.get(SELF_CHECK, "")))
         results, deadline = {}, time.monotonic() + timeout

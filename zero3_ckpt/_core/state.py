@@ -170,6 +170,14 @@ class ModelState:
             register_external_parameter(self.running[-1].module, weight.parameter)
             self.forward.hold([weight])
 
+    def read_outside_a_call(self) -> None:
+        """A reentrant checkpoint may read a weight of a call that backward has passed, but has not yet closed.
+
+        The recomputed nodes would save that parameter just before it is emptied. Once released, it is read lazily.
+        """
+        if self._backward.tasks and torch.is_grad_enabled() and (task := self._backward.current_task()):
+            self._backward.catch_up(task)
+
     def record_operation(self, start: int, weights: list[ShardedParam], outputs: list[torch.Tensor]) -> None:
         self.forward.record_operation(start, self.groups.to_hold(weights), outputs)
 

@@ -45,6 +45,8 @@ class Table(ZeROOrderedDict):
                     if not is_at_hand and state.readers.include_this_thread() and not is_signal_handler():
                         state.read(weight)
                     return parameter
+            for state in attachment.states:
+                state.read_outside_a_call()
         return super().__getitem__(key) if self._in_forward else parameter
 
     def __setitem__(self, key: str, value: Any) -> None:

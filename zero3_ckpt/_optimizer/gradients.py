@@ -53,6 +53,7 @@ class Gradients(ShardedTensors, GradientViews):
         self._reductions = 0
         self._are_losses_finite: list[Tensor] = []  # Under a loss scale, this has a flag for each backward of the step.
         self._zeroing_call: str | None = None  # This names the call for which `fill_with_zeros` has run.
+        self._may_be_repaired = False  # DeepSpeed's own setters, unlike a change to `.grad`, can end an overflow.
         self._norms: dict[float, dict[str, Tensor]] = {}
         # Tensor parallelism splits some parameters over ranks that share no shards.
         world: Any = dist.group.WORLD
@@ -181,7 +182,8 @@ class Gradients(ShardedTensors, GradientViews):
             self._step.zero_grad("setting every `.grad` to None")
             return
         new_values = self.changes()
-        if self._step.overflow:  # Changes cannot matter now, and one rank may have made them alone.
+        if self._step.overflow and not self._may_be_repaired:
+            # Changes cannot matter now, and one rank may have made them alone.
             if self._has_zeroed_all(new_values):
                 self._step.zero_grad("zeroing every `.grad`")
             self.cleared()
@@ -269,6 +271,7 @@ class Gradients(ShardedTensors, GradientViews):
 
     def cleared(self) -> None:
         self._are_losses_finite.clear()
+        self._may_be_repaired = False
         self._assigned.clear()
         self._zeroing_call = None
         self._norms.clear()
@@ -293,6 +296,7 @@ class Gradients(ShardedTensors, GradientViews):
         if self._stored:
             self.outdate()
         change()
+        self._may_be_repaired = True
         self._norms.clear()
         changed = [weight_of(parameter) for parameter in parameters if parameter.requires_grad]
         self._reducer.computed.update(changed)

@@ -1,4 +1,8 @@
-"""Tells whether the program has failed, which Python does not tell an exit handler, and whose end it waits for."""
+"""Tells whether the program has failed, which Python does not tell an exit handler, and whose end it waits for.
+
+Two cases escape it. A rank that has started the others has to wait for them with `join` or `wait`, and not by polling.
+And before Python 3.12, a failing `sys.exit(main())` counts as a finish if `main` was the first to import the patch.
+"""
 
 import functools
 import gc

@@ -6,6 +6,8 @@ swap_checksums   In an optimizer's file, the CRC-32 of each of that rank's NVMe 
 swap_rank        The number of the folder that has those files.
 shapes, shards   In a model's file that leaves out the frozen parameters, those that are in no optimizer either.
 swapped_shards   In a model's file, the shards of the frozen parameters on NVMe. DeepSpeed saves placeholders for them.
+
+Files from stock, or from before 0.6.0, have no record. A load tells their saves apart by the step counters.
 """
 
 from pathlib import Path

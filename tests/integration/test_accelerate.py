@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
@@ -300,7 +301,7 @@ def test_a_script_that_skips_overflowed_batches_trains_as_on_stock(micro_batches
     assert_like_stock(program, tolerance=2e-3, gradient_clipping=0.0, fp16=fp16)
 
 
-@pytest.mark.parametrize("guard", ["skips", "zeroes", "continues"])
+@pytest.mark.parametrize("guard", ["skips", "zeroes", "continues", "zeroes_and_clips"])
 @on_ranks(timeout=60)
 def test_one_rank_alone_may_drop_a_batch_that_has_overflowed(guard):
     def program(job):
@@ -310,9 +311,11 @@ def test_one_rank_alone_may_drop_a_batch_that_has_overflowed(guard):
             run.accelerator.backward(loss)
             if loss.isnan() and guard == "continues":
                 continue
-            if loss.isnan() and guard == "zeroes":
+            if loss.isnan() and guard.startswith("zeroes"):
                 run.optimizer.zero_grad()
-            if loss.isfinite() or guard == "zeroes":
+            if guard == "zeroes_and_clips":
+                run.clip(1e6)
+            if loss.isfinite() or guard.startswith("zeroes"):
                 run.optimizer.step()
             run.scheduler.step()
             run.optimizer.zero_grad()
@@ -320,6 +323,25 @@ def test_one_rank_alone_may_drop_a_batch_that_has_overflowed(guard):
 
     fp16 = {"enabled": True, "initial_scale_power": 6, "hysteresis": 1}
     assert_like_stock(program, tolerance=2e-3, gradient_clipping=0.0, fp16=fp16)
+
+
+@pytest.mark.skipif(not hasattr(deepspeed.DeepSpeedEngine, "torch_autocast_enabled"), reason="no such option yet")
+@on_ranks(fresh=True)  # Older releases keep this autocast on for all later engines.
+def test_all_ranks_hold_the_scheduler_when_one_skips_an_overflow_of_deepspeeds_autocast():
+    def program(job):
+        run = Run(job, optimizer=training.sgd)
+        for index in range(3):
+            loss = run.loss(index % 2) * (torch.nan if (index, dist.get_rank()) == (1, 1) else 1e-3)
+            run.accelerator.backward(loss)
+            if loss.isfinite():
+                run.optimizer.step()
+                run.scheduler.step()
+            run.optimizer.zero_grad()
+        rates = [None, None]
+        dist.all_gather_object(rates, run.scheduler.get_last_lr())
+        assert rates[0] == rates[1] and run.model.global_steps == 2 and not run.model.optimizer.overflow
+
+    Script(torch_autocast={"enabled": True, "dtype": "float16"}).run(program)
 
 
 @on_ranks

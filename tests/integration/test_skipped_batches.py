@@ -160,7 +160,14 @@ def test_the_scale_of_deepspeeds_autocast_falls_too():
 
 
 @pytest.mark.parametrize(
-    "guard", ["one_rank_zeroes", "one_rank_fills_with_zeros", "all_remove_the_bad_ones", "one_rank_logs"]
+    "guard",
+    [
+        "one_rank_zeroes",
+        "one_rank_fills_with_zeros",
+        "all_remove_the_bad_ones",
+        "one_rank_logs",
+        "one_rank_asks_the_optimizer",
+    ],
 )
 @on_ranks(timeout=60)
 def test_the_step_sees_an_overflow_whatever_the_loop_has_cleared(guard):
@@ -174,6 +181,8 @@ def test_the_step_sees_an_overflow_whatever_the_loop_has_cleared(guard):
                     parameter.grad = None
             elif guard == "one_rank_logs":
                 torch.nn.utils.clip_grad_norm_(model.parameters() if dist.get_rank() == 0 else [], torch.inf)
+            elif is_bad and guard == "one_rank_asks_the_optimizer":
+                engine.optimizer.zero_grad()
             elif is_bad:
                 model.zero_grad(set_to_none=guard == "one_rank_zeroes")
             engine.step()

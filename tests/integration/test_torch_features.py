@@ -94,6 +94,20 @@ def test_a_compiled_loss_may_call_autograd_grad():
     assert_like_plain(program, SETTINGS["roomy"])
 
 
+@on_ranks(fresh=True, timeout=600)
+def test_a_compiled_loss_may_take_a_weight_outside_its_call():
+    def head(x, weight):
+        return nn.functional.linear(x, weight).pow(2).mean()
+
+    def program(job):
+        engine = job.engine(model := stack())
+        loss = head if job.is_plain else torch.compile(head, backend="aot_eager")
+        job.train(engine, loss=lambda step: loss(engine(job.batch(step)), model[0][0].weight))
+        return weights(engine)
+
+    assert_like_plain(program)
+
+
 @pytest.mark.slow
 @on_ranks(fresh=True, timeout=600)
 def test_the_data_of_a_parameters_subclass_compiles_beside_an_engine():

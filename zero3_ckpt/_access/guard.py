@@ -82,7 +82,9 @@ def stands_for_a_weight(tensor: Any) -> bool:
 @functools.cache
 def _guarded_class(plain: type) -> type:
     """Libraries tell kinds of parameters apart by the class's name, so that stays."""
-    return type(plain.__name__, (Guarded, plain), {"plain_class": plain, "__module__": plain.__module__})
+    guarded = type(plain.__name__, (Guarded, plain), {"plain_class": plain, "__module__": plain.__module__})
+    torch_internals.never_compile_instances(guarded)  # It would trace an autograd.Function on the empty tensor.
+    return guarded
 
 
 def _intercepts(parameter: Any) -> bool:

@@ -59,6 +59,12 @@ def never_compile(function: Callable[Arguments, Result]) -> Callable[Arguments, 
     return function
 
 
+def never_compile_instances(tensor_class: type) -> None:
+    """Has torch.compile break its graph wherever such a tensor is used. torch 2.6 does so for every subclass."""
+    if hasattr(torch._dynamo.config, "nontraceable_tensor_subclasses"):
+        torch._dynamo.config.nontraceable_tensor_subclasses.add(tensor_class)
+
+
 def in_backward() -> bool:
     return graph_task_id() != NO_GRAPH_TASK
 

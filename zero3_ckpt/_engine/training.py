@@ -123,9 +123,12 @@ class Training:
             self._step.finish_backward(epilogue if accumulation is None else partial(accumulation.finish, epilogue))
 
     def _discard_gradients(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self._step.optimizer_zero_grad(partial(_run_loop_over_parameters, zero_grad), *args, **kwargs)
-        if self._accumulation is not None:
-            self._accumulation.restart()
+        def clear() -> None:
+            _run_loop_over_parameters(zero_grad, *args, **kwargs)
+            if self._accumulation is not None:
+                self._accumulation.restart()
+
+        self._step.optimizer_zero_grad(clear)
 
     def _zero_grad(self, zero_grad: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not torch_internals.in_backward():

@@ -59,7 +59,7 @@ class FirstStep:
                 Zero3CkptWarning,
                 stacklevel=1,
             )
-            self._engine.optimizer.zero_grad()
+            self._step.discard()
             self._has_given_up = True
 
     def take_owed_step(self) -> None:

@@ -81,7 +81,7 @@ class ScriptStep:
         follows_a_whole_batch = self._step.state.contents is Contents.WHOLE_BATCH
         has_skipped_an_overflow = self._step.overflow is not None and not self._accumulates_by_hand
         if self._step.is_discarding() or has_skipped_an_overflow or (self._has_seen_zero_grad and not ends_the_batch):
-            self.engine.optimizer.zero_grad()
+            self._step.discard()
         elif follows_a_whole_batch and ends_the_batch:
             self._accumulates_by_hand = True
         elif follows_a_whole_batch and self.first_step.script_has_asked:
@@ -98,7 +98,7 @@ class ScriptStep:
         finally:
             self._is_in_backward = False
         self._is_from_accelerate = True
-        if self._step.overflow and self.engine.fp16_enabled():
+        if self._step.overflow:
             self.engine.optimizer.overflow = True  # accelerate then holds the scheduler, also where no step follows.
         if ends_the_batch:
             self.first_step.batch_ended(self._script)
@@ -137,7 +137,7 @@ class ScriptStep:
         """On stock, accelerate's backward leaves no finished batch behind, so a rollback starts without gradients."""
         self.first_step.take_owed_step()
         if self._is_from_accelerate and self._step.state.contents is Contents.WHOLE_BATCH:
-            self.engine.optimizer.zero_grad()
+            self._step.discard()
 
     def allows_engine_step(self) -> bool:
         """`engine.step` asks this. No step is taken inside accelerate's backward, and none is taken twice."""

@@ -55,7 +55,7 @@ class Clipping:
         is_whole = order == 2 and has_all and not has_others
         if is_whole and self._norm is None:
             self._norm = norm
-        if limit == math.inf:
+        if limit == math.inf or self._gradients.will_be_skipped():
             return norm
         if sharded and has_others:
             norm = self._highest(norm)

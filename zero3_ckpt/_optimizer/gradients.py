@@ -97,7 +97,7 @@ class Gradients(ShardedTensors, GradientViews):
                 f"shape {tuple(gradient.shape)}. To set this rank's shard, use deepspeed.utils.safe_set_local_grad."
             )
         if gradient is not None and self._step.is_discarding():
-            self._optimizer.zero_grad()
+            self._step.discard()
         self.let_go(key)
         self._assigned[weight] = gradient
         if gradient is None and weight not in self._reducer.reduced:
@@ -182,8 +182,7 @@ class Gradients(ShardedTensors, GradientViews):
             self._step.zero_grad("setting every `.grad` to None")
             return
         new_values = self.changes()
-        if self._step.overflow and not self._may_be_repaired:
-            # Changes cannot matter now, and one rank may have made them alone.
+        if self.will_be_skipped():  # Changes cannot matter now, and one rank may have made them alone.
             if self._has_zeroed_all(new_values):
                 self._step.zero_grad("zeroing every `.grad`")
             self.cleared()
@@ -201,6 +200,10 @@ class Gradients(ShardedTensors, GradientViews):
             self.store(new_values)
             self._assigned.clear()
         self._zeroing_call = None
+
+    def will_be_skipped(self) -> bool:
+        """Whether the step is certain to find an overflow. See [Note: overflows]."""
+        return self._step.overflow is not None and not self._may_be_repaired
 
     def has_changes(self) -> bool:
         return bool(self._assigned or self.changes())

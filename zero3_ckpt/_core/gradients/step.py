@@ -3,9 +3,9 @@
 [Note: overflows]
 A dynamic loss scale overflows on purpose. If a loop could drop each batch whose gradients are not finite, the scale
 would never fall, and no later batch would train. And a loop that looks at its own rank's loss drops the batch on that
-rank alone. So with a loss scale, all ranks learn of an overflow as the batch's last backward ends. A step then still
-sees it, unless the loop has called the ZeRO optimizer's own `zero_grad()`. If a batch is dropped in that way or without
-a step, the scale falls all the same, provided that every rank's loss was finite.
+rank alone. So with a loss scale, all ranks learn of an overflow as the batch's last backward ends. Every `zero_grad()`
+of that batch is put off, so that a step still sees the overflow on all ranks. If no step follows, the scale falls all
+the same, provided that every rank's loss was finite.
 """
 
 import warnings
@@ -119,7 +119,7 @@ class Step:
         self.views.before_backward()
         starts_afresh = self.state.contents is Contents.WHOLE_BATCH and (self.overflow or not self._has_micro_batches)
         if starts_afresh and self._deferred_zero_grad:
-            self._optimizer.zero_grad()  # The loop has skipped its step.
+            self.discard()  # The loop has skipped its step.
         elif self._deferred_zero_grad:
             self._warn_of_kept_gradients("between two micro-batches")
         self._deferred_zero_grad = self.zeroed_by = None
@@ -229,20 +229,32 @@ class Step:
         elif is_own and not is_last:
             self._has_micro_batches = True
 
-    def optimizer_zero_grad(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def optimizer_zero_grad(self, zero_grad: Callable[[], None]) -> None:
         """The ZeRO optimizer's own zero_grad() discards every gradient, reduced or not."""
+        if self.overflow and self.state.contents is Contents.WHOLE_BATCH:
+            self._deferred_zero_grad = "the optimizer's zero_grad()"
+            return
         if self.state.contents in NOT_REDUCED:
             self.grad_sync.drop_unreduced()
         if self._reducer.count != self._reductions_when_empty:
             self._rank_check.note(Collective.DISCARD)
         self._reductions_when_empty = self._reducer.count
-        if self.overflow is Overflow.OF_THE_SCALE:
-            engines.lower_loss_scale(self._optimizer)
+        self._forget_overflow()
         self.views.cleared()
-        zero_grad(*args, **kwargs)
+        zero_grad()
         self._reducer.shards_cleared()
         self._reducer.observer.cleared()
         self._clear()
+
+    def discard(self) -> None:
+        """Drops every gradient at once, even those of a batch that has overflowed."""
+        self._forget_overflow()
+        self._optimizer.zero_grad()
+
+    def _forget_overflow(self) -> None:
+        if self.overflow is Overflow.OF_THE_SCALE:
+            engines.lower_loss_scale(self._optimizer)
+        self.overflow = None
 
     # After backward
 
@@ -312,6 +324,7 @@ class Step:
     def stepping(self) -> None:
         """All checks have passed, and the optimizer is about to use the gradients."""
         self.count += 1
+        self._optimizer.overflow = False  # `ScriptStep` may have set it, and older releases reset it only in fp16.
         self._clear()
         self._has_failed = False
         self.grad_sync.forget_calls()

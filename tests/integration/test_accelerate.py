@@ -301,6 +301,37 @@ def test_a_script_that_skips_overflowed_batches_trains_as_on_stock(micro_batches
     assert_like_stock(program, tolerance=2e-3, gradient_clipping=0.0, fp16=fp16)
 
 
+@on_ranks
+def test_the_overflow_flag_describes_the_batch_right_after_its_backward():
+    def program(job):
+        run, skipped = Run(job, optimizer=training.sgd), []
+        for index in range(8):
+            run.backward(index % 2)
+            skipped.append(run.accelerator.optimizer_step_was_skipped)
+            if not skipped[-1]:
+                run.step()
+        assert skipped[0] and not all(skipped)
+        return weights(run.model), skipped
+
+    fp16 = {"enabled": True, "initial_scale_power": 18, "hysteresis": 1}
+    assert_like_stock(program, tolerance=2e-3, gradient_clipping=0.0, fp16=fp16)
+
+
+@on_ranks
+def test_a_batch_that_is_not_finite_may_be_skipped_without_zero_grad_or_a_loss_scale():
+    def program(job):
+        run = Run(job, optimizer=training.sgd)
+        for index in range(4):
+            run.accelerator.backward(run.loss(index) * (torch.nan if (index, dist.get_rank()) == (1, 1) else 1))
+            if run.clip(1.0).isfinite():
+                run.step()
+            elif job.is_plain:
+                run.optimizer.zero_grad()
+        return weights(run.model)
+
+    assert_like_ddp(program)
+
+
 @pytest.mark.parametrize("guard", ["skips", "zeroes", "continues", "zeroes_and_clips"])
 @on_ranks(timeout=60)
 def test_one_rank_alone_may_drop_a_batch_that_has_overflowed(guard):

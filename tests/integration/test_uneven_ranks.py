@@ -12,6 +12,7 @@ import torch.distributed as dist
 import zero3_ckpt
 from tests.support import loops, ranks
 from tests.support.collectives import train_alike
+from tests.support.jobs import assert_like_plain, stack, weights
 from tests.support.models import MODES, Model
 from tests.support.ranks import on_ranks
 from tests.support.training import (
@@ -130,6 +131,34 @@ def test_an_even_job_exchanges_about_once_for_each_gather():
         with mock.patch.object(Negotiation, "_round", autospec=True, side_effect=Negotiation._round) as rounds:
             take_steps(engine)
     assert rounds.call_count <= 4 * (8 + 1) + 8
+
+
+@on_ranks
+@uneven_ranks()
+def test_all_ranks_drop_a_batch_although_they_then_make_different_numbers_of_calls():
+    def program(job):
+        engine = job.engine(stack())
+        for step in range(3):
+            engine.backward(sum(engine(job.batch(step + call)).pow(2).mean() for call in range(1 + dist.get_rank())))
+            if step == 1:
+                engine.module.zero_grad()
+            else:
+                engine.step()
+        return weights(engine)
+
+    assert_like_plain(program)
+
+
+@on_ranks(fresh=True)
+@uneven_ranks()
+def test_a_batch_that_one_rank_drops_alone_is_an_error_on_every_rank():
+    with engine_for(Model()) as engine:
+        engine.backward(engine(*batch(0)))
+        if dist.get_rank() == 0:
+            engine.zero_grad()
+        with pytest.raises(zero3_ckpt.RankMismatchError, match="discarded different things"):
+            take_steps(engine)
+        assert engine.global_steps == 0
 
 
 @on_ranks(fresh=True)

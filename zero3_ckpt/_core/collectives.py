@@ -99,6 +99,10 @@ class Collectives:
     def backward_failed(self) -> None:
         self._failure_watch.note_failure()
 
+    def gradients_discarded(self) -> None:
+        """Every rank has to drop reduced gradients alike."""
+        self.gatherer.rank_check.note(Collective.DISCARD)
+
     def abandon(self) -> None:
         """The running forward or backward is given up."""
 

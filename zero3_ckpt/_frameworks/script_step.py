@@ -79,8 +79,8 @@ class ScriptStep:
             self._script = Script()
             self._is_for_ddp = self._is_for_ddp and not self._script.leaves_clipping_to_deepspeed()
         follows_a_whole_batch = self._step.state.contents is Contents.WHOLE_BATCH
-        has_skipped_an_overflow = self._step.overflow is not None and not self._accumulates_by_hand
-        if self._step.is_discarding() or has_skipped_an_overflow or (self._has_seen_zero_grad and not ends_the_batch):
+        is_dropped = self._step.is_discarding() or (self._has_seen_zero_grad and not ends_the_batch)
+        if is_dropped or (follows_a_whole_batch and self._has_skipped_a_bad_batch()):
             self._step.discard()
         elif follows_a_whole_batch and ends_the_batch:
             self._accumulates_by_hand = True
@@ -98,11 +98,17 @@ class ScriptStep:
         finally:
             self._is_in_backward = False
         self._is_from_accelerate = True
-        if self._step.overflow:
-            self.engine.optimizer.overflow = True  # accelerate then holds the scheduler, also where no step follows.
         if ends_the_batch:
+            # Scripts read this flag before their step, and accelerate holds the scheduler for it even without a step.
+            self.engine.optimizer.overflow = self._step.overflow is not None
             self.first_step.batch_ended(self._script)
         return result
+
+    def _has_skipped_a_bad_batch(self) -> bool:
+        """On stock, a script needs no `zero_grad()` to be rid of gradients that are not finite."""
+        if self._accumulates_by_hand:
+            return False
+        return bool(self._step.overflow or self._step.views.find_overflow(even_without_a_scale=True))
 
     def zero_grad(self) -> None:
         """A script that runs the engine's own backward counts on this call to leave its gradients alone."""

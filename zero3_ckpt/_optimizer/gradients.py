@@ -261,8 +261,8 @@ class Gradients(ShardedTensors, GradientViews):
             self._are_losses_finite.append(loss.detach().isfinite().all())
 
     @outside_modes
-    def find_overflow(self) -> Overflow | None:
-        if not self._shards.is_scaled:
+    def find_overflow(self, even_without_a_scale: bool = False) -> Overflow | None:
+        if not (self._shards.is_scaled or even_without_a_scale):
             return None
         self._state.streams.finish_reductions()
         has_overflowed = not self._shards.are_finite()

@@ -38,6 +38,7 @@ class NegotiatedCollectives(Collectives):
         self._batch_size = sizes.scratch
         self._has_gathered = False  # It has done so since the last evaluation.
         self._is_in_backward = False  # From the point BACKWARD_BEGINS to BACKWARD_ENDED.
+        self._discards = 0  # Those that are not yet in the log.
         negotiation.join(undo, self)
 
     def start_gather(self, weights: list[ShardedParam]) -> None:
@@ -86,6 +87,7 @@ class NegotiatedCollectives(Collectives):
     def backward_begins(self) -> None:
         """No rank may be asked to reduce sooner, because its loop may yet call zero_grad()."""
         self._negotiation.serve_until(Point.BACKWARD_BEGINS)
+        self._log_discards()
         self._is_in_backward = True
         super().backward_begins()
 
@@ -97,6 +99,15 @@ class NegotiatedCollectives(Collectives):
             self._is_in_backward = False
         super().backward_ends()
 
+    def gradients_discarded(self) -> None:
+        """Ranks do this after different numbers of gathers, so it is logged where they next meet."""
+        self._discards += 1
+
+    def _log_discards(self) -> None:
+        for _ in range(self._discards):
+            super().gradients_discarded()
+        self._discards = 0
+
     def abandon(self) -> None:
         self._to_reduce.clear()
         self._is_in_backward = False
@@ -104,6 +115,7 @@ class NegotiatedCollectives(Collectives):
     @contextmanager
     def stepping(self) -> Iterator[None]:
         self._negotiation.serve_until(Point.STEP)
+        self._log_discards()
         with self._negotiation.lockstep():
             yield
 

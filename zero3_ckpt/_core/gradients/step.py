@@ -18,7 +18,6 @@ from zero3_ckpt._compat import engines, releases, torch_internals
 from zero3_ckpt._core.collectives import Collectives
 from zero3_ckpt._core.gradients.grad_sync import GradSync
 from zero3_ckpt._core.gradients.step_state import NOT_REDUCED, ZERO_GRAD, Contents, Event, Phase, ZeroGrad
-from zero3_ckpt._core.ranks.log import Collective
 from zero3_ckpt._errors import Zero3CkptError, Zero3CkptWarning
 
 # The steps of the engines whose `backward` method is running. One loss may pass through several engines.
@@ -45,7 +44,7 @@ class GradientViews:
     def backward_finished(self) -> None:
         """They are all there."""
 
-    def find_overflow(self) -> Overflow | None:
+    def find_overflow(self, even_without_a_scale: bool = False) -> Overflow | None:
         """Looks at all ranks' gradients, if they have a loss scale. Every rank has to call this."""
 
     def cleared(self) -> None:
@@ -65,7 +64,6 @@ class Step:
         self._optimizer = engine.optimizer
         self._reducer = grad_sync.reducer
         self._collectives = collectives
-        self._rank_check = collectives.gatherer.rank_check
 
         self._contents_before_backward = Contents.NOTHING
         self._reductions_before_backward = 0
@@ -171,7 +169,7 @@ class Step:
         self._has_failed = True
         self._has_micro_batches = not was_first
         if has_added and not was_first and (has_reduced or before in NOT_REDUCED):
-            self._rank_check.note(Collective.DISCARD)
+            self._collectives.gradients_discarded()
             warnings.warn(
                 "A backward raised after some of its gradients had been added to those of earlier micro-batches. "
                 "Call engine.zero_grad() to discard them all, or this step will use part of the failed batch.",
@@ -237,7 +235,7 @@ class Step:
         if self.state.contents in NOT_REDUCED:
             self.grad_sync.drop_unreduced()
         if self._reducer.count != self._reductions_when_empty:
-            self._rank_check.note(Collective.DISCARD)
+            self._collectives.gradients_discarded()
         self._reductions_when_empty = self._reducer.count
         self._forget_overflow()
         self.views.cleared()

@@ -348,6 +348,31 @@ def test_a_lone_save_that_meets_another_replaces_nothing(tmp_path):
 
 
 @ranks.on_ranks
+def test_ranks_that_save_over_different_checkpoints_replace_neither(tmp_path):
+    with ADAM.engine(seed=0) as engine:
+        for folder in ("best", "last"):
+            engine.save_checkpoint(tmp_path / folder, "checkpoint")
+        before = listing(tmp_path)
+        with pytest.raises(zero3_ckpt.Zero3CkptError, match="on every rank, with the same folder and tag"):
+            engine.save_checkpoint(tmp_path / ("best" if dist.get_rank() == 0 else "last"), "checkpoint")
+        assert listing(tmp_path) == before
+
+
+@ranks.on_ranks
+def test_each_node_may_save_over_its_copy_of_the_whole_checkpoint(tmp_path):
+    own = tmp_path / f"node{dist.get_rank()}"
+    with ADAM.engine(seed=0) as engine:
+        engine.save_checkpoint(tmp_path / "downloaded", "last")
+        shutil.copytree(tmp_path / "downloaded", own)
+        resuming.train(engine)
+        engine.save_checkpoint(own, "last")
+        saved = resuming.snapshot(engine)
+    shutil.copytree(own, tmp_path / "uploaded", dirs_exist_ok=True)
+    dist.barrier()
+    assert_loads(tmp_path / "uploaded", saved)
+
+
+@ranks.on_ranks
 def test_a_wrapper_on_the_class_sees_the_finished_checkpoint(tmp_path):
     seen = []
 

@@ -1,7 +1,7 @@
 """A signal that comes in the middle of a forward, a step or a save leaves a checkpoint that loads."""
 
 import signal
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from unittest import mock
 
 import pytest
@@ -10,6 +10,8 @@ import torch.distributed as dist
 
 from tests.support.jobs import Job, assert_like_plain, stack, weights
 from tests.support.ranks import on_ranks
+from tests.support.training import uneven_ranks
+from zero3_ckpt._uneven import host_group
 
 pytestmark = pytest.mark.core
 
@@ -69,6 +71,28 @@ def test_a_handler_may_save_although_ranks_get_the_signal_at_different_layers(tm
         torch.testing.assert_close(loaded(job, tmp_path), weights(engine), atol=0, rtol=0)
 
     Job().run(program)
+
+
+@on_ranks(fresh=True, timeout=60)
+@uneven_ranks()
+def test_ctrl_c_in_a_forward_leaves_uneven_ranks_in_step():
+    def program(job):
+        job.train(engine := job.engine(stack()), 1)
+        if not job.is_plain:
+            # Rank 1 is interrupted between the receive and the send of its first round.
+            as_tensor = host_group._as_tensor
+            calls = iter([as_tensor, signalling_once(as_tensor, signal.SIGINT)] if dist.get_rank() else [])
+            with (
+                handling(signal.SIGINT, signal.default_int_handler),
+                mock.patch.object(host_group, "_as_tensor", lambda buffer: next(calls, as_tensor)(buffer)),
+                suppress(KeyboardInterrupt),
+                torch.no_grad(),
+            ):
+                engine(job.batch(0))
+        job.train(engine, 1)
+        return weights(engine)
+
+    assert_like_plain(program)
 
 
 @on_ranks

@@ -41,6 +41,7 @@ class Save:
         # Under a tag that only some ranks use, `latest` would name a part of a checkpoint.
         sets_latest = consensus.is_same_everywhere(path_hash(tag)) and bool(first_saves_latest)
         self._has_one_destination = consensus.is_same_everywhere(path_hash(os.path.realpath(save_dir / tag)))
+        self._replaces_every_copy = False
         plan = Plan(tag, sets_latest)
         self.staging = NewStaging(save_dir.absolute(), plan, save_id, dist.get_rank(), writers.is_asynchronous(engine))
         self._has_swap_files = engine.zero_nvme_offload_optimizer()
@@ -58,6 +59,8 @@ class Save:
             leftovers.clear(staging, self.consensus.with_outcome(_NOT_PUBLISHED))
             with self.consensus.all_or_none():
                 staging.write_plan()
+            if not self._has_one_destination:
+                self._replaces_every_copy = self._all_find_the_same_checkpoint()
             with ExitStack() as undo:
                 patch(undo, self._engine.checkpoint_engine, "checkpoint_engine.save", self._write_file)
                 patch(undo, self._engine, "engine._copy_recovery_script", self._unless_failed)
@@ -92,6 +95,13 @@ class Save:
             raise
         publish([self.staging], consensus.with_outcome(_NOT_PUBLISHED))
 
+    def _all_find_the_same_checkpoint(self) -> bool:
+        """After a resume, each node may have a copy of the whole checkpoint, and replace only its own part of that."""
+        with self.consensus.all_or_none():
+            first = min(files.model_files(self.staging.tag_folder), default=None)
+            fingerprint = None if first is None else checksums.fingerprint(first)
+        return self.consensus.is_same_everywhere(fingerprint[-1] if fingerprint else -1)
+
     def _check_no_file_is_lost(self) -> None:
         staging = self.staging
         if not staging.is_owned or (self._has_one_destination and not self._has_swap_files):
@@ -103,7 +113,7 @@ class Save:
                 "set use_node_local_storage only if each node has a disk of its own."
             )
         old = {Path(path.name) for path in files.model_files(staging.tag_folder)}
-        if not self._has_one_destination and not old.issubset(new):
+        if not (self._has_one_destination or self._replaces_every_copy or old.issubset(new)):
             raise Zero3CkptError(
                 f"The ranks save to different places, so only a part of {staging.tag_folder} would be replaced. Call "
                 "engine.save_checkpoint on every rank, with the same folder and tag."

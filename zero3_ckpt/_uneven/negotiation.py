@@ -27,6 +27,7 @@ from zero3_ckpt._channel.meetings import Kind
 from zero3_ckpt._compat import process_groups
 from zero3_ckpt._core.param import ShardedParam
 from zero3_ckpt._errors import RankMismatchError, abbreviate
+from zero3_ckpt._model.signals import delaying_handlers
 from zero3_ckpt._switches import UNEVEN_RANKS
 from zero3_ckpt._uneven.host_group import HostGroup
 
@@ -196,6 +197,7 @@ class Negotiation:
                 self.serve_and_explain(Point.EXIT)
         self._stop("This rank has destroyed its process group, or come to the end of its program.")
 
+    @delaying_handlers()  # One that raised inside a round would leave this rank a round behind the others.
     def _round(self, point: Point, bits: int = 0, details: Sequence[str] = ()) -> bool:
         """Returns whether this rank may go on."""
         if self.failure is not None:
@@ -214,6 +216,9 @@ class Negotiation:
                 self._stop("The other ranks have ended.")
                 return True
             self._fail(point, details, "Some ranks have stopped taking part")
+        except BaseException as error:
+            self._stop(f"This rank was interrupted while it waited for the others ({error!r}). {_ADVICE}")
+            raise
         finally:
             progress.round = None
         if not union & _HAS_ENGINE:

@@ -81,6 +81,16 @@ def test_a_rank_that_has_finished_ends_once_its_parent_joins_it():
 
 
 @pytest.mark.slow
+def test_a_rank_that_has_finished_ends_if_the_other_is_an_idle_worker():
+    assert_right("stops_its_workers_in_turn")
+
+
+@pytest.mark.slow
+def test_a_rank_that_has_destroyed_its_group_ends_if_the_other_waits_on_a_handle():
+    assert_right("destroys_its_group_while_the_other_waits")
+
+
+@pytest.mark.slow
 def test_a_daemon_thread_that_reads_weights_does_not_abort_the_exit():
     assert_right("reads_on_a_daemon_thread")
 

@@ -192,6 +192,36 @@ def joins_the_other_rank():
         print("is right:", has_read and child.exitcode == 0)
 
 
+def stops_its_workers_in_turn():
+    """The process that was started as rank 0 is the driver of both ranks."""
+
+    def work(rank, orders):
+        global RANK
+        RANK, os.environ["RANK"] = rank, str(rank)
+        KEPT.append(trained())
+        orders.recv()
+
+    if RANK == 0:
+        context = multiprocessing.get_context("fork")
+        pipes = [context.Pipe(), context.Pipe()]
+        workers = [context.Process(target=work, args=(rank, theirs)) for rank, (_, theirs) in enumerate(pipes)]
+        for worker in workers:
+            worker.start()
+        for worker, (ours, _) in zip(workers, pipes, strict=True):
+            ours.send("stop")
+            worker.join()
+        print("is right:", [worker.exitcode for worker in workers] == [0, 0])
+
+
+def destroys_its_group_while_the_other_waits():
+    KEPT.append(trained())
+    if RANK == 0:
+        with contextlib.suppress(RuntimeError):
+            dist.all_reduce(torch.ones(1), async_op=True).wait()
+        print("is right: True")
+    destroy_process_group()
+
+
 def saves_last(statement):
     _, engine = trained()
     expected = weights(engine)["0.1.0.weight"]

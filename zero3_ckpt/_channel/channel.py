@@ -236,6 +236,7 @@ class Channel:
                     progress.seconds_blocked(*arguments),
                     has_weights=self._server.has_shards(),
                     awaited_processes=awaited_processes(),
+                    seconds_idle=self.ending.seconds_idle(),
                 )
             case "hash":
                 return self._watchdog.hash_at(*arguments, is_waiting=process_groups.is_waiting(progress.model_frame()))

@@ -9,12 +9,13 @@ import gc
 import socket
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from multiprocessing.process import BaseProcess
 from subprocess import Popen
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from torch.multiprocessing import ProcessContext
@@ -22,6 +23,7 @@ from torch.multiprocessing import ProcessContext
 from zero3_ckpt._patches import patch, patch_item
 
 _HANDLED_AT = "_zero3_ckpt_handled_at"
+_WAITING_MODULES = ("multiprocessing.connection", "multiprocessing.synchronize")
 _exit_codes: list[Any] = []
 
 
@@ -33,6 +35,7 @@ class Ending:
         bootstrap = BaseProcess._bootstrap.__code__  # type: ignore[attr-defined]
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is bootstrap]
         self._bootstrap = frames[0] if frames else None
+        self._idle: tuple[FrameType | None, float] = (None, 0.0)  # The wait that it was last seen in, and since when.
         # A retry runs in an `except` block, or in a process forked from one. That error counts if it travels on.
         if (error := sys.exc_info()[1]) is not None:
             vars(error)[_HANDLED_AT] = id(error.__traceback__)
@@ -49,6 +52,18 @@ class Ending:
         return (uncaught is not None and uncaught.tb_frame.f_back is None) or any(
             code not in (None, 0) for code in _exit_codes
         )
+
+    def seconds_idle(self) -> float:
+        """How long a worker of multiprocessing has been seen in one wait on a pipe or a queue, as for its next task.
+
+        A data loader polls with a timeout, which does not count.
+        """
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        if self._bootstrap is None or frame is None or frame.f_globals.get("__name__") not in _WAITING_MODULES:
+            frame = None
+        if frame is None or frame is not self._idle[0]:
+            self._idle = (frame, time.monotonic())
+        return time.monotonic() - self._idle[1]
 
     def wait_for_threads(self) -> None:
         """One may still be saving. Unlike the main process, such a child would join them only after its handlers."""

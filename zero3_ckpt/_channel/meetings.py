@@ -30,6 +30,8 @@ class Kind(IntEnum):
 # A collective that the waiting ranks have left may still be running on the others. It counts as waiting for them only
 # after this many seconds.
 BLOCKED_AFTER = {Kind.READ: 0.0, Kind.OPTIONAL: 2.0, Kind.REQUIRED: 10.0, Kind.END: 2.0}
+# A driver may stop its workers one by one, so a finished rank leaves once the others have been idle for this long.
+IDLE_AFTER = 10.0
 SILENT_WAIT = 30.0  # A rank that has waited this long says what for.
 _WAKING_TIME = 0.25  # Ranks that have waited in a barrier need a moment to leave it.
 MOST_PATIENCE = 30  # This many times the usual wait of a read.
@@ -52,6 +54,7 @@ class Whereabouts(NamedTuple):
     seconds_blocked: float | None = None  # How long it has been seen inside one collective of all ranks.
     has_weights: bool = True
     awaited_processes: Sequence[str] = ()  # The children that it is joining.
+    seconds_idle: float = 0.0  # See `Ending.seconds_idle`.
 
 
 class Outcome(NamedTuple):
@@ -136,6 +139,8 @@ def _idle(meeting: Meeting, absent: Mapping[int, Whereabouts | None], age: float
 
 
 def _waits_for(meeting: Meeting, found: Whereabouts) -> bool:
+    if meeting.kind is Kind.END and found.seconds_idle >= IDLE_AFTER:
+        return True
     if found.awaited_processes:
         return any(Presence(*note).process in found.awaited_processes for note in meeting.notes.values())
     return found.seconds_blocked is not None and found.seconds_blocked >= BLOCKED_AFTER[meeting.kind]

@@ -125,8 +125,10 @@ class Progress:
             wait = self.round or (destruction if others_have_a_group else None)
         else:
             wait = self.round or process_groups.running_collective(frame, self._ranks)
-            if wait is None and others_have_a_group and self.default_collectives() > default_collectives:
-                wait = process_groups.possible_wait(frame)
+            if wait is None and self.default_collectives() > default_collectives:
+                # Ranks without a group count no collectives, so only a visible wait is taken for one of those.
+                is_credible = others_have_a_group or process_groups.is_waiting(frame)
+                wait = process_groups.possible_wait(frame) if is_credible else None
         if wait != self._blocked[0]:
             self._blocked = (wait, time.monotonic())
         return None if wait is None else time.monotonic() - self._blocked[1]

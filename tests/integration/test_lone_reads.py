@@ -1,5 +1,6 @@
 """Weights are never empty: their shapes, reads by one rank alone, and saving through libraries."""
 
+import asyncio
 import copy
 import io
 import os
@@ -427,3 +428,18 @@ def test_the_empty_tensors_of_a_stock_state_dict_load_without_effect():
         torch.testing.assert_close(weights(engine), before)
 
     Job().run(program)
+
+
+@pytest.mark.slow
+@on_ranks(fresh=True, timeout=60)
+def test_a_rank_reads_alone_although_the_program_has_chosen_uvloop():
+    import uvloop
+
+    def program(job):
+        model = job.engine(stack()).module
+        found = model[0][0].weight.detach().clone() if dist.get_rank() == 0 else None
+        dist.barrier()
+        return found
+
+    asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
+    assert_like_plain(program)

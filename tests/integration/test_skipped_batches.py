@@ -213,6 +213,21 @@ def test_a_change_counts_once_deepspeeds_setter_has_repaired_an_overflow():
 
 
 @on_ranks
+def test_an_overflow_does_not_lower_the_scale_of_a_checkpoint_that_is_loaded_after_it(tmp_path):
+    def program(job):
+        engine = job.engine(stack())
+        engine.save_checkpoint(tmp_path)
+        engine.backward(engine(job.batch(0).half()).float().sum() * 1e6)
+        engine.optimizer.zero_grad()
+        engine.load_checkpoint(tmp_path)
+        engine.backward(engine(job.batch(1).half()).sum())
+        engine.step()
+        assert engine.optimizer.loss_scale == 16 and engine.skipped_steps == 0
+
+    Job(fp16={"enabled": True, "initial_scale_power": 4, "hysteresis": 1}).run(program)
+
+
+@on_ranks
 def test_an_overflow_does_not_linger_in_a_layer_that_the_next_batch_leaves_out():
     def program(job):
         engine = job.engine(model := stack())

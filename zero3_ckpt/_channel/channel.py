@@ -284,7 +284,7 @@ class Channel:
             await stopping.wait()
             running.cancel()
 
-        thread = threading.Thread(target=asyncio.run, args=(run(),), name="zero3_ckpt channel", daemon=True)
+        thread = threading.Thread(target=network.run_in_own_loop, args=(run(),), name="zero3_ckpt channel", daemon=True)
         thread.start()
         loop, stopping = started.result(LONGEST_STALL)
         self._loop = loop

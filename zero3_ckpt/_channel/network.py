@@ -6,7 +6,8 @@ import resource
 import secrets
 import socket
 import struct
-from contextlib import suppress
+from collections.abc import Coroutine
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 import psutil
@@ -75,6 +76,17 @@ async def admit(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, invi
             return rank
     writer.close()
     return None
+
+
+def run_in_own_loop(main: Coroutine[Any, Any, None]) -> None:
+    """Like `asyncio.run`, which would take the program's kind of loop. Ray chooses uvloop's, whose sockets differ."""
+    with closing(asyncio.SelectorEventLoop()) as loop:
+        loop.run_until_complete(main)
+        if tasks := asyncio.all_tasks(loop):
+            for task in tasks:
+                task.cancel()
+            loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
+        loop.run_until_complete(loop.shutdown_default_executor())
 
 
 def read_in_large_pieces(writer: asyncio.StreamWriter) -> None:

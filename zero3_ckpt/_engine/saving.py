@@ -68,6 +68,8 @@ class Saving:
         self._guarded.all_ranks_come_to("load a checkpoint")
         if (script := ScriptStep.of(engine)) is not None:
             script.before_load()
+        if (step := self._state.step) is not None and step.overflow:
+            step.discard()  # Later, this would lower the loaded scale.
         with ExitStack() as stack:
             if self._optimizer_state is not None:
                 stack.enter_context(self._optimizer_state.changing())

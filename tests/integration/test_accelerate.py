@@ -18,6 +18,7 @@ from tests.support import ranks, training
 from tests.support.frameworks import Script, assert_like_ddp, assert_like_stock, llama
 from tests.support.jobs import OFFLOAD, SETTINGS, our_warnings, stack, weights
 from tests.support.ranks import on_ranks
+from zero3_ckpt._channel import network
 from zero3_ckpt._frameworks import first_step, libraries
 
 
@@ -373,6 +374,12 @@ def test_all_ranks_hold_the_scheduler_when_one_skips_an_overflow_of_deepspeeds_a
         assert rates[0] == rates[1] and run.model.global_steps == 2 and not run.model.optimizer.overflow
 
     Script(torch_autocast={"enabled": True, "dtype": "float16"}).run(program)
+
+
+@on_ranks(fresh=True, timeout=60)
+def test_a_script_clips_although_the_ranks_cannot_connect():
+    with mock.patch.object(network, "connect", return_value=None):
+        assert_like_ddp(functools.partial(train, clips))
 
 
 @on_ranks

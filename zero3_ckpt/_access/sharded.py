@@ -14,6 +14,7 @@ import weakref
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -44,6 +45,7 @@ class ShardedTensors:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.version = 0  # It counts the changes to the shards, each of which needs all ranks.
         self._group = group
+        self._all_ranks_read = False
         self._channel = open_channel(group)
         serial = next(_serials.setdefault(self._channel, itertools.count()))
         self._name = f"{self.noun} {serial} on {len(self._channel.ranks)} ranks"
@@ -70,6 +72,15 @@ class ShardedTensors:
 
     # Reading
 
+    @contextmanager
+    def read_by_all_ranks(self) -> Iterator[None]:
+        """Surrounds a read that all ranks are meant to make. Without a connection, no rank can ask whether they do."""
+        self._all_ranks_read = True
+        try:
+            yield
+        finally:
+            self._all_ranks_read = False
+
     @outside_modes
     def rows(self, group: dist.ProcessGroup, *request: Any) -> Tensor:
         """What `serve` returns on each rank of the group, a row for each. It works on one rank alone too."""
@@ -78,7 +89,8 @@ class ShardedTensors:
         channel = open_channel(group) if dist.is_initialized() else self._channel
         if group.size() == 1:
             return own[None]
-        if peers.all_read(channel, group, (self._name, *request)):
+        is_trusted = self._all_ranks_read and not channel.is_connected()
+        if is_trusted or peers.all_read(channel, group, (self._name, *request)):
             return bits.all_gather(own, group)
         try:
             fetched = channel.fetch([self._name, self.version, *request])

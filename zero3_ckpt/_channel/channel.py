@@ -265,7 +265,7 @@ class Channel:
             warnings.warn(
                 f"Some rank cannot connect to rank {self.ranks[0]} at port {invitations[0].port} of "
                 f"{', '.join(invitations[0].hosts)}. Using a weight outside its module's call will raise, also in a "
-                "constructor under zero.Init, and so will uneven ranks and the rank guard. "
+                "constructor under zero.Init, and so will reading `.grad`, uneven ranks and the rank guard. "
                 "Let the nodes reach each other at any port, as NCCL and gloo need too.",
                 Zero3CkptWarning,
                 stacklevel=1,

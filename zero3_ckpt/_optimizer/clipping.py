@@ -47,7 +47,8 @@ class Clipping:
     def clip(self, parameters: list[Tensor], limit: float, order: float) -> Tensor:
         """Does what `torch.nn.utils.clip_grad_norm_` does."""
         gradients = _gradients_of(parameters)
-        norm = _total_norm(gradients, order)
+        with self._gradients.read_by_all_ranks():
+            norm = _total_norm(gradients, order)
         sharded = [gradient for gradient in gradients if isinstance(gradient, ShardedView)]
         # This goes by the parameters, because one outside the engine may have a gradient on only some ranks.
         has_others = any(parameter.requires_grad and not is_sharded(parameter) for parameter in parameters)

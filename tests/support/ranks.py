@@ -1,4 +1,4 @@
-"""Runs test bodies on a pool of real ranks, which is reused until a test fails."""
+"""Runs test bodies on a pool of real ranks, which is reused until a test fails or the ranks have grown large."""
 
 import faulthandler
 import functools
@@ -17,6 +17,7 @@ import time
 import traceback
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from packaging.version import Version
@@ -34,6 +35,7 @@ ENVIRONMENT = {
 }
 SELF_CHECK = "ZERO3_CKPT_SELF_CHECK"
 TIMEOUT = 240
+MOST_RESIDENT_BYTES = 2**30  # A CPU rank grows with each test, and several pools are alive at once.
 # As a pool's size, this makes one process play rank 0 of 8. Its bytes are exact, since no other thread frees any.
 SIMULATED = 0
 _pools = {}
@@ -194,6 +196,10 @@ class Pool:
                     raise AssertionError(f"rank {self.pipes.index(pipe)} failed:\n{error}")
         return [results[pipe] for pipe in self.pipes]
 
+    def has_grown_too_large(self):
+        largest = max(psutil.Process(process.pid).memory_info().rss for process in self.processes)
+        return largest > MOST_RESIDENT_BYTES and not _real_gpu_count()
+
     def stacks(self):
         for process in self.processes:
             os.kill(process.pid, signal.SIGUSR1)
@@ -221,7 +227,7 @@ def run(function, *args, size=2, fresh=False, on_second_device=False, timeout=No
     except BaseException:
         pool.close()
         raise
-    if fresh:
+    if fresh or pool.has_grown_too_large():
         pool.close()
     else:
         _pools[kind] = pool

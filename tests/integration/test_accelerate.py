@@ -318,15 +318,16 @@ def test_the_overflow_flag_describes_the_batch_right_after_its_backward():
     assert_like_stock(program, tolerance=2e-3, gradient_clipping=0.0, fp16=fp16)
 
 
-@on_ranks
-def test_a_batch_that_is_not_finite_may_be_skipped_without_zero_grad_or_a_loss_scale():
+@pytest.mark.parametrize("zeroing_ranks", [(), (1,)], ids=["no_rank_zeroes", "one_rank_zeroes"])
+@on_ranks(timeout=60)
+def test_a_batch_that_is_not_finite_may_be_skipped_without_zero_grad_or_a_loss_scale(zeroing_ranks):
     def program(job):
         run = Run(job, optimizer=training.sgd)
         for index in range(4):
             run.accelerator.backward(run.loss(index) * (torch.nan if (index, dist.get_rank()) == (1, 1) else 1))
             if run.clip(1.0).isfinite():
                 run.step()
-            elif job.is_plain:
+            elif job.is_plain or dist.get_rank() in zeroing_ranks:
                 run.optimizer.zero_grad()
         return weights(run.model)
 

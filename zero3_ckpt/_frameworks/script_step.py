@@ -80,7 +80,9 @@ class ScriptStep:
             self._is_for_ddp = self._is_for_ddp and not self._script.leaves_clipping_to_deepspeed()
         follows_a_whole_batch = self._step.state.contents is Contents.WHOLE_BATCH
         is_dropped = self._step.is_discarding() or (self._has_seen_zero_grad and not ends_the_batch)
-        if is_dropped or (follows_a_whole_batch and self._has_skipped_a_bad_batch()):
+        # This takes a collective, so it must not depend on whether this rank has called zero_grad().
+        is_bad = follows_a_whole_batch and self._has_skipped_a_bad_batch()
+        if is_dropped or is_bad:
             self._step.discard()
         elif follows_a_whole_batch and ends_the_batch:
             self._accumulates_by_hand = True

@@ -21,7 +21,9 @@ from zero3_ckpt._access.views import LazyView
 from zero3_ckpt._access.weight import ACCESS, WeightAccess, refusal_of_a_new_shape
 from zero3_ckpt._compat import engines, subclasses, torch_internals
 from zero3_ckpt._compat.subclasses import map_instances
+from zero3_ckpt._model.parameters import gather_coalesced
 from zero3_ckpt._model.scope import calling_frame, is_deepspeed, outside_deepspeed
+from zero3_ckpt._patches import patch_item
 
 # The empty tensor has the right answer for these, and for every property that is not listed below.
 _METHODS_WITHOUT_VALUES = {
@@ -52,6 +54,7 @@ def guard(parameter: Any, is_unpatched: bool = False) -> WeightAccess:
         attributes[ACCESS] = WeightAccess(parameter)
     if not is_unpatched:
         attributes.pop("item", None)  # DeepSpeed's own starts a collective, which one rank cannot make alone.
+        patch_item(None, parameter, "parameter.all_gather_coalesced", gather_coalesced)
     weight: WeightAccess = attributes[ACCESS]
     weight.is_unpatched = is_unpatched
     # This also serves while it is lent. Its own class would try to pickle DeepSpeed's attributes.
@@ -64,6 +67,8 @@ def guard(parameter: Any, is_unpatched: bool = False) -> WeightAccess:
 def unguard(parameter: Any) -> None:
     weight: WeightAccess = vars(parameter)[ACCESS]
     vars(parameter).pop("__reduce_ex__", None)
+    if parameter.all_gather_coalesced is gather_coalesced:  # A stock engine prefetches through it.
+        parameter.all_gather_coalesced = weight.sharded.stock_all_gather_coalesced
     weight.is_unpatched = True  # Its lazy views may live on.
     weight.sharded.set_idle_class(weight.sharded.plain_class)
 

@@ -71,8 +71,9 @@ class ShardedParam:
         # The elements in this rank's shard. The last shards end in padding, or are nothing else.
         self.own_start = min(self.rank * self.shard_size, self.size)
         self.own_size = min(self.shard_size, self.size - self.own_start)
-        # These two are DeepSpeed's own methods, without the patch's wrappers.
+        # These are DeepSpeed's own methods, without the patch's wrappers.
         self._stock_all_gather = parameter.all_gather
+        self.stock_all_gather_coalesced = parameter.all_gather_coalesced
         self._stock_partition = parameter.partition
 
         # Whatever needs it gathered now. This is DeepSpeed's own set, so DeepSpeed will not free a held weight either.

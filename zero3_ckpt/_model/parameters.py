@@ -6,10 +6,12 @@ engines, so everything here goes by each parameter's own record.
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+
+from deepspeed.runtime.zero.partition_parameters import MultipleAllGatherHandles
 
 from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core.param import AVAILABLE, ShardedParam, weight_of
@@ -66,6 +68,18 @@ def through_first(parameters: list[Any]) -> Iterator[None]:
         if any(map(states_of, parameters)) and not states_of(parameters[0]):
             _wrap_methods(undo, parameters[0])
         yield
+
+
+def gather_coalesced(params: Iterable[Any], safe_mode: bool = False, quantize: bool = False) -> Any:
+    """Replaces a guarded parameter's `all_gather_coalesced`, whose assignments to `.data` would count as writes.
+
+    It gathers at once and rounds nothing, so its handle has nothing to wait for.
+    """
+    parameters = sorted(params, key=lambda parameter: parameter.ds_id)  # A set's order differs between ranks.
+    if parameters:
+        with through_first(parameters):
+            parameters[0].all_gather(parameters)
+    return MultipleAllGatherHandles([])
 
 
 def _by_state(parameters: list[Any]) -> dict[ModelState, list[ShardedParam]]:

@@ -91,7 +91,7 @@ class DeepSpeedAllGather:
         self._streams = streams
         parameters = [weight.parameter for weight in weights]
         with streams.gathering_apart(reads_device=reads_device(weights)):
-            self._done = parameters[0].all_gather_coalesced(parameters, quantize=quantize)
+            self._done = weights[0].stock_all_gather_coalesced(parameters, quantize=quantize)
             if streams.exist:
                 self._done.wait()  # This unpacks the weights on the side stream, and does not hold up the host.
                 streams.wait_if_first_collective()

@@ -26,11 +26,12 @@ from tests.support.jobs import (
     stack,
     weights,
 )
+from tests.support.launches import is_after, launches_of
 from tests.support.models import Model
 from tests.support.paths import contrastive_loss
 from tests.support.quantization import assert_quantized_like_stock
 from tests.support.ranks import slow
-from tests.support.training import device, train, uneven_ranks
+from tests.support.training import batch, device, take_steps, train, uneven_ranks
 
 HPZ = {"zero_hpz_partition_size": 2}
 SETTINGS = {
@@ -393,3 +394,21 @@ def test_nothing_is_unordered(setting, pattern):
     with frozen, mock.patch.dict(stream_patterns.ZERO, HPZ), between_nodes() as counts:
         reports = stream_patterns.unordered_accesses(setting, pattern)
     assert counts["gathered"] and not reports, reports
+
+
+@pytest.mark.skipif(ranks.gpu_count() > 0, reason="the fake GPU needs DS_ACCELERATOR=cpu")
+@on_nodes
+def test_the_host_waits_for_no_reduction_while_backward_runs():
+    from tests.support.fake_gpu.streams import HOST
+
+    def note_waits(_):
+        waited.extend(is_after(HOST, launch) for launch in launches if launch.stream.name == "reduce")
+
+    waited = []
+    with launches_of({**SETTINGS["prefetch"], "overlap_comm": True, "reduce_bucket_size": 100}) as (engine, launches):
+        take_steps(engine, SETTLED)
+        launches.clear()
+        a, b = batch(1)
+        a.requires_grad_().register_hook(note_waits)
+        engine.backward(engine(a, b))
+    assert waited and not any(waited)

@@ -329,3 +329,22 @@ def test_without_prefetch_an_evaluation_sees_its_own_write_to_a_momentum_encoder
         return evaluate(job, engine)
 
     assert_like_plain(program, SETTINGS["no_prefetch"])
+
+
+@on_ranks
+def test_a_loop_calls_layers_one_by_one_and_one_rank_has_no_graph_for_its_target():
+    """The cache holds the whole model and stock would not, so ranks meet before each call that trains."""
+
+    def program(job):
+        engine = job.engine(model := stack())
+
+        def loss(step):
+            hidden = model[0](job.batch(step))
+            with torch.set_grad_enabled(dist.get_rank() == 0):
+                target = model[1](hidden).detach()
+            return (model[2](hidden) - target).pow(2).mean()
+
+        job.train(engine, 4, loss)
+        return weights(engine)
+
+    assert_like_plain(program, {"stage3_prefetch_bucket_size": 80, "stage3_max_reuse_distance": 250})

@@ -26,6 +26,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from zero3_ckpt import _log
+from zero3_ckpt._compat import module_tree
 from zero3_ckpt._compat.torch_internals import outside_modes
 from zero3_ckpt._core import watched_shards
 from zero3_ckpt._core.gathers import stale
@@ -74,6 +75,7 @@ class Cache:
         self.live_size = 0  # The elements that the prefetcher has gathered.
         self._mode_in_backward: bool | None = None  # The model's `training` in its last backward.
         self._is_training = False  # A backward and a step may follow the running forward.
+        self._called = model  # The outermost module of the latest forward.
         self._is_first_call = True
         self._training_inputs = LargestInputs()
         self._evaluation_inputs = LargestInputs()
@@ -98,6 +100,7 @@ class Cache:
     # What the model does
 
     def forward_begins(self, module: nn.Module, inputs: Any, has_backward: bool) -> None:
+        self._called = module
         is_in_training_mode = self._mode_in_backward in (None, self._model.training)
         self._is_training = has_backward and self._optimizer is not None and is_in_training_mode
         self._growth = 1.0
@@ -221,7 +224,7 @@ class Cache:
         lacks_room = self._is_training and self._limit_for(self._own_share()) < self._size
         if not (is_stale or has_written or needs_room or lacks_room):
             return False
-        if self.unsettle_if_all_come("train" if needs_room else "call"):
+        if self.unsettle_if_all_come(self._training_purpose() if needs_room else "call"):
             return True
         if is_stale:
             raise RankMismatchError(
@@ -231,6 +234,11 @@ class Cache:
                 "`engine.empty_partition_cache()` on every rank after the write."
             )
         return False
+
+    def _training_purpose(self) -> str:
+        """A rank that made this call without gradients has gone on, and its next call must not count as this one."""
+        name = next((name for name, module in module_tree.named_modules(self._model) if module is self._called), "")
+        return f"train the module {name} of" if name else "train"
 
     def _evaluates_whole(self) -> bool:
         """Where stock keeps the whole model for an evaluation, ranks may rely on that, so it is kept here too."""

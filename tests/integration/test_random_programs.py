@@ -2,6 +2,7 @@
 
 import contextlib
 
+import pytest
 from hypothesis import given
 
 from tests.support import loops, ranks, training
@@ -38,5 +39,18 @@ def test_uneven_ranks_serve_a_detached_call_that_only_one_rank_recomputes():
     program = Program(
         blocks=[("InPlace", False, False)], tie=False, operations=[("call", 0, 0), region], loop="once", direct=False,
         fails_in=None, zero={}, quirks={"drops_a_graph": 1}, between=None, uneven=True,
+    )  # fmt: skip
+    ranks.run(check, program)
+
+
+@pytest.mark.parametrize(
+    "detached", [("gate", 1), ("checkpoint", ("nonreentrant", {}), [("gate", 1)])], ids=["plain", "checkpointed"]
+)
+def test_the_root_reads_a_weight_after_a_call_that_has_a_graph_on_one_rank_only(detached):
+    operations = [("checkpoint", ("nonreentrant", {}), [("call", 1, 1)]), ("no_grad", [detached]), ("borrow", 1)]
+    program = Program(
+        blocks=[("Views", False, False), ("Cache", True, False)], tie=False, operations=operations, loop="once",
+        direct=False, fails_in=None, zero={"reduce_bucket_size": 150}, quirks={"drops_a_graph": 1}, between=None,
+        uneven=False,
     )  # fmt: skip
     ranks.run(check, program)

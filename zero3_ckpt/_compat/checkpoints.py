@@ -82,6 +82,10 @@ class Checkpoints:
         frame = self._innermost()
         return frame is not None and frame.f_code.co_filename == self._function_file
 
+    def is_inside_any_kind(self) -> bool:
+        """Whether a checkpoint or an autograd.Function is running, with or without gradients."""
+        return self._innermost() is not None
+
     def _innermost(self) -> FrameType | None:
         frame: FrameType | None = sys._getframe()
         while frame is not None:

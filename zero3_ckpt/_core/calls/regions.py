@@ -36,6 +36,9 @@ class Regions:
     def is_inside(self) -> bool:
         return self._checkpoints.forward_frame() is not None
 
+    def is_inside_any_kind(self) -> bool:
+        return self._checkpoints.is_inside_any_kind()
+
     def note(self, call: Call) -> None:
         """Adds a call that is returning to the region around it, if there is one."""
         frame = self._checkpoints.forward_frame()

@@ -34,7 +34,11 @@ class Tails:
         if caller.module not in self._reads:
             return ()
         # Backward may run a checkpoint's or an autograd function's code again, so a tail must not start inside one.
-        if torch.is_grad_enabled() and not self._regions.is_inside():
+        if torch.is_grad_enabled():
+            if not self._regions.is_inside():
+                caller.tail_start = child.end
+        elif child.end > caller.start and not self._regions.is_inside_any_kind():
+            # The caller has a graph, and another rank may have run this child with gradients.
             caller.tail_start = child.end
         return self._reads[caller.module].get(child.module, ())
 

@@ -54,3 +54,13 @@ def test_the_root_reads_a_weight_after_a_call_that_has_a_graph_on_one_rank_only(
         uneven=False,
     )  # fmt: skip
     ranks.run(check, program)
+
+
+def test_nested_checkpoints_without_early_stop_hold_one_block_in_a_backward_on_another_thread():
+    inner = [("checkpoint", ("nonreentrant", {}), [("call", index, 1)]) for index in range(3)]
+    operations = [("checkpoint", ("nonreentrant", {"no_early_stop": True}), [region]) for region in inner]
+    program = Program(
+        blocks=[("Normed", False, False)] * 3, tie=False, operations=operations, loop="other_thread", direct=False,
+        fails_in=None, zero={}, quirks={}, between=None, uneven=False,
+    )  # fmt: skip
+    ranks.run(check, program)

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from zero3_ckpt._compat.checkpoints import Checkpoints
+from zero3_ckpt._compat.torch_internals import graph_task_id
 from zero3_ckpt._core.calls.records import Call, Region
 from zero3_ckpt._core.param import ShardedParam
 
@@ -25,7 +26,7 @@ class Regions:
 
     def __init__(self) -> None:
         self._checkpoints = Checkpoints()
-        self._recent: deque[Region] = deque(maxlen=_MOST_REGIONS)
+        self._recent: deque[tuple[Region, int]] = deque(maxlen=_MOST_REGIONS)  # With the graph task that made each.
 
     def is_recomputing(self) -> bool:
         return self._checkpoints.is_recomputing()
@@ -48,7 +49,7 @@ class Regions:
         by_engine = frame.f_locals.setdefault(_REGION_KEY, {})
         if self not in by_engine:
             by_engine[self] = Region(call.start, call.caller)
-            self._recent.append(by_engine[self])
+            self._recent.append((by_engine[self], graph_task_id()))
         region = call.region = by_engine[self]
         region.add(call.weights, call.start)
         if _encloses(call, region.caller):
@@ -57,8 +58,12 @@ class Regions:
 
     def recomputed_for(self, position: int, weights: Sequence[ShardedParam]) -> Region | None:
         """The region that the node at `position` belongs to, provided that it has these weights."""
-        region = next((region for region in reversed(self._recent) if region.start <= position), None)
-        return region if region is not None and all([weight in region.weights for weight in weights]) else None
+        task = graph_task_id()
+        for region, made_in in reversed(self._recent):
+            # A backward runs no node that was made after it began, and another thread may have numbered such nodes.
+            if region.start <= position and made_in < task:
+                return region if all([weight in region.weights for weight in weights]) else None
+        return None
 
     def forget(self) -> None:
         self._recent.clear()

@@ -73,7 +73,7 @@ def through_first(parameters: list[Any]) -> Iterator[None]:
 def gather_coalesced(params: Iterable[Any], safe_mode: bool = False, quantize: bool = False) -> Any:
     """Replaces a guarded parameter's `all_gather_coalesced`, whose assignments to `.data` would count as writes.
 
-    It gathers at once and rounds nothing, so its handle has nothing to wait for.
+    It gathers at once and rounds nothing, so its handle has nothing to wait for. The two options have no effect.
     """
     parameters = sorted(params, key=lambda parameter: parameter.ds_id)  # A set's order differs between ranks.
     if parameters:

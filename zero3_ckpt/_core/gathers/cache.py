@@ -236,7 +236,7 @@ class Cache:
         return False
 
     def _training_purpose(self) -> str:
-        """A rank that made this call without gradients has gone on, and its next call must not count as this one."""
+        """Names the module, since a rank that calls it without gradients skips this meeting and asks for the next."""
         name = next((name for name, module in module_tree.named_modules(self._model) if module is self._called), "")
         return f"train the module {name} of" if name else "train"
 

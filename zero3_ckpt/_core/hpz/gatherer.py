@@ -135,7 +135,8 @@ class TwoLevelGatherer(Gatherer):
             self.streams.synchronize()  # The host is about to read what a stream may still be downloading.
         batches = [batch for alike in by_kind.values() for batch in in_batches(alike, self._batch_size)]
         (is_any_stale,) = self.rank_check.agree(max(self._have_changed(batches)))
-        self.streams.wait_if_first_collective()  # The host has waited anyway, which spares it a later wait.
+        # That all-reduce shows that every rank is in the pass, so the host need not wait for a later collective.
+        self.streams.wait_if_first_collective()
         if not is_any_stale:
             return
         # Only now is it worth a comparison for each weight, so that the others need not cross between nodes again.
